@@ -1,0 +1,89 @@
+"""What every norm shares: γ·(a − μ)/√(v + ε) + β. A norm only says where μ and v come from."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.norms.frame import Channel, Context
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments
+
+
+def per_channel(values: Tensor) -> Tensor:
+    """(C,) -> (1, C, 1, 1), in float32 or wider."""
+    return at_least_float32(values).view(1, -1, 1, 1)
+
+
+class Norm(nn.Module):
+    """A replacement for one BatchNorm2d layer, whose γ, β, ε and running statistics it takes over.
+
+    A subclass implements `moments`. Keyword arguments of its constructor become its options.
+    """
+
+    transductive: ClassVar[bool] = False
+    """Whether, at test, an image's output depends on the other test images."""
+    needs_support: ClassVar[bool] = False
+    """Whether it works only through `support` and `query`."""
+    needs_domains: ClassVar[bool] = False
+    """Whether it can be trained only through `domains`."""
+    moments_hold_eps: ClassVar[bool] = False
+    """Whether the variance that `moments` returns is ready to divide by, with no ε to add."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.num_features = batch_norm.num_features
+        self.eps = batch_norm.eps
+        self.momentum = batch_norm.momentum
+        self.weight: nn.Parameter | None = batch_norm.weight
+        self.bias: nn.Parameter | None = batch_norm.bias
+        tracked = batch_norm if batch_norm.track_running_stats else nn.BatchNorm2d(self.num_features)
+        for name, buffer in tracked.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        # Conversion fills these in.
+        self.name = ""
+        self.channel = Channel()
+        self.fused: nn.Module | None = None
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        """The moments with which to normalize `activations`: (B, C, H, W), in float32 or wider."""
+        raise NotImplementedError
+
+    def forward(self, activations: Tensor) -> Tensor:
+        """(B, C, H, W) -> the same."""
+        context = self.channel.context(self.name)
+        wide = at_least_float32(activations)
+        output = self.normalize(wide, self.moments(wide, context)).to(activations.dtype)
+        return output if self.fused is None else self.fused(output)
+
+    def normalize(self, activations: Tensor, moments: Moments) -> Tensor:
+        """Applies the moments, γ and β as one scale and one shift."""
+        scale = (moments.var if self.moments_hold_eps else moments.var + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = scale * per_channel(self.weight)
+        shift = -moments.mean * scale
+        if self.bias is not None:
+            shift = shift + per_channel(self.bias)
+        return torch.addcmul(shift, activations, scale)
+
+    def stored_moments(self) -> Moments:
+        """The running statistics: (1, C, 1, 1). Copies, which a later update leaves alone."""
+        return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
+
+    def track(self, activations: Tensor) -> Moments:
+        """Returns the batch's moments, and moves the running statistics toward them as torch's layer does."""
+        moments = batch_moments(activations)
+        count = activations.numel() // self.num_features
+        with torch.no_grad():
+            self.num_batches_tracked += 1
+            rate = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            unbiased_var = moments.var * (count / max(count - 1, 1))
+            self.running_mean += rate * (moments.mean.flatten() - self.running_mean)
+            self.running_var += rate * (unbiased_var.flatten() - self.running_var)
+        return moments
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"

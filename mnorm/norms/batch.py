@@ -1,0 +1,41 @@
+"""Batch normalization (Ioffe & Szegedy, 2015), under one name for each thing that "BN" can mean."""
+
+from torch import Tensor
+
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context, Role
+from mnorm.norms.moments import Moments, batch_moments
+
+
+class ConventionalBatchNorm(Norm):
+    """The batch's moments in training, running moments at test."""
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        return self.track(activations) if self.training else self.stored_moments()
+
+
+class FrozenBatchNorm(Norm):
+    """The pretrained network's running moments, never updated."""
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        return self.stored_moments()
+
+
+class TransductiveBatchNorm(Norm):
+    """The batch's own moments, at test too."""
+
+    transductive = True
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        return batch_moments(activations)
+
+
+class MetaBatchNorm(Norm):
+    """The support set's moments, for support and queries alike."""
+
+    needs_support = True
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if context.role is Role.QUERY:
+            return context.support
+        return context.keep(batch_moments(activations))

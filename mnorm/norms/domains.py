@@ -1,0 +1,56 @@
+"""Which domain each example of a batch is from, and averages within those domains."""
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch.distributed.nn.functional import all_reduce
+
+
+class Domains:
+    """The domain labels of one batch.
+
+    Args:
+        ids: (B,) each example's domain, from 0 to `count` - 1.
+        count: The number of domains.
+        meta_target: The domain that plays the unseen one in this step, if any.
+        across_ranks: Whether the batch is one rank's part of a larger one, which the averages then span.
+    """
+
+    def __init__(self, ids: Tensor, count: int, meta_target: int | None = None, across_ranks: bool = False) -> None:
+        self.ids = ids
+        self.count = count
+        self.meta_target = meta_target
+        self.ranks = torch.distributed.get_world_size() if across_ranks else 1
+        self.sizes = self._totals(torch.ones_like(ids, dtype=torch.float32))
+
+        # An example gets a KL term if its domain has another example and is not the meta-target.
+        gets_kl = self.sizes >= 2
+        if meta_target is not None:
+            is_lone_source = (self.sizes > 0).sum() == 1
+            gets_kl = gets_kl & (is_lone_source | (torch.arange(count, device=ids.device) != meta_target))
+        self._gets_kl = gets_kl[ids]
+        self._examples_with_kl = (self.sizes * gets_kl).sum().clamp(min=1)
+
+    def _totals(self, values: Tensor) -> Tensor:
+        """(B, ...) -> (domains, ...), keeping gradients across ranks."""
+        totals = values.new_zeros(self.count, *values.shape[1:]).index_add(0, self.ids, values)
+        return all_reduce(totals) if self.ranks > 1 else totals
+
+    def mean_of_rest(self, values: Tensor) -> Tensor:
+        """(B, C, 1, 1) -> the same: for each example, the mean over the others of its domain.
+
+        An example that is alone in its domain gets its own value back.
+        """
+        others = (self.sizes[self.ids] - 1).view(-1, 1, 1, 1)
+        rest = (self._totals(values)[self.ids] - values) / others.clamp(min=1)
+        return torch.where(others > 0, rest, values)
+
+    def mean_of(self, domain: int, values: Tensor) -> Tensor:
+        """(B, C, 1, 1) -> (1, C, 1, 1): the mean over one domain's examples."""
+        return (self._totals(values)[domain] / self.sizes[domain]).unsqueeze(0)
+
+    def mean_kl(self, kl: Tensor) -> Tensor:
+        """(B, C, 1, 1) -> (): the mean over channels and over the examples that get a KL term."""
+        total = (kl.mean((1, 2, 3)) * self._gets_kl).sum()
+        # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
+        return total * self.ranks / self._examples_with_kl

@@ -1,0 +1,48 @@
+"""MetaNorm's inference functions f_μ and f_σ (Du et al., ICLR 2021, Tables 9 and 10)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Hypernetwork(nn.Module):
+    """Two hidden ELU layers, shared by the channels of a layer. Its output starts at zero."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, hidden)
+        self.second = nn.Linear(hidden, hidden)
+        self.last = nn.Linear(hidden, outputs)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, maps: Tensor, per_example: bool) -> Tensor:
+        """(B, C, inputs) -> (B, C, outputs), or its mean over the examples, (1, C, outputs)."""
+        hidden = elu(self.second(elu(self.first(maps.to(self.first.weight.dtype).contiguous()))))
+        if not per_example:
+            hidden = hidden.mean(0, keepdim=True)  # the last layer is linear, so the mean may come first
+        return self.last(hidden).to(maps.dtype)
+
+
+def elu(values: Tensor) -> Tensor:
+    """On a CPU, torch's ELU takes longer than all of a ResNet's convolutions, for its use of expm1."""
+    if values.is_cpu and values.dtype in (torch.float32, torch.float64) and not torch.compiler.is_compiling():
+        return _EluThroughExp.apply(values)
+    return nn.functional.elu(values)
+
+
+class _EluThroughExp(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        return values.clamp(max=0).exp_().sub_(1).clamp_min_(values)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
+        context.save_for_backward(output)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, *context.saved_tensors)

@@ -1,0 +1,39 @@
+"""TaskNorm (Bronskill et al., ICML 2020): the support set's moments, pooled with a second source."""
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context, Role
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, pool
+
+
+class TaskNorm(Norm):
+    """Gives the support set's moments the share α = sigmoid(scale·n + offset), for n support images."""
+
+    needs_support = True
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__(batch_norm)
+        self.scale = nn.Parameter(torch.zeros(()))
+        self.offset = nn.Parameter(torch.zeros(()))
+
+    def alpha(self, support_size: int) -> Tensor:
+        return torch.sigmoid(at_least_float32(self.scale) * support_size + self.offset)
+
+    def secondary_moments(self, activations: Tensor) -> Moments:
+        raise NotImplementedError
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if context.role is Role.QUERY:
+            support, size = context.support, context.support_size
+        else:
+            support, size = context.keep(batch_moments(activations)), activations.shape[0]
+        return pool(support, self.secondary_moments(activations), self.alpha(size))
+
+
+class TaskNormI(TaskNorm):
+    """The support set's moments, pooled with each example's instance moments."""
+
+    def secondary_moments(self, activations: Tensor) -> Moments:
+        return instance_moments(activations)
