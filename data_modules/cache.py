@@ -1,0 +1,89 @@
+"""Decodes a data set once, into a memory-mapped uint8 file."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+from tqdm import tqdm
+
+from data_modules.decoding import Preprocessing
+from data_modules.index import ImageIndex
+from data_modules.seeding import digest
+
+FORMAT_VERSION = 1  # part of the key: a cache of another version is never read, only built anew
+CHUNK = 256  # images in flight, which bounds the memory of a build
+
+
+class ImageCache:
+    """The pixels of an index, in its order.
+
+    Attributes:
+        broken: Why each image that could not be decoded could not, by its number. Its pixels are zero.
+        pixel_hash: A hash of all pixels.
+    """
+
+    def __init__(self, index: ImageIndex, preprocessing: Preprocessing, cache_dir: Path) -> None:
+        self.shape = (len(index.names), preprocessing.size, preprocessing.size, preprocessing.channels)
+        key = digest((FORMAT_VERSION, index.stamp, *astuple(preprocessing)))[:24]
+        self.path = cache_dir / "images" / f"{key}.uint8"
+        self._pixels: np.ndarray | None = None
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock")):
+            record = self._read_record() or self._build(index, preprocessing)
+        self.pixel_hash: str = record["pixel_hash"]
+        self.broken = {int(number): str(reason) for number, reason in record["broken"].items()}
+
+    def __getitem__(self, images: np.ndarray) -> Tensor:
+        """(B,) numbers -> (B, C, H, W) uint8, with the channels last in memory."""
+        if self._pixels is None:
+            self._pixels = np.memmap(self.path, np.uint8, "r", shape=self.shape)
+        return torch.from_numpy(np.asarray(self._pixels[images])).permute(0, 3, 1, 2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pixels": None}  # a worker maps the file itself instead of receiving a copy
+
+    def _read_record(self) -> dict[str, Any] | None:
+        """The record is written last, so a build that was cut short has none."""
+        try:
+            record = json.loads(self.path.with_suffix(".json").read_text())
+            return record if self.path.stat().st_size == np.prod(self.shape) else None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _build(self, index: ImageIndex, preprocessing: Preprocessing) -> dict[str, Any]:
+        broken: dict[int, str] = {}
+
+        def decode(number: int) -> bytes:
+            try:
+                with index.open(index.sources[number]) as image:
+                    return preprocessing(image).tobytes()
+            except Exception as error:  # each of Pillow's decoders fails in its own way
+                broken[number] = str(error).replace(repr(index.sources[number]), "").strip(" :")
+                return bytes(int(np.prod(self.shape[1:])))
+
+        hasher, partial, count = hashlib.sha256(), self.path.with_suffix(".partial"), self.shape[0]
+        progress = tqdm(total=count, desc="Caching images", unit=" images", leave=False, mininterval=1)
+        try:
+            with partial.open("wb") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool, progress:
+                for start in range(0, count, CHUNK):
+                    for pixels in pool.map(decode, range(start, min(start + CHUNK, count))):
+                        file.write(pixels)
+                        hasher.update(pixels)
+                        progress.update()
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+        record = {"pixel_hash": hasher.hexdigest(), "broken": dict(sorted(broken.items()))}
+        self.path.with_suffix(".json").write_text(json.dumps(record))
+        return record

@@ -1,0 +1,48 @@
+"""Draws the generated data set: a class is a glyph of a few strokes, and a domain is a way to paint it."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image, ImageDraw, ImageFilter
+
+from data_modules.seeding import random_state
+
+VERSION = 1  # raise it when the pictures change, so that caches are built anew
+CANVAS = 64
+STYLES = ("chalk", "ink", "neon", "paint")
+
+
+def draw(name: str) -> Image.Image:
+    """The image `<style>/<class>/<number>`, the same every time."""
+    style, class_name, _ = name.split("/")
+    rng = random_state("image", name)
+    thickness = {"chalk": 5, "ink": 3, "neon": 4, "paint": 7}[style]
+    strokes = _strokes(class_name, rng, thickness)
+    if style in ("neon", "chalk"):
+        strokes = strokes.filter(ImageFilter.GaussianBlur(1.2))
+    cover = np.asarray(strokes)[..., None] / 255
+
+    ground: ArrayLike
+    colour: ArrayLike
+    if style == "ink":
+        ground, colour, grain = rng.uniform(225, 255), rng.uniform(0, 50), 3
+    elif style == "chalk":
+        ground, colour, grain = rng.uniform(60, 110), rng.uniform(190, 240), 25
+    elif style == "neon":
+        ground, colour, grain = rng.uniform(0, 30, 3), rng.permutation([255, rng.uniform(0, 255), 40]), 6
+    else:
+        blotches = Image.fromarray(rng.randint(130, 256, (3, 3, 3), dtype=np.uint8))
+        ground, colour, grain = np.asarray(blotches.resize((CANVAS, CANVAS))), rng.uniform(0, 120, 3), 10
+    pixels = np.ones(3) * ground * (1 - cover) + cover * colour + rng.normal(0, grain, (CANVAS, CANVAS, 1))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def _strokes(class_name: str, rng: np.random.RandomState, thickness: int) -> Image.Image:
+    """The class's two strokes of four points, in this image's unsteady hand."""
+    points = random_state("glyph", class_name).uniform(-0.36, 0.36, (2, 4, 2))
+    angle, scale = rng.uniform(-0.25, 0.25), rng.uniform(0.85, 1.1)
+    turn = scale * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    points = (points + rng.normal(0, 0.025, points.shape)) @ turn + 0.5 + rng.uniform(-0.06, 0.06, 2)
+    mask = Image.new("L", (CANVAS, CANVAS))
+    for stroke in points * CANVAS:
+        ImageDraw.Draw(mask).line(stroke.flatten().tolist(), fill=255, width=thickness, joint="curve")
+    return mask

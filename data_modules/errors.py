@@ -1,0 +1,21 @@
+"""The error whose message is all that a user needs, and helpers for writing one."""
+
+from collections.abc import Iterable
+
+
+class DataError(ValueError):
+    """The data, or a data setting, cannot be used."""
+
+
+def check_at_least(minimum: int, **settings: int | None) -> None:
+    """Refuses any setting that is given and below `minimum`."""
+    for key, value in settings.items():
+        if value is not None and value < minimum:
+            raise DataError(f"data.{key} must be at least {minimum}, not {value}.")
+
+
+def some(names: Iterable[object], limit: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,98 @@
+"""Omniglot (Lake et al., Science 2015): 1,623 handwritten characters, 20 drawings of each."""
+
+import re
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from data_modules.batches import SPLITS, Split
+from data_modules.decoding import Preprocessing
+from data_modules.episodes import TaskClass
+from data_modules.errors import DataError, some
+from data_modules.few_shot import FewShotDataModule
+from data_modules.files import child, locate, plain, read_lines, subfolders
+from data_modules.index import FolderScan, ImageIndex
+
+PARTS = ("images_background", "images_evaluation")
+CHARACTERS = {"train": 1100, "val": 100, "test": 423}
+DOWNLOAD = "https://github.com/brendenlake/omniglot/tree/master/python"
+
+
+class Omniglot(FewShotDataModule):
+    """Omniglot, with each rotation by 90° a class of its own. Characters are split before they are rotated.
+
+    Args:
+        root: A folder that holds images_background and images_evaluation, as folders or zips, or one above it.
+        lists: A folder with Vinyals' train.txt, val.txt and test.txt. By default the split is 1,100/100/423.
+        image_size: The side of the square images, in pixels.
+    """
+
+    title = "Omniglot"
+
+    def __init__(self, root: str = "data", lists: str | None = None, image_size: int = 28, **kwargs: Any) -> None:
+        super().__init__(image_size=image_size, **kwargs)
+        self.root = Path(root).expanduser().absolute()
+        self.lists = None if lists is None else Path(lists).expanduser().absolute()
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size, channels=1, resample="lanczos", invert=True)
+
+    def scan(self) -> ImageIndex:
+        scan = FolderScan()
+        for part in PARTS:
+            folder = locate(self.root, part, partial(_is_part, part), part + ".", self.cache_dir)
+            if folder is None:
+                raise DataError(
+                    f"Omniglot's {part} was not found at {self.root}. Download {' and '.join(PARTS)} (.zip) "
+                    f"from {DOWNLOAD}, and set --data.root to the folder that holds both."
+                )
+            for alphabet in subfolders(folder):
+                for character in subfolders(alphabet):
+                    scan.add_class(character, f"{alphabet.name}/{character.name}")
+        return scan.index()
+
+    def split_classes(self) -> dict[Split, list[TaskClass]]:
+        if self.lists is not None:
+            return self._listed_classes(self.lists)
+        if (found := len(self.scanned.class_names)) != sum(CHARACTERS.values()):
+            raise DataError(
+                f"Omniglot has 1,623 characters, but {self.root} holds {found:,}. Download it again from "
+                f"{DOWNLOAD}, or name the characters of each split with --data.lists."
+            )
+        characters = self.seeded_split(CHARACTERS["train"], CHARACTERS["val"])
+        self.split_rule += ", then each in 4 rotations"
+        return {
+            split: [TaskClass(label, turns) for label in labels for turns in range(4)]
+            for split, labels in characters.items()
+        }
+
+    def _listed_classes(self, folder: Path) -> dict[Split, list[TaskClass]]:
+        self.split_rule = "the lists in data.lists"
+        classes = {split: self._read_list(folder / f"{split}.txt") for split in SPLITS}
+        for first, second in combinations(SPLITS, 2):
+            if both := {c.label for c in classes[first]} & {c.label for c in classes[second]}:
+                names = some(self.scanned.class_names[label] for label in sorted(both))
+                raise DataError(f"{first}.txt and {second}.txt in {folder} both list {names}. Keep each in one.")
+        return classes
+
+    def _read_list(self, path: Path) -> list[TaskClass]:
+        if not path.is_file():
+            raise DataError(f"{path} is missing. Set --data.lists to a folder with train.txt, val.txt, test.txt.")
+        labels = {plain(name): label for label, name in enumerate(self.scanned.class_names)}
+        classes = set()
+        for line in read_lines(path):
+            match = re.fullmatch(r"(.+)/rot(000|090|180|270)", line.replace("\\", "/"))
+            if match is None or plain(match[1]) not in labels:
+                raise DataError(
+                    f"{path} lists {line!r}, which is no character of this copy of Omniglot. "
+                    "Lines must look like Greek/character01/rot090."
+                )
+            classes.add(TaskClass(labels[plain(match[1])], int(match[2]) // 90))
+        return sorted(classes)
+
+
+def _is_part(part: str, folder: Path) -> bool:
+    # Unzipping into a folder of the archive's name nests the real one inside it.
+    return plain(folder.name) == plain(part) and child(folder, part) is None
