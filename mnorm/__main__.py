@@ -1,0 +1,6 @@
+"""`python -m mnorm`, as torchrun needs it."""
+
+from mnorm.cli.main import run
+
+if __name__ == "__main__":
+    run()

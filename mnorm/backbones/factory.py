@@ -1,0 +1,62 @@
+"""Builds a backbone from its name."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mnorm.backbones.convnet import ConvNet
+from mnorm.backbones.inputs import Standardize
+from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
+from mnorm.errors import ConfigError
+
+CONV_BLOCKS = {"conv4": 4, "conv5": 5}
+
+
+class Backbone(NamedTuple):
+    """A network from standardized images to (B, num_features), and the step that standardizes them."""
+
+    network: nn.Module
+    standardize: Standardize
+    num_features: int
+
+
+def choose_architecture(backbone: str | None, pretrained: str | None, default: str) -> str:
+    """The named backbone; else the one that the pretrained weights imply; else `default`."""
+    if backbone is not None:
+        return backbone
+    if pretrained is None:
+        return default
+    if pretrained.startswith(TIMM_PREFIX):
+        return pretrained.removeprefix(TIMM_PREFIX).partition(".")[0]
+    return "resnet18"
+
+
+def create_backbone(
+    architecture: str, pretrained: str | None, channels: int, image_size: int, filters: int
+) -> Backbone:
+    """Builds conv4, conv5 or any of timm's architectures. `filters` is for the first two."""
+    if architecture in CONV_BLOCKS:
+        convnet = ConvNet(CONV_BLOCKS[architecture], channels, filters, image_size)
+        backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
+    else:
+        backbone = _timm_backbone(architecture, pretrained)
+    if pretrained is not None:
+        load_pretrained(backbone.network, architecture, pretrained)
+    return backbone
+
+
+def _timm_backbone(architecture: str, pretrained: str | None) -> Backbone:
+    import timm  # slow to import
+
+    # Registered names only: timm reads other strings as addresses to fetch from.
+    if architecture not in timm.list_models():
+        raise ConfigError(
+            f"The backbone {architecture!r} is unknown. Set --model.backbone to conv4, conv5 or an "
+            "architecture of timm's, such as resnet18, and --model.pretrained to weights that fit it."
+        )
+    network: Any = timm.create_model(architecture, num_classes=0)
+    inputs = network.pretrained_cfg
+    if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
+        inputs = vars(timm.models.get_pretrained_cfg(str(pretrained).removeprefix(TIMM_PREFIX)))
+    num_features = getattr(network, "head_hidden_size", network.num_features)
+    return Backbone(network, Standardize(inputs["mean"], inputs["std"]), num_features)

@@ -1,0 +1,62 @@
+"""Finds and reads config files and presets."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import mnorm
+from mnorm.errors import ConfigError
+from mnorm.formats import CONFIG_FORMAT, check_format
+
+_PACKAGE = Path(mnorm.__file__).parent
+# A wheel carries configs/ inside the package. A checkout has it beside the package.
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+
+
+def presets() -> dict[str, Path]:
+    return {path.name: path for path in sorted(PRESETS.glob("*.yaml"))}
+
+
+def find_config(name: str) -> Path:
+    """A file, or else the shipped preset of that name."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    if preset := presets().get(name.removeprefix("configs/").removesuffix(".yaml") + ".yaml"):
+        return preset
+    raise ConfigError(f"--config {name} is neither a file nor a preset. The presets are: {', '.join(presets())}.")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would keep the later one in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-3 as text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}. Mend the YAML there; indent with spaces.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path} is not YAML text in UTF-8. Save it as such.") from error
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} holds no settings. `mnorm fit --config PRESET --print_config` shows some.")
+    check_format(path, config.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
+    return {key: value for key, value in config.items() if value is not None}  # a section may be empty
+
+
+def dump_config(config: dict[str, Any]) -> str:
+    return yaml.safe_dump({"format_version": CONFIG_FORMAT} | config, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,70 @@
+"""`mnorm test` and `mnorm validate`: score a checkpoint, which brings its own settings."""
+
+from contextlib import nullcontext
+
+from data_modules.batches import Split
+from mnorm.cli.experiment import Experiment
+from mnorm.cli.parsing import CommandLine
+from mnorm.cli.settings import refuse_changes
+from mnorm.errors import ConfigError
+from mnorm.runs.checkpoint_files import read_checkpoint
+from mnorm.runs.folder import RunFolder
+from mnorm.runs.results import result_line, write_results
+from mnorm.runs.stopping import Stopped
+
+DATA_OPTIONS = [
+    "ways",
+    "shots",
+    "queries",
+    "val_episodes",
+    "test_episodes",
+    "eval_seed",
+    "eval_batch_size",
+    "image_size",
+    "target",
+    "skip_broken",
+]
+TRAINER_OPTIONS = ("precision", "limit_val_batches", "limit_test_batches")
+
+
+def test(args: list[str]) -> int:
+    return _evaluate("test", "test", args)
+
+
+def validate(args: list[str]) -> int:
+    return _evaluate("validate", "val", args)
+
+
+def _evaluate(stage: str, split: Split, args: list[str]) -> int:
+    command = CommandLine(stage, args)
+    if command.ckpt_path is None:
+        if command.wants_help:
+            command.parse()
+        raise ConfigError(f"mnorm {stage} needs trained weights: give --ckpt_path <run>/checkpoints/best.ckpt.")
+    checkpoint = read_checkpoint(command.ckpt_path)
+    parsed = command.parse(checkpoint)
+    allowed = [
+        *(f"data.{key}" for key in DATA_OPTIONS),
+        *(f"trainer.{key}" for key in TRAINER_OPTIONS),
+        *(f"model.{key}" for key in parsed.algorithm.test_options),
+    ]
+    advice = f"They were fixed by its training, so leave them out. `mnorm {stage}` needs no --config."
+    refuse_changes(checkpoint.record.config, parsed.as_dict(), allowed, advice)
+    folder = None if command.run_dir is None else RunFolder(command.run_dir)
+    if folder is not None and (folder.config.exists() or folder.results.exists()):
+        raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
+
+    experiment = Experiment(parsed)
+    experiment.prepare(stage, checkpoint)
+    if experiment.data.protocol()["fingerprint"] != checkpoint.record.protocol.get("fingerprint"):
+        experiment.say("Note: these pixels are not those of the checkpoint's run (another copy or image size).")
+    folder = folder if experiment.trainer.is_global_zero else None
+    with folder.locked() if folder else nullcontext(), experiment.stop.listening():
+        try:
+            results = experiment.evaluate(split, checkpoint.record, checkpoint.step)
+        except Stopped as stopped:
+            return stopped.status
+        if folder is not None and experiment.model.evaluation is not None:
+            write_results(folder, results, experiment.model.evaluation)
+    experiment.say(result_line(results))
+    return 0

@@ -1,0 +1,83 @@
+"""The data, model and trainer that a config describes, built in the order that refuses soonest."""
+
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from data_modules.batches import Split
+from mnorm.algorithms import Algorithm
+from mnorm.backbones.pretrained import weights_from_checkpoint
+from mnorm.cli.parsing import ParsedConfig
+from mnorm.cli.settings import experiment_of
+from mnorm.cli.trainer import build_trainer, check_trainer_settings
+from mnorm.errors import ConfigError, RunError
+from mnorm.norms import NormFactory
+from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint
+from mnorm.runs.results import collect_results
+
+
+class Experiment:
+    """Reads no data and writes nothing until `prepare`."""
+
+    model: Algorithm
+
+    def __init__(self, parsed: ParsedConfig) -> None:
+        self.config = config = parsed.as_dict()
+        self.algorithm = parsed.algorithm
+        norm = NormFactory(config["model"]["norm"], **(config["model"]["norm_options"] or {}))
+        self.algorithm.check_pairing(norm, parsed.dataset.setting)
+        check_trainer_settings(config["trainer"])
+        self.data = parsed.dataset(**config["data"], seed=config["seed_everything"])
+        self.trainer, self.stop = build_trainer(parsed.trainer_arguments())
+
+    def say(self, *lines: str) -> None:
+        if self.trainer.is_global_zero:
+            print(*lines, sep="\n", flush=True)
+
+    def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
+        """Builds the model, with the checkpoint's weights if there is one, and decodes and checks the data."""
+        spec = self.data.spec
+        if checkpoint is not None:
+            self._refuse_other_training_data(checkpoint)
+        with nullcontext() if checkpoint is None else weights_from_checkpoint():
+            self.model = self.algorithm(spec, **self.config["model"])
+        if checkpoint is not None:
+            self.load_weights(checkpoint)
+        self.data.setup(stage)
+        self.say(*self.data.describe())
+
+    def _refuse_other_training_data(self, checkpoint: SavedCheckpoint) -> None:
+        saved, now = checkpoint.record.protocol, self.data.protocol()
+        if now.get("target") in saved.get("sources", ()):
+            raise ConfigError(
+                f"data.target is {now['target']}, but this checkpoint was trained on that domain. "
+                f"Its unseen domain is {saved['target']}."
+            )
+        if saved.get("training_split") != now["training_split"]:
+            raise ConfigError(
+                "This data is split otherwise than the checkpoint's, so its held-out part may have been trained "
+                f"on. The checkpoint's split: {saved.get('split_rule')}. This one: {now['split_rule']}. Set "
+                "--data.root and --data.lists to copies of the same images and lists."
+            )
+
+    def load_weights(self, checkpoint: SavedCheckpoint) -> None:
+        try:
+            self.model.load_state_dict(checkpoint.content["state_dict"])
+        except RuntimeError as error:
+            raise ConfigError(
+                f"The weights in {checkpoint.path} do not fit the network for these settings. This model is "
+                "tied to the data.image_size or data.ways of its training: leave those as they were."
+            ) from error
+
+    def evaluate(self, split: Split, record: RunRecord, step: int) -> dict[str, Any]:
+        """Scores the model as it is, and returns the contents of results.json."""
+        started = time.monotonic()
+        run = self.trainer.test if split == "test" else self.trainer.validate
+        run(self.model, self.data, verbose=False)
+        assert self.model.evaluation is not None
+        if not math.isfinite(self.model.evaluation.cross_entropy):
+            raise RunError("The model's outputs are not finite, so it has no accuracy. Try --trainer.precision 32.")
+        record = replace(record, config=experiment_of(self.config), protocol=self.data.protocol())
+        return collect_results(split, self.model, self.trainer, record, step, time.monotonic() - started)

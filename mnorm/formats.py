@@ -1,0 +1,15 @@
+"""The version of each format that users store. Raise one only together with a tested migration."""
+
+from typing import Any
+
+from mnorm.errors import ConfigError
+
+CONFIG_FORMAT = 1
+RESULTS_FORMAT = 1  # results.json and scores.csv
+CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT_KEY = "mnorm_format_version"
+
+
+def check_format(what: object, version: Any, newest: int) -> None:
+    if type(version) is not int or not 1 <= version <= newest:
+        raise ConfigError(f"{what} has format version {version!r}, and this mnorm reads up to {newest}. Upgrade it.")

@@ -1,0 +1,85 @@
+"""The files of one run, and the only way in which they are written."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mnorm.errors import ConfigError, RunError
+
+
+class RunFolder:
+    """A run's place on disk. Nothing in it refers to that place, so it can be moved."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.best = path / "checkpoints" / "best.ckpt"
+        self.last = path / "checkpoints" / "last.ckpt"
+        self.results = path / "results.json"
+        self.scores = path / "scores.csv"
+
+    @classmethod
+    def create_in(cls, home: Path) -> "RunFolder":
+        """The first free `version_N` in `home`. Making it claims it, even against a run started with it."""
+        with _writing(home):
+            home.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count():
+                try:
+                    (home / f"version_{number}").mkdir()
+                except FileExistsError:
+                    continue
+                break
+        return cls(home / f"version_{number}")
+
+    @classmethod
+    def ending_at(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run whose latest checkpoint this is, if it is one."""
+        folder = cls(checkpoint.absolute().parent.parent)
+        return folder if folder.last == checkpoint.absolute() and folder.config.is_file() else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock when the process ends, however it ends."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        with _writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise ConfigError(
+                    f"Another process is using {self.path}. Wait for it to end, or choose another --run_dir."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. Files saved earlier are whole. Free some space "
+            "or fix the folder, then run the command again."
+        ) from error
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Replaces a file in one step: whatever happens, it is the old one or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")  # beside it, since only there is a rename atomic
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,59 @@
+"""TensorBoard events in the run folder: one unbroken curve, and a picture of what the model is fed."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.utilities import rank_zero_only
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from data_modules.batches import Episode, ImageBatch
+
+ROWS, COLUMNS = 10, 16  # the most that a picture shows
+
+
+class RunLogger(TensorBoardLogger):
+    """Writes into the run folder itself, and hides the events that a lost stretch of training left."""
+
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        purge_step = resumed_step + 1 if resumed_step else 0
+        super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
+
+    @rank_zero_only
+    def save(self) -> None:
+        # No hparams.yaml: config.yaml has it all. Flushing keeps the events level with the checkpoints.
+        if self._experiment is not None:
+            self._experiment.flush()
+
+
+class LogFirstBatch(pl.Callback):
+    """Shows the first training episode, a class a row with its support on the left, or batch, a domain a row."""
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_index: int) -> None:
+        if batch_index > 0:
+            return
+        tag, picture = ("batch", _domains(batch)) if isinstance(batch, ImageBatch) else ("episode", _task(batch[0]))
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_image(f"train/{tag}", picture, global_step=0)
+
+
+def _domains(batch: ImageBatch) -> Tensor:
+    return _rows(batch.images, batch.domains)
+
+
+def _task(episode: Episode) -> Tensor:
+    support = _rows(episode.support_images, episode.support_labels)
+    gap = torch.full_like(support[:, :, :8], 128)
+    return torch.cat([support, gap, _rows(episode.query_images, episode.query_labels)], dim=2)
+
+
+def _rows(images: Tensor, groups: Tensor) -> Tensor:
+    """(B, C, H, W) uint8 -> one picture, (3, height, width), with a row for each group."""
+    rows = [images[groups == group][:COLUMNS].cpu() for group in groups.unique()[:ROWS]]
+    width = max(len(row) for row in rows)
+    padded = [torch.cat([row, row.new_full((width - len(row), *row.shape[1:]), 128)]) for row in rows]
+    return make_grid(torch.cat(padded), nrow=width, pad_value=128)
