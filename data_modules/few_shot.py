@@ -19,7 +19,7 @@ class FewShotDataModule(ImageDataModule):
     Args:
         ways: Classes in an episode.
         shots: Support images for each class.
-        queries: Query images for each class.
+        queries: Query images for each class. With null, as many as `shots`.
         train_ways: Classes in a training episode, if not `ways`.
         train_queries: Query images for each class in training, if not `queries`.
         batch_size: Episodes per update, over all devices.
@@ -33,7 +33,7 @@ class FewShotDataModule(ImageDataModule):
         self,
         ways: int = 5,
         shots: int = 1,
-        queries: int = 15,
+        queries: int | None = 15,
         train_ways: int | None = None,
         train_queries: int | None = None,
         batch_size: int = 1,
@@ -45,6 +45,7 @@ class FewShotDataModule(ImageDataModule):
         check_at_least(2, ways=ways, train_ways=train_ways)
         check_at_least(1, shots=shots, queries=queries, train_queries=train_queries, batch_size=batch_size)
         check_at_least(1, val_episodes=val_episodes, test_episodes=test_episodes)
+        queries = queries or shots
         self.shape = Shape(ways, shots, queries)
         self.train_shape = Shape(train_ways or ways, shots, train_queries or queries)
         self.batch_size = batch_size

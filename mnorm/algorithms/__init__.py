@@ -1,13 +1,19 @@
 """The algorithms: one LightningModule a file, each given its norm."""
 
 from mnorm.algorithms.base import Algorithm
+from mnorm.algorithms.cnaps import CNAPs
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.episodic import EpisodicAlgorithm
+from mnorm.algorithms.maml import MAML
 from mnorm.algorithms.protonet import ProtoNet
+from mnorm.algorithms.versa import VERSA
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "protonet": ProtoNet,
+    "maml": MAML,
+    "versa": VERSA,
+    "cnaps": CNAPs,
     "domain_generalization": DomainGeneralization,
 }
 
-__all__ = ["ALGORITHMS", "Algorithm", "DomainGeneralization", "EpisodicAlgorithm", "ProtoNet"]
+__all__ = ["ALGORITHMS", "MAML", "VERSA", "Algorithm", "CNAPs", "DomainGeneralization", "EpisodicAlgorithm", "ProtoNet"]

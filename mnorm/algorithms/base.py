@@ -4,19 +4,23 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from data_modules.batches import DataSpec, Setting
 from mnorm.algorithms.schedules import SCHEDULES, Schedule, rate_factor
+from mnorm.algorithms.transduction import DEPENDENCE_TOLERANCE
 from mnorm.analysis.accuracy import AccuracyWithInterval, Evaluation, Scores, Unit
 from mnorm.backbones.factory import choose_architecture, create_backbone
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY
-from mnorm.norms import NormalizedNetwork, NormFactory, convert
+from mnorm.norms import Norm, NormalizedNetwork, NormFactory, convert
 from mnorm.norms.factory import NormLike
 from mnorm.norms.hypernetwork import Hypernetwork
+
+PROBED_BATCHES = 3  # of each test, on which transduction is measured
 
 
 class Losses(NamedTuple):
@@ -25,6 +29,7 @@ class Losses(NamedTuple):
     cross_entropy: Tensor
     accuracy: Tensor
     layer_kl: dict[str, Tensor]
+    penalty: Tensor | float = 0.0  # any further term of the loss
 
 
 class Algorithm(pl.LightningModule):
@@ -35,13 +40,14 @@ class Algorithm(pl.LightningModule):
         norm: The norm's name; `mnorm list` shows them. It changes the norm and nothing else.
         norm_options: The norm's own options, such as hidden or kl_target for metanorm.
         kl_weight: λ. At 0 the KL term is not computed.
-        backbone: conv4, conv5 or an architecture of timm's. By default the one that `pretrained` implies.
+        backbone: conv4, conv5, conv4_finn, conv4_versa, conv5_versa, or any architecture of timm's. By default
+            the one that `pretrained` implies.
         pretrained: timm/<name>, torchvision for its ImageNet weights, a file, or null for a random start.
-        filters: Channels in each layer of conv4 and conv5.
+        filters: Channels in each layer of the conv networks.
         lr: Adam's rate; under a schedule, its peak.
         head_lr: The rate of all that follows the backbone, if not `lr`.
-        hypernet_lr: The rate of MetaNorm's hypernetworks, if not `lr`.
-        weight_decay: Decoupled decay of all weights but biases and the norms' γ and β.
+        hypernet_lr: The rate of MetaNorm's hypernetworks, by default `lr`, or under MAML a tenth of it.
+        weight_decay: Decoupled decay of all weights but biases and the norms' own.
         schedule: How the rates change over trainer.max_steps.
         halve_every: Updates between halvings, under the halving schedule.
     """
@@ -49,6 +55,7 @@ class Algorithm(pl.LightningModule):
     settings: ClassVar[tuple[Setting, ...]]
     unit: ClassVar[Unit]
     default_backbone: ClassVar[str] = "conv4"
+    hypernet_lr_share: ClassVar[float] = 1.0
     test_options: ClassVar[tuple[str, ...]] = ()
     """The arguments that may differ between training and a later test."""
 
@@ -74,7 +81,7 @@ class Algorithm(pl.LightningModule):
         self.rates = {
             "backbone": lr,
             "head": lr if head_lr is None else head_lr,
-            "hypernetworks": lr if hypernet_lr is None else hypernet_lr,
+            "hypernetworks": lr * self.hypernet_lr_share if hypernet_lr is None else hypernet_lr,
         }
         for key, value in zip(("lr", "head_lr", "hypernet_lr"), self.rates.values(), strict=True):
             check_number(f"model.{key}", value)
@@ -94,10 +101,11 @@ class Algorithm(pl.LightningModule):
         built = create_backbone(self.architecture, pretrained, channels, size, filters)
         self.standardize = built.standardize
         self.num_features = built.num_features
-        self.network = self.with_norm(built.network)
+        self.network = self._convert(self.prepare_backbone(built.network), channels, size)
 
         self.metric = AccuracyWithInterval(self.unit)
         self.evaluation: Evaluation | None = None  # of the latest validation or test
+        self.dependence = 0.0  # the largest `query_dependence` that it found
         self._passes: list[Tensor] = []
 
     @classmethod
@@ -109,10 +117,23 @@ class Algorithm(pl.LightningModule):
                 "Start from a preset for that setting; `mnorm list` shows them."
             )
 
-    def with_norm(self, backbone: nn.Module) -> NormalizedNetwork:
+    def prepare_backbone(self, backbone: nn.Module) -> nn.Module:
+        """The place to wrap or freeze the backbone, before its norms are replaced."""
+        return backbone
+
+    def _convert(self, backbone: nn.Module, channels: int, size: int) -> NormalizedNetwork:
+        options = {"domains": len(self.spec["sources"])} if self.norm.kind.needs_domains else {}
         # A norm that draws initial weights must not shift the draws of the layers built after it.
-        with torch.random.fork_rng(devices=[]):
-            return convert(backbone, self.norm)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            network = convert(backbone, self.norm, **options)
+            if any(map(nn.parameter.is_lazy, network.parameters())):  # they take their size from an image
+                network.eval().support(self.standardize(torch.zeros(1, channels, size, size)))
+        return network.train()
+
+    @property
+    def transductive(self) -> bool:
+        """Whether, in the latest test, an image's logits depended on the other test images."""
+        return self.dependence > DEPENDENCE_TOLERANCE
 
     def losses(self, batch: Any) -> Losses:
         raise NotImplementedError
@@ -120,15 +141,23 @@ class Algorithm(pl.LightningModule):
     def scores(self, batch: Any) -> Scores:
         raise NotImplementedError
 
+    def query_dependence(self, batch: Any) -> float:
+        """How far one test image's logits move when the others turn to noise, as a share of their size."""
+        raise NotImplementedError
+
+    def norm_logs(self, batch: Any) -> dict[str, Tensor]:
+        """What the norm has learned, for TensorBoard."""
+        return {}
+
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        cross_entropy, accuracy, layer_kl = self.losses(batch)
+        cross_entropy, accuracy, layer_kl, penalty = self.losses(batch)
         kl = sum(layer_kl.values(), start=torch.zeros_like(cross_entropy))
-        loss = cross_entropy + self.kl_weight * kl
+        loss = cross_entropy + self.kl_weight * kl + penalty
 
         logs = {"train/loss": loss, "train/cross_entropy": cross_entropy, "train/accuracy": accuracy}
         if layer_kl:
             logs |= {"train/kl": kl} | {f"kl/{layer}": value for layer, value in layer_kl.items()}
-        self._log_update(logs, batch_index)
+        self._log_update(logs | self.norm_logs(batch), batch_index)
         return loss
 
     def _log_update(self, logs: dict[str, Tensor], batch_index: int) -> None:
@@ -147,15 +176,18 @@ class Algorithm(pl.LightningModule):
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
         self.metric.update(self.scores(batch))
+        if batch_index < PROBED_BATCHES and self.trainer.state.fn != TrainerFn.FITTING:
+            self.dependence = max(self.dependence, self.query_dependence(batch))
 
     def test_step(self, batch: Any, batch_index: int) -> None:
-        self.metric.update(self.scores(batch))
+        self.validation_step(batch, batch_index)
 
     def on_validation_epoch_start(self) -> None:
         self.metric.reset()
+        self.dependence = 0.0
 
     def on_test_epoch_start(self) -> None:
-        self.metric.reset()
+        self.on_validation_epoch_start()
 
     def on_validation_epoch_end(self) -> None:
         self._log_evaluation("val")
@@ -165,6 +197,9 @@ class Algorithm(pl.LightningModule):
 
     def _log_evaluation(self, split: str) -> None:
         self.evaluation = evaluation = self.metric.compute()
+        self.dependence = float(
+            self.trainer.strategy.reduce(torch.tensor(self.dependence).to(self.device), None, "max")
+        )
         accuracy = evaluation.accuracy
         logs = {"accuracy": accuracy.mean, "cross_entropy": evaluation.cross_entropy}
         if accuracy.interval is not None and accuracy.ci95 is not None:
@@ -176,11 +211,12 @@ class Algorithm(pl.LightningModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         in_backbone = set(self.network.parameters())
         in_hypernetworks = {p for m in self.modules() if isinstance(m, Hypernetwork) for p in m.parameters()}
+        in_norms = {p for m in self.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
         grouped: dict[tuple[str, bool], list[nn.Parameter]] = {}
         for parameter in (p for p in self.parameters() if p.requires_grad):
             name = "backbone" if parameter in in_backbone else "head"
             name = "hypernetworks" if parameter in in_hypernetworks else name
-            grouped.setdefault((name, parameter.ndim > 1), []).append(parameter)
+            grouped.setdefault((name, parameter.ndim > 1 and parameter not in in_norms), []).append(parameter)
         decay = self.hparams["weight_decay"]
         optimizer = torch.optim.AdamW(
             {"params": group, "name": name, "lr": self.rates[name], "weight_decay": decay if decays else 0.0}

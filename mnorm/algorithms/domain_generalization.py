@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from data_modules.batches import DataSpec, ImageBatch, Setting
 from mnorm.algorithms.base import Algorithm, Losses
 from mnorm.algorithms.noise import seeded
+from mnorm.algorithms.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError
 from mnorm.norms import NormFactory
@@ -62,6 +63,9 @@ class DomainGeneralization(Algorithm):
         correct = (logits.argmax(1) == batch.labels).long()
         loss = cross_entropy(logits, batch.labels, reduction="none")
         return Scores(batch.ids, correct, torch.ones_like(correct), loss)
+
+    def query_dependence(self, batch: ImageBatch) -> float:
+        return dependence_on_others(self, batch.images)
 
     def predict_step(self, batch: ImageBatch, batch_index: int) -> Tensor:
         """Class probabilities, (B, classes)."""

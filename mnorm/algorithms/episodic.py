@@ -1,17 +1,21 @@
 """The frame of a few-shot algorithm: adapt to a support set, then classify queries."""
 
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from itertools import pairwise
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from data_modules.batches import Episode, Setting
+from data_modules.batches import DataSpec, Episode, Setting
 from mnorm.algorithms.base import Algorithm, Losses
 from mnorm.algorithms.noise import seeded
+from mnorm.algorithms.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
-from mnorm.norms import Output
+from mnorm.errors import ConfigError, check_choice
+from mnorm.norms import NormFactory, Output
 from mnorm.norms.moments import at_least_float32
+from mnorm.norms.tasknorm import TaskNorm
 
 Task = TypeVar("Task")
 
@@ -35,11 +39,37 @@ def class_means(features: Tensor, labels: Tensor, ways: int) -> Tensor:
     return sums / one_hot(labels, ways).sum(0).unsqueeze(1)
 
 
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers of these widths, input first, with ELU between them."""
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ELU())]
+    return nn.Sequential(*layers[:-1])
+
+
 class EpisodicAlgorithm(Algorithm, Generic[Task]):
-    """A subclass supplies `adapt` and `classify`. Training and evaluation both go through those two."""
+    """A subclass supplies `adapt` and `classify`. Training and evaluation both go through those two.
+
+    Args:
+        query_mode: How evaluation feeds the queries: all together, one example at a time or one class at a time.
+            Only a transductive norm can tell the difference.
+    """
 
     settings: ClassVar[tuple[Setting, ...]] = ("few_shot", "few_shot_domains")
     unit: ClassVar[Unit] = "episode"
+    test_options: ClassVar[tuple[str, ...]] = ("query_mode",)
+
+    def __init__(self, spec: DataSpec, query_mode: Literal["all", "example", "class"] = "all", **kwargs: Any) -> None:
+        super().__init__(spec, **kwargs)
+        check_choice("model.query_mode", query_mode, ("all", "example", "class"))
+        self.query_mode = query_mode
+
+    @classmethod
+    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+        super().check_pairing(norm, setting)
+        if norm.kind.needs_domains:
+            raise ConfigError(
+                f"The norm {norm.name} has a branch for each source domain and no rule for a task's moments. "
+                "Use it for domain generalization, or set --model.norm to one for tasks, such as metanorm."
+            )
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Task:
         """All that the algorithm takes from a support set. Images are uint8, or floats from 0 to 1."""
@@ -49,16 +79,39 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         """Classifies queries, given what `adapt` returned."""
         raise NotImplementedError
 
-    def embed_support(self, images: Tensor, domains: Tensor | None) -> Output:
-        return self.network.support(self.standardize(images), domains, with_kl=self.kl_weight > 0)
+    def embed_support(self, images: Tensor, domains: Tensor | None, **inputs: Any) -> Output:
+        return self.network.support(self.standardize(images), domains, with_kl=self.kl_weight > 0, **inputs)
 
-    def embed_queries(self, images: Tensor, support: Output) -> Output:
-        return self.network.query(self.standardize(images), support, with_kl=self.kl_weight > 0)
+    def embed_queries(self, images: Tensor, support: Output, **inputs: Any) -> Output:
+        return self.network.query(self.standardize(images), support, with_kl=self.kl_weight > 0, **inputs)
 
     def forward(self, episode: Episode) -> Prediction:
         with seeded(episode.seed, self.device):
-            task = self.adapt(episode.support_images, episode.support_labels, episode.ways, episode.support_domains)
-            return self.classify(episode.query_images, task)
+            return self._feed(episode.query_images, episode.query_labels, self._adapt_to(episode))
+
+    def _adapt_to(self, episode: Episode) -> Task:
+        return self.adapt(episode.support_images, episode.support_labels, episode.ways, episode.support_domains)
+
+    def _feed(self, images: Tensor, labels: Tensor, task: Task) -> Prediction:
+        """Classifies queries in the groups that `query_mode` makes. Only `class` looks at the labels."""
+        if self.training or self.query_mode == "all":
+            return self.classify(images, task)
+        groups = labels if self.query_mode == "class" else torch.arange(len(labels), device=labels.device)
+        members = [(groups == group).nonzero().flatten() for group in groups.unique()]
+        logits = torch.cat([self.classify(images[group], task).logits for group in members])
+        return Prediction(logits[torch.cat(members).argsort()], {})
+
+    def query_dependence(self, batch: list[Episode]) -> float:
+        episode = batch[0]
+        with seeded(episode.seed, self.device):
+            task = self._adapt_to(episode)
+            return dependence_on_others(
+                lambda images: self._feed(images, episode.query_labels, task).logits, episode.query_images
+            )
+
+    def norm_logs(self, batch: list[Episode]) -> dict[str, Tensor]:
+        size, layers = len(batch[0].support_labels), self.network.layers()
+        return {f"alpha/{name}": layer.alpha(size) for name, layer in layers.items() if isinstance(layer, TaskNorm)}
 
     def losses(self, batch: list[Episode]) -> Losses:
         # Episodes run one by one, so that their moments never mix.

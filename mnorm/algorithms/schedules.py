@@ -15,10 +15,10 @@ def rate_factor(step: int, schedule: Schedule, max_steps: int, halve_every: int)
     if schedule == "halving":
         return 0.5 ** (step // halve_every)
     if schedule == "one_cycle":
-        peak = WARMUP_SHARE * max_steps - 1
+        peak = max(WARMUP_SHARE * max_steps - 1, 0)
         if step < peak:
             return _cosine(START, 1, step / peak)
-        return _cosine(1, END, min((step - peak) / (max_steps - 1 - peak), 1))
+        return _cosine(1, END, min((step - peak) / max(max_steps - 1 - peak, 1), 1))
     return 1.0
 
 

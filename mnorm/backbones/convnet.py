@@ -1,29 +1,68 @@
 """The small convolutional networks of the few-shot papers."""
 
+import math
+from typing import NamedTuple
+
 from torch import nn
 
 from mnorm.errors import ConfigError
 
 
-class ConvNet(nn.Sequential):
-    """Blocks of 3×3 convolution, norm, ReLU and 2×2 max-pooling: (B, channels, S, S) -> (B, num_features)."""
+class Design(NamedTuple):
+    """How one paper's network differs from the usual blocks of convolution, norm, ReLU and max-pooling."""
 
-    def __init__(self, blocks: int, channels: int, filters: int, image_size: int) -> None:
+    blocks: int
+    strided: bool = False  # a stride of 2 in the place of pooling
+    round_up: bool = False
+    dropout: float = 0.0
+    spatial_mean: bool = False
+    tensorflow: bool = False  # TensorFlow's defaults: Xavier weights, and a norm without γ
+    eps: float = 1e-5
+
+
+DESIGNS = {
+    "conv4": Design(4),
+    "conv5": Design(5),
+    "conv4_finn": Design(4, strided=True, round_up=True, spatial_mean=True, tensorflow=True, eps=1e-3),
+    "conv4_versa": Design(4, round_up=True, dropout=0.1, tensorflow=True),
+    "conv5_versa": Design(5, dropout=0.5, tensorflow=True),
+}
+
+
+class ConvNet(nn.Sequential):
+    """Blocks of 3×3 convolutions, each halving the map: (B, channels, S, S) -> (B, num_features)."""
+
+    def __init__(self, design: Design, channels: int, filters: int, image_size: int) -> None:
         super().__init__()
-        side = image_size // 2**blocks
+        shrink = 2**design.blocks
+        side = math.ceil(image_size / shrink) if design.round_up else image_size // shrink
         if side < 1:
             raise ConfigError(
-                f"conv{blocks} halves its input {blocks} times. Set --data.image_size to {2**blocks} or more."
+                f"The network halves its input {design.blocks} times. Set --data.image_size to {shrink} or more."
             )
-        for number in range(1, blocks + 1):
-            block = nn.Sequential()
-            # A bias would only be removed by the norm, which has its own.
-            block.add_module("conv", nn.Conv2d(channels, filters, 3, padding=1, bias=False))
-            block.add_module("norm", nn.BatchNorm2d(filters))
-            # Pooling first gives the same values, and leaves ReLU a quarter of the work.
-            block.add_module("pool", nn.MaxPool2d(2))
-            block.add_module("relu", nn.ReLU())
-            self.add_module(f"block{number}", block)
-            channels = filters
+        for number in range(1, design.blocks + 1):
+            self.add_module(f"block{number}", _block(design, channels if number == 1 else filters, filters))
+        if design.spatial_mean:
+            self.add_module("mean", nn.AdaptiveAvgPool2d(1))
         self.add_module("flatten", nn.Flatten())
-        self.num_features = filters * side * side
+        self.num_features = filters if design.spatial_mean else filters * side * side
+
+
+def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
+    # A batch's moments would only remove a bias, and β does its work.
+    conv = nn.Conv2d(channels, filters, 3, stride=2 if design.strided else 1, padding=1, bias=False)
+    norm = nn.BatchNorm2d(filters, design.eps)
+    if design.tensorflow:
+        nn.init.xavier_normal_(conv.weight)
+        norm.register_parameter("weight", None)
+
+    block = nn.Sequential()
+    block.add_module("conv", conv)
+    block.add_module("norm", norm)
+    if design.dropout:
+        block.add_module("dropout", nn.Dropout(design.dropout))
+    if not design.strided:
+        block.add_module("pool", nn.MaxPool2d(2, ceil_mode=design.round_up))
+    # ReLU commutes with dropout and pooling, and after them has a quarter of the work.
+    block.add_module("relu", nn.ReLU())
+    return block

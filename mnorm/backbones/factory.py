@@ -4,12 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mnorm.backbones.convnet import ConvNet
+from mnorm.backbones.convnet import DESIGNS, ConvNet
 from mnorm.backbones.inputs import Standardize
 from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
 from mnorm.errors import ConfigError
-
-CONV_BLOCKS = {"conv4": 4, "conv5": 5}
 
 
 class Backbone(NamedTuple):
@@ -34,9 +32,9 @@ def choose_architecture(backbone: str | None, pretrained: str | None, default: s
 def create_backbone(
     architecture: str, pretrained: str | None, channels: int, image_size: int, filters: int
 ) -> Backbone:
-    """Builds conv4, conv5 or any of timm's architectures. `filters` is for the first two."""
-    if architecture in CONV_BLOCKS:
-        convnet = ConvNet(CONV_BLOCKS[architecture], channels, filters, image_size)
+    """Builds one of the small networks, with `filters` channels, or any of timm's architectures."""
+    if architecture in DESIGNS:
+        convnet = ConvNet(DESIGNS[architecture], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
         backbone = _timm_backbone(architecture, pretrained)
@@ -51,7 +49,7 @@ def _timm_backbone(architecture: str, pretrained: str | None) -> Backbone:
     # Registered names only: timm reads other strings as addresses to fetch from.
     if architecture not in timm.list_models():
         raise ConfigError(
-            f"The backbone {architecture!r} is unknown. Set --model.backbone to conv4, conv5 or an "
+            f"The backbone {architecture!r} is unknown. Set --model.backbone to {', '.join(DESIGNS)} or an "
             "architecture of timm's, such as resnet18, and --model.pretrained to weights that fit it."
         )
     network: Any = timm.create_model(architecture, num_classes=0)

@@ -4,7 +4,7 @@ from mnorm.norms.base import Norm
 from mnorm.norms.conversion import convert
 from mnorm.norms.factory import NORMS, NormFactory
 from mnorm.norms.frame import Context, Output, Role
-from mnorm.norms.moments import Moments, batch_moments, instance_moments
+from mnorm.norms.moments import Moments, batch_moments, instance_moments, layer_moments
 from mnorm.norms.network import NormalizedNetwork
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "batch_moments",
     "convert",
     "instance_moments",
+    "layer_moments",
 ]

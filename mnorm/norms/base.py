@@ -14,6 +14,13 @@ def per_channel(values: Tensor) -> Tensor:
     return at_least_float32(values).view(1, -1, 1, 1)
 
 
+def scale_and_shift(activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """γ·(a − μ)/√v + β, in one pass over the activations."""
+    scale = moments.var.rsqrt() if weight is None else weight * moments.var.rsqrt()
+    shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
+    return torch.addcmul(shift, activations, scale)
+
+
 class Norm(nn.Module):
     """A replacement for one BatchNorm2d layer, whose γ, β, ε and running statistics it takes over.
 
@@ -25,7 +32,7 @@ class Norm(nn.Module):
     needs_support: ClassVar[bool] = False
     """Whether it works only through `support` and `query`."""
     needs_domains: ClassVar[bool] = False
-    """Whether it can be trained only through `domains`."""
+    """Whether it has a branch for each source domain, and so is trained through `domains`."""
     moments_hold_eps: ClassVar[bool] = False
     """Whether the variance that `moments` returns is ready to divide by, with no ε to add."""
 
@@ -48,6 +55,10 @@ class Norm(nn.Module):
         self.channel = Channel()
         self.fused: nn.Module | None = None
 
+    @classmethod
+    def arrange(cls, backbone: nn.Module) -> None:
+        """Called once, after all layers are in place, for a norm that depends on the network's structure."""
+
     def moments(self, activations: Tensor, context: Context) -> Moments:
         """The moments with which to normalize `activations`: (B, C, H, W), in float32 or wider."""
         raise NotImplementedError
@@ -55,19 +66,17 @@ class Norm(nn.Module):
     def forward(self, activations: Tensor) -> Tensor:
         """(B, C, H, W) -> the same."""
         context = self.channel.context(self.name)
-        wide = at_least_float32(activations)
-        output = self.normalize(wide, self.moments(wide, context)).to(activations.dtype)
+        output = self.transform(at_least_float32(activations), context).to(activations.dtype)
         return output if self.fused is None else self.fused(output)
 
-    def normalize(self, activations: Tensor, moments: Moments) -> Tensor:
-        """Applies the moments, γ and β as one scale and one shift."""
-        scale = (moments.var if self.moments_hold_eps else moments.var + self.eps).rsqrt()
-        if self.weight is not None:
-            scale = scale * per_channel(self.weight)
-        shift = -moments.mean * scale
-        if self.bias is not None:
-            shift = shift + per_channel(self.bias)
-        return torch.addcmul(shift, activations, scale)
+    def transform(self, activations: Tensor, context: Context) -> Tensor:
+        moments = self.moments(activations, context)
+        weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
+        return scale_and_shift(activations, moments if self.moments_hold_eps else moments.widen(self.eps), weight, bias)
+
+    def conventional(self, activations: Tensor) -> Moments:
+        """Conventional BN's moments: the batch's in training, the running ones at test."""
+        return self.track(activations) if self.training else self.stored_moments()
 
     def stored_moments(self) -> Moments:
         """The running statistics: (1, C, 1, 1). Copies, which a later update leaves alone."""

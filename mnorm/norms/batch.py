@@ -4,14 +4,14 @@ from torch import Tensor
 
 from mnorm.norms.base import Norm
 from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, batch_moments
+from mnorm.norms.moments import Moments, batch_moments, instance_moments, pool
 
 
 class ConventionalBatchNorm(Norm):
     """The batch's moments in training, running moments at test."""
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
-        return self.track(activations) if self.training else self.stored_moments()
+        return self.conventional(activations)
 
 
 class FrozenBatchNorm(Norm):
@@ -39,3 +39,16 @@ class MetaBatchNorm(Norm):
         if context.role is Role.QUERY:
             return context.support
         return context.keep(batch_moments(activations))
+
+
+class ReptileNorm(Norm):
+    """At test, each query's moments are those of the support set with that one query (Nichol et al., 2018)."""
+
+    needs_support = True
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        # As published, it is trained as batch norm and differs only at test.
+        if self.training or context.role is Role.SUPPORT:
+            return context.keep(batch_moments(activations))
+        size = context.support_size
+        return pool(context.support, instance_moments(activations), size / (size + 1))

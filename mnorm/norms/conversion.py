@@ -1,6 +1,7 @@
 """Replaces the BatchNorm2d layers of any network."""
 
 import copy
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -40,12 +41,13 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
             f"{type(backbone).__name__} has no BatchNorm2d layer to replace. "
             "Choose a network that has some, and convert it once, before any other change to its norms."
         )
+    factory.kind.arrange(root["backbone"])
     return NormalizedNetwork(root["backbone"], factory)
 
 
 def _replace(path: str, batch_norm: nn.BatchNorm2d, factory: NormFactory) -> Norm:
     norm = factory(batch_norm)
-    if (like := batch_norm.weight if batch_norm.affine else batch_norm.running_mean) is not None:
+    if (like := next(chain(batch_norm.parameters(), batch_norm.buffers()), None)) is not None:
         norm.to(like.device, like.dtype)
 
     forward = type(batch_norm).forward

@@ -37,7 +37,7 @@ class Domains:
         return all_reduce(totals) if self.ranks > 1 else totals
 
     def mean_of_rest(self, values: Tensor) -> Tensor:
-        """(B, C, 1, 1) -> the same: for each example, the mean over the others of its domain.
+        """(B, C, H, W) -> the same: for each example, the mean over the others of its domain.
 
         An example that is alone in its domain gets its own value back.
         """
@@ -45,12 +45,12 @@ class Domains:
         rest = (self._totals(values)[self.ids] - values) / others.clamp(min=1)
         return torch.where(others > 0, rest, values)
 
-    def mean_of(self, domain: int, values: Tensor) -> Tensor:
-        """(B, C, 1, 1) -> (1, C, 1, 1): the mean over one domain's examples."""
-        return (self._totals(values)[domain] / self.sizes[domain]).unsqueeze(0)
+    def means(self, values: Tensor) -> Tensor:
+        """(B, C, H, W) -> (domains, C, H, W): the mean over each domain's examples, or zero if it has none."""
+        return self._totals(values) / self.sizes.clamp(min=1).view(-1, 1, 1, 1)
 
     def mean_kl(self, kl: Tensor) -> Tensor:
-        """(B, C, 1, 1) -> (): the mean over channels and over the examples that get a KL term."""
+        """(B, C, H, W) -> (): the mean over channels, positions and the examples that get a KL term."""
         total = (kl.mean((1, 2, 3)) * self._gets_kl).sum()
         # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
         return total * self.ranks / self._examples_with_kl

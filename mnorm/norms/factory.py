@@ -7,16 +7,40 @@ from typing import Any
 from torch import nn
 
 from mnorm.errors import ConfigError, check_choice
-from mnorm.norms import batch, metanorm, tasknorm
+from mnorm.norms import (
+    batch,
+    domain_specific,
+    ibn,
+    metanorm,
+    metanorm_direct,
+    per_example,
+    renorm,
+    switchable,
+    tasknorm,
+)
 from mnorm.norms.base import Norm
 
 NORMS: dict[str, type[Norm]] = {
+    "none": per_example.NoNorm,
     "cbn": batch.ConventionalBatchNorm,
     "frozen": batch.FrozenBatchNorm,
     "tbn": batch.TransductiveBatchNorm,
+    "brn": renorm.BatchRenorm,
+    "ln": per_example.LayerNorm,
+    "in": per_example.InstanceNorm,
+    "gn": per_example.GroupNorm,
+    "rn": batch.ReptileNorm,
     "metabn": batch.MetaBatchNorm,
     "tasknorm_i": tasknorm.TaskNormI,
+    "tasknorm_l": tasknorm.TaskNormL,
+    "tasknorm_r": tasknorm.TaskNormR,
     "metanorm": metanorm.MetaNorm,
+    "metanorm_direct": metanorm_direct.DirectMetaNorm,
+    "ibn_a": ibn.IBNa,
+    "ibn_b": ibn.IBNb,
+    "dsbn": domain_specific.DomainSpecificBatchNorm,
+    "sn": switchable.SwitchableNorm,
+    "dson": domain_specific.DomainSpecificOptimizedNorm,
 }
 
 

@@ -49,6 +49,7 @@ class Frame:
     support: Output | None = None
     domains: Domains | None = None
     with_kl: bool = False
+    branch: int = 0  # in a plain call of a domain-specific norm: the source domain whose branch is running
     moments: dict[str, Moments] = field(default_factory=dict)
     layer_kl: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
@@ -59,11 +60,12 @@ class Context:
 
     def __init__(self, frame: Frame, layer: str) -> None:
         # A layer that runs twice in one call sees two different inputs, so each visit has its own entry.
-        visit = frame.visits[layer] = frame.visits.get(layer, 0) + 1
-        self._key = layer if visit == 1 else f"{layer}#{visit}"
+        self.visit = frame.visits[layer] = frame.visits.get(layer, 0) + 1
+        self._key = layer if self.visit == 1 else f"{layer}#{self.visit}"
         self._frame = frame
         self.role = frame.role
         self.with_kl = frame.with_kl
+        self.branch = frame.branch
 
     @property
     def support(self) -> Moments:

@@ -1,5 +1,6 @@
 """Means and variances of activations. Variances are biased, so that a single value has one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,22 @@ def batch_moments(activations: Tensor) -> Moments:
 def instance_moments(activations: Tensor) -> Moments:
     """(B, C, H, W) -> (B, C, 1, 1)."""
     return _moments_over(activations, (2, 3))
+
+
+def layer_moments(activations: Tensor) -> Moments:
+    """(B, C, H, W) -> (B, 1, 1, 1)."""
+    return _moments_over(activations, (1, 2, 3))
+
+
+def mix(sources: Sequence[Moments], mean_logits: Tensor, var_logits: Tensor) -> Moments:
+    """Weights means and variances by a softmax over the logits' first dimension. Unlike `pool`, no cross-term."""
+
+    def weighted(values: Sequence[Tensor], logits: Tensor) -> Tensor:
+        terms = [weight * value for weight, value in zip(at_least_float32(logits).softmax(0), values, strict=True)]
+        return sum(terms[1:], start=terms[0])
+
+    means, variances = zip(*sources, strict=True)
+    return Moments(weighted(means, mean_logits), weighted(variances, var_logits))
 
 
 def pool(first: Moments, second: Moments, share: Tensor | float) -> Moments:

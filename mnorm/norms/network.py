@@ -40,25 +40,33 @@ class NormalizedNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """The backbone's output, for norms that need no support set."""
         self._refuse_without_support()
-        return self._run(images, Frame(Role.PLAIN)).features
+        if not self.norm.kind.needs_domains:
+            return self._run(images, Frame(Role.PLAIN)).features
+        branches = range(self.norm.options["domains"])
+        return torch.stack([self._run(images, Frame(Role.PLAIN, branch=b)).features for b in branches]).mean(0)
 
-    def support(self, images: Tensor, domain_ids: Tensor | None = None, *, with_kl: bool = True) -> Output:
+    def support(
+        self, images: Tensor, domain_ids: Tensor | None = None, *, with_kl: bool = True, **inputs: Any
+    ) -> Output:
         """Runs a task's support set, and returns its features and the task's moments.
 
         Args:
             images: The whole support set.
             domain_ids: (B,) the images' domains, if they come from several.
             with_kl: Whether to compute the KL term. In evaluation mode it never is.
+            inputs: Further keyword arguments of the backbone, here and in `query`.
         """
+        if self.norm.kind.needs_domains:
+            raise ConfigError(f"The norm {self.norm.name} is not for tasks. Train it with net.domains(images, ids).")
         if domain_ids is None:
             domains = Domains(torch.zeros(images.shape[0], dtype=torch.long, device=images.device), count=1)
         else:
             domains = _labelled(images, domain_ids, count=None)
-        return self._run(images, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training))
+        return self._run(images, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), **inputs)
 
-    def query(self, images: Tensor, support: Output, *, with_kl: bool = True) -> Output:
+    def query(self, images: Tensor, support: Output, *, with_kl: bool = True, **inputs: Any) -> Output:
         """Runs some of a task's queries, given what `support` returned. A loss takes both calls' `kl`."""
-        return self._run(images, Frame(Role.QUERY, support=support, with_kl=with_kl and self.training))
+        return self._run(images, Frame(Role.QUERY, support=support, with_kl=with_kl and self.training), **inputs)
 
     def domains(
         self,
@@ -81,15 +89,17 @@ class NormalizedNetwork(nn.Module):
             across_ranks: Under DDP, let the KL see each domain's images on all ranks. Needs `domain_count`.
         """
         self._refuse_without_support()
+        if self.norm.kind.needs_domains:
+            domain_count = self.norm.options["domains"]
         if across_ranks and domain_count is None:
             raise ValueError("across_ranks needs domain_count, since a rank may hold only some of the domains.")
         domains = _labelled(images, domain_ids, domain_count, meta_target=meta_target, across_ranks=across_ranks)
         return self._run(images, Frame(Role.DOMAINS, domains=domains, with_kl=with_kl))
 
-    def _run(self, images: Tensor, frame: Frame) -> Output:
+    def _run(self, images: Tensor, frame: Frame, **inputs: Any) -> Output:
         self._channel.frame = frame
         try:
-            features = self.backbone(images)
+            features = self.backbone(images, **inputs)
         finally:
             self._channel.frame = None
         kl = sum(frame.layer_kl.values(), start=torch.zeros((), device=images.device))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mnorm.norms.base import Norm
 from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, pool
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, layer_moments, pool
 
 
 class TaskNorm(Norm):
@@ -37,3 +37,21 @@ class TaskNormI(TaskNorm):
 
     def secondary_moments(self, activations: Tensor) -> Moments:
         return instance_moments(activations)
+
+
+class TaskNormL(TaskNorm):
+    """The support set's moments, pooled with each example's layer moments."""
+
+    def secondary_moments(self, activations: Tensor) -> Moments:
+        return layer_moments(activations)
+
+
+class TaskNormR(TaskNorm):
+    """The support set's moments, pooled with running moments of the training support sets."""
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if context.role is Role.QUERY:
+            return context.support  # already pooled, with the running moments as they were before this task
+        running = self.stored_moments()
+        support = self.track(activations) if self.training else batch_moments(activations)
+        return context.keep(pool(support, running, self.alpha(activations.shape[0])))

@@ -32,9 +32,9 @@ class UpdatesBar(ProgressBar):
         self._training = self._bar("Training", trainer.max_steps, initial=trainer.global_step, unit="step")
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if self._training is not None:
-            if self._training.update(trainer.global_step - self._training.n):  # true when it redraws
-                self._show_metrics(trainer)
+        # update() is true when it redraws, which is often enough to fetch the metrics from the device.
+        if self._training is not None and self._training.update(trainer.global_step - self._training.n):
+            self._show_metrics(trainer)
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._show_metrics(trainer)

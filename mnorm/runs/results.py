@@ -19,6 +19,7 @@ from mnorm.runs.checkpoint_files import RunRecord
 from mnorm.runs.folder import RunFolder, write_whole
 
 LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "timm", "numpy", "pillow")
+TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
 
 
 def collect_results(
@@ -36,7 +37,8 @@ def collect_results(
         "n": accuracy.n,
         "unit": model.unit,
         "cross_entropy": model.evaluation.cross_entropy,
-        "transductive": model.network.transductive,
+        "transductive": model.transductive,
+        "query_dependence": model.dependence,
         "checkpoint": {
             "step": step,
             "val_accuracy": record.best_accuracy if step == record.best_step else None,
@@ -83,12 +85,11 @@ def result_line(results: dict[str, Any]) -> str:
     protocol, n, ci95 = results["protocol"], results["n"], results["ci95"]
     title = {"val": "Validation", "test": "Test"}[results["split"]]
     margin = "(no interval" if ci95 is None else f"± {ci95:.2%} (95% confidence interval"
-    facts = [
-        results["config"]["model"]["norm"],
-        "transductive" if results["transductive"] else "not transductive",
-    ]
+    facts = [results["config"]["model"]["norm"], TRANSDUCTION[results["transductive"]]]
     if "ways" in protocol:
         facts.append(f"{protocol['ways']}-way {protocol['shots']}-shot")
+    if (mode := results["config"]["model"].get("query_mode", "all")) != "all":
+        facts.append(f"one {mode} at a time")
     if "target" in protocol:
         facts.append(f"target {protocol['target']}" if results["split"] == "test" else "source domains")
     facts.append(f"weights of step {results['checkpoint']['step']}")

@@ -1,0 +1,70 @@
+"""Norms with a branch for each source domain. An unseen domain gets the mean of all branches' outputs."""
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.errors import check_count
+from mnorm.norms.base import Norm, scale_and_shift
+from mnorm.norms.frame import Context, Role
+from mnorm.norms.moments import Moments, at_least_float32, instance_moments, mix
+
+
+class DomainSpecificBatchNorm(Norm):
+    """DSBN (Chang et al., CVPR 2019): a whole batch norm for each source domain.
+
+    Args:
+        domains: The number of source domains. The algorithm sets it.
+    """
+
+    needs_domains = True
+
+    def __init__(self, batch_norm: nn.BatchNorm2d, domains: int | None = None) -> None:
+        super().__init__(batch_norm)
+        check_count("The norm option domains, the number of source domains,", domains)
+        self.branches = domains or 0
+        for name, value in [*self.named_parameters(), *self.named_buffers()]:  # (C,) -> (domains, C)
+            copies = value.detach().expand(self.branches, *value.shape).clone()
+            is_parameter = isinstance(value, nn.Parameter)
+            setattr(self, name, nn.Parameter(copies, value.requires_grad) if is_parameter else copies)
+
+    def transform(self, activations: Tensor, context: Context) -> Tensor:
+        weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
+        return scale_and_shift(activations, self.moments(activations, context).widen(self.eps), weight, bias)
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if self.training and context.role is Role.DOMAINS:
+            return self._track_domains(activations, context)
+        return Moments(self._select(self.running_mean, context), self._select(self.running_var, context))
+
+    def _select(self, per_domain: Tensor, context: Context) -> Tensor:
+        """(domains, K) -> each example's row, (B, K, 1, 1), or the running branch's, (1, K, 1, 1)."""
+        rows = per_domain[context.domains.ids] if context.role is Role.DOMAINS else per_domain[context.branch][None]
+        return at_least_float32(rows)[..., None, None]
+
+    def _track_domains(self, activations: Tensor, context: Context) -> Moments:
+        """Each example's domain's batch moments. The running statistics of the domains present follow them."""
+        domains, own = context.domains, instance_moments(activations)
+        mean = domains.means(own.mean)
+        var = domains.means(own.var + (own.mean - mean[domains.ids]).square())
+        with torch.no_grad():
+            count = (domains.sizes * activations.shape[2] * activations.shape[3]).to(var.dtype).unsqueeze(1)
+            self.num_batches_tracked += domains.sizes > 0
+            seen = self.num_batches_tracked.clamp(min=1).unsqueeze(1)
+            rate = (count > 0).to(var.dtype) * (1 / seen if self.momentum is None else self.momentum)
+            self.running_mean += rate * (mean.flatten(1) - self.running_mean)
+            self.running_var += rate * (var.flatten(1) * count / (count - 1).clamp(min=1) - self.running_var)
+        return Moments(mean[domains.ids], var[domains.ids])
+
+
+class DomainSpecificOptimizedNorm(DomainSpecificBatchNorm):
+    """DSON (Seo et al., ECCV 2020): for each source domain, a learned mixture of instance and batch moments."""
+
+    def __init__(self, batch_norm: nn.BatchNorm2d, domains: int | None = None) -> None:
+        super().__init__(batch_norm, domains)
+        self.mean_logits = nn.Parameter(torch.zeros(self.branches, 2))
+        self.var_logits = nn.Parameter(torch.zeros(self.branches, 2))
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        # (2, B, 1, 1, 1): a logit for each source of moments and each example.
+        logits = [self._select(own, context).movedim(1, 0).unsqueeze(-1) for own in (self.mean_logits, self.var_logits)]
+        return mix([instance_moments(activations), super().moments(activations, context)], *logits)

@@ -1,0 +1,78 @@
+"""IBN-Net (Pan et al., ECCV 2018): conventional BN, with instance norm at chosen places of a ResNet."""
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.errors import ConfigError
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context
+from mnorm.norms.moments import Moments, instance_moments
+
+
+class InstanceBatchNorm(Norm):
+    """Instance moments for the first `instance_channels`, which `arrange` sets, and conventional BN for the rest."""
+
+    instance_channels = 0
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        split = self.instance_channels
+        if split == self.num_features:
+            return instance_moments(activations)
+        batch = self.conventional(activations)
+        if split == 0:
+            return batch
+        is_instance = (torch.arange(self.num_features, device=activations.device) < split).view(1, -1, 1, 1)
+        pairs = zip(instance_moments(activations), batch, strict=True)
+        return Moments(*(torch.where(is_instance, own, shared) for own, shared in pairs))
+
+
+class IBNa(InstanceBatchNorm):
+    """IBN-a: instance norm on half the channels of each block's first norm, in a ResNet's stages 1 to 3."""
+
+    @classmethod
+    def arrange(cls, backbone: nn.Module) -> None:
+        for stage in _stages(backbone)[:3]:
+            for block in stage:
+                first = _layer(block, "bn1")
+                first.instance_channels = first.num_features // 2
+
+
+class IBNb(InstanceBatchNorm):
+    """IBN-b: instance norm in a ResNet's stem, and after the last residual sum of stages 1 and 2."""
+
+    visits_to_skip = 0
+
+    @classmethod
+    def arrange(cls, backbone: nn.Module) -> None:
+        stages, stem = _stages(backbone), _layer(backbone, "bn1")
+        stem.instance_channels = stem.num_features
+        for block in (stage[-1] for stage in stages[:2]):
+            depth = 3 if hasattr(block, "bn3") else 2
+            last = _layer(block, f"bn{depth}")
+            extra = cls(nn.BatchNorm2d(last.num_features, last.eps)).to(last.running_mean).train(last.training)
+            extra.instance_channels = extra.num_features
+            # It takes the place of the activation after the sum. timm has one for that; torchvision uses a
+            # single ReLU throughout the block, and the sum comes before its last use.
+            name = f"act{depth}" if hasattr(block, f"act{depth}") else "relu"
+            extra.visits_to_skip = depth - 1 if name == "relu" else 0
+            extra.fused = block.get_submodule(name)
+            block.add_module(name, extra)
+
+    def transform(self, activations: Tensor, context: Context) -> Tensor:
+        return activations if context.visit <= self.visits_to_skip else super().transform(activations, context)
+
+
+_NOT_A_RESNET = "IBN is defined by places in a ResNet, and this network is none. Use a ResNet, such as resnet18."
+
+
+def _stages(backbone: nn.Module) -> list[nn.Sequential]:
+    stages = [getattr(backbone, f"layer{number}", None) for number in (1, 2, 3, 4)]
+    if len(found := [stage for stage in stages if isinstance(stage, nn.Sequential)]) < 4:
+        raise ConfigError(_NOT_A_RESNET)
+    return found
+
+
+def _layer(module: nn.Module, name: str) -> InstanceBatchNorm:
+    if not isinstance(layer := getattr(module, name, None), InstanceBatchNorm):
+        raise ConfigError(_NOT_A_RESNET)
+    return layer

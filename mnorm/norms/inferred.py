@@ -1,0 +1,98 @@
+"""What both forms of MetaNorm (Du et al., ICLR 2021) share: whose moments are used, and the KL term."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from mnorm.errors import check_choice, check_count
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context, Role
+from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments
+
+
+class InferredNorm(Norm):
+    """A norm whose moments hypernetworks infer. A form supplies `build` and `infer`.
+
+    Args:
+        scope: Where `support` and `query` take their moments from. The other calls always work per example.
+        hidden: Units in each hidden layer of the hypernetworks.
+        kl_target: p in KL(q‖p). `inferred` by the same hypernetworks; `computed` plainly from the queries or
+            the rest of the domain; or computed plainly from the `meta_target` domain.
+    """
+
+    moments_hold_eps = True
+
+    def __init__(
+        self,
+        batch_norm: nn.BatchNorm2d,
+        scope: Literal["support", "example"] = "support",
+        hidden: int = 128,
+        kl_target: Literal["inferred", "computed", "meta_target"] = "inferred",
+    ) -> None:
+        super().__init__(batch_norm)
+        check_choice("The norm option scope", scope, ("support", "example"))
+        check_count("The norm option hidden", hidden)
+        check_choice("The norm option kl_target", kl_target, ("inferred", "computed", "meta_target"))
+        self.scope = scope
+        self.kl_target = kl_target
+        self.build(hidden)
+
+    def build(self, hidden: int) -> None:
+        """Makes the hypernetworks."""
+        raise NotImplementedError
+
+    def infer(self, activations: Tensor, per_example: bool) -> Moments:
+        """Eq. 6 and 7, for each example alone or for the whole set."""
+        raise NotImplementedError
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if self.scope == "support" and context.role in (Role.SUPPORT, Role.QUERY):
+            return self._support_scope(activations, context)
+        return self._example_scope(activations, context)
+
+    def _support_scope(self, activations: Tensor, context: Context) -> Moments:
+        """Eq. 5 and 8: the support's moments normalize both sets. The queries' moments feed only the KL."""
+        if context.role is Role.SUPPORT:
+            return context.keep(self.infer(activations, per_example=False))
+        if context.with_kl:
+            if self.kl_target == "inferred":
+                target = self.infer(activations, per_example=False)
+            else:
+                target = batch_moments(activations.detach()).widen(self.eps)
+            context.add_kl(gaussian_kl(context.support, target).mean())
+        return context.support
+
+    def _example_scope(self, activations: Tensor, context: Context) -> Moments:
+        """Eq. 9 to 11: each example is normalized with moments inferred from itself alone."""
+        own = context.keep(self.infer(activations, per_example=True))
+        if not context.with_kl:
+            return own
+        # In an episode the queries are the meta-target, so a KL toward it has to wait for them.
+        waits_for_queries = self.kl_target == "meta_target" and context.role is not Role.DOMAINS
+        if context.role is Role.QUERY and waits_for_queries:
+            target = batch_moments(activations.detach()).widen(self.eps)
+            context.add_kl(gaussian_kl(context.support, target).mean())
+        elif context.role is not Role.QUERY and not waits_for_queries:
+            target = self._domain_target(activations, own, context)
+            context.add_kl(context.domains.mean_kl(gaussian_kl(own, target)))
+        return own
+
+    def _domain_target(self, activations: Tensor, own: Moments, context: Context) -> Moments:
+        """p for each example: the rest of its domain, or the meta-target domain."""
+        domains = context.domains
+        if self.kl_target == "inferred":
+            return Moments(domains.mean_of_rest(own.mean), domains.mean_of_rest(own.var))
+
+        def average(values: Tensor) -> Tensor:
+            if self.kl_target == "computed":
+                return domains.mean_of_rest(values)
+            if domains.meta_target is None:
+                raise ValueError("kl_target='meta_target' needs the meta_target argument of domains().")
+            return domains.means(values)[domains.meta_target].unsqueeze(0)
+
+        instance = instance_moments(activations.detach())
+        origin = self.stored_moments().mean  # near the means, so that their squares lose no precision
+        offset = instance.mean - origin
+        mean_offset = average(offset)
+        var = (average(instance.var + offset.square()) - mean_offset.square()).clamp(min=0)
+        return Moments(origin + mean_offset, var + self.eps)

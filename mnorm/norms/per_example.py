@@ -1,0 +1,54 @@
+"""Norms that look at one example at a time, and so are the same in every call."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.errors import check_count
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context
+from mnorm.norms.moments import Moments, instance_moments, layer_moments
+
+
+class NoNorm(Norm):
+    """No normalization: only γ and β."""
+
+    moments_hold_eps = True
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        zero = activations.new_zeros(1, 1, 1, 1)
+        return Moments(zero, torch.ones_like(zero))
+
+
+class LayerNorm(Norm):
+    """Each example's moments over channels and positions (Ba et al., 2016)."""
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        return layer_moments(activations)
+
+
+class InstanceNorm(Norm):
+    """Each example's moments over positions, channel by channel (Ulyanov et al., 2016)."""
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        return instance_moments(activations)
+
+
+class GroupNorm(Norm):
+    """Each example's moments over positions and a group of channels (Wu & He, 2018).
+
+    Args:
+        groups: A layer whose channels this does not divide takes the greatest common divisor.
+    """
+
+    def __init__(self, batch_norm: nn.BatchNorm2d, groups: int = 8) -> None:
+        super().__init__(batch_norm)
+        check_count("The norm option groups", groups)
+        self.groups = math.gcd(groups, self.num_features)
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        # (B, groups, channels of a group, positions): a group takes the place of a channel.
+        mean, var = instance_moments(activations.flatten(2).unflatten(1, (self.groups, -1)))
+        width = self.num_features // self.groups
+        return Moments(mean.repeat_interleave(width, dim=1), var.repeat_interleave(width, dim=1))

@@ -1,0 +1,21 @@
+"""Switchable normalization (Luo et al., ICLR 2019)."""
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.norms.base import Norm
+from mnorm.norms.frame import Context
+from mnorm.norms.moments import Moments, instance_moments, layer_moments, mix
+
+
+class SwitchableNorm(Norm):
+    """A learned mixture of instance, layer and batch moments. At test the last are running moments."""
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__(batch_norm)
+        self.mean_logits = nn.Parameter(torch.zeros(3))
+        self.var_logits = nn.Parameter(torch.zeros(3))
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        sources = [instance_moments(activations), layer_moments(activations), self.conventional(activations)]
+        return mix(sources, self.mean_logits, self.var_logits)

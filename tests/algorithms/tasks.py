@@ -1,0 +1,80 @@
+"""Small models and batches for every algorithm."""
+
+import torch
+
+from data_modules import DataSpec, Episode, ImageBatch
+from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm
+from mnorm.norms import NORMS
+from tests.norms.networks import shake, used
+
+WAYS = 3
+
+
+def is_episodic(algorithm):
+    return issubclass(ALGORITHMS[algorithm], EpisodicAlgorithm)
+
+
+def image_size(algorithm):
+    return 32 if algorithm == "cnaps" else 16
+
+
+def is_refused(algorithm, norm):
+    """Written out apart from the product's own rule, so that a change to either is noticed."""
+    if is_episodic(algorithm):
+        return norm in ("dsbn", "dson")
+    return norm in ("rn", "metabn", "tasknorm_i", "tasknorm_l", "tasknorm_r")
+
+
+def pairings():
+    return [(algorithm, norm) for algorithm in ALGORITHMS for norm in NORMS if not is_refused(algorithm, norm)]
+
+
+def spec_for(algorithm, size=None):
+    return DataSpec(
+        setting="few_shot" if is_episodic(algorithm) else "domains",
+        preprocessing={"size": size or image_size(algorithm), "channels": 3},
+        classes=list("abc"),
+        sources=list("xyz"),
+        ways=[WAYS],
+    )
+
+
+def model_for(algorithm, norm, **options):
+    """In float64 and a general state."""
+    options = {"filters": 16, "pretrained": None, "backbone": "conv4"} | options
+    if algorithm == "cnaps" or norm.startswith("ibn"):
+        options["backbone"] = "resnet18" if algorithm == "cnaps" else "test_resnet"
+    if norm.startswith("metanorm"):
+        options.setdefault("norm_options", {"hidden": 4})
+    if algorithm == "maml":
+        options = {"inner_lr": 0.02, "test_inner_steps": 2} | options
+
+    class Used(ALGORITHMS[algorithm]):
+        def prepare_backbone(self, backbone):
+            return super().prepare_backbone(used(backbone))
+
+    size = 64 if options["backbone"] == "test_resnet" else None
+    return shake(Used(spec_for(algorithm, size), norm=norm, **options).double(), 0.002)
+
+
+def images(count, size):
+    return torch.rand(count, 3, size, size, dtype=torch.float64)
+
+
+def episode(size=16, shots=(1, 3, 2), number=0):
+    """With uneven shots, and labels in no order."""
+    labels = torch.repeat_interleave(torch.tensor(shots)).flip(0)
+    queries = torch.arange(2 * len(shots)) % len(shots)
+    return Episode(images(len(labels), size), labels, images(len(queries), size), queries, len(shots), None, number, 7)
+
+
+def batch_for(model):
+    size = model.spec["preprocessing"]["size"]
+    if isinstance(model, EpisodicAlgorithm):
+        return [episode(size)]
+    return ImageBatch(images(6, size), torch.arange(6) // 2, torch.arange(6) % 3, torch.arange(6), meta_target=0)
+
+
+def loss_of(model, batch):
+    losses = model.losses(batch)
+    return losses.cross_entropy + 0.5 * sum(losses.layer_kl.values()) + losses.penalty

@@ -1,0 +1,87 @@
+"""Helpers that drive the command as a user does, and read what it leaves."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mnorm.cli.main import main
+
+_SMALL = "--data.image_size 16 --model.filters 4 --trainer.max_steps 4 --trainer.val_check_interval 2"
+_EPISODES = (
+    "--data.classes 20 --data.images_per_class 4 --data.ways 3 --data.shots 1 --data.queries 2 "
+    "--data.train_queries 2 --data.val_episodes 3 --data.test_episodes 7"
+)
+FEW_SHOT = f"--config generated_fewshot.yaml {_SMALL} {_EPISODES}"
+FEW_SHOT_DOMAINS = f"--config generated_fewshot_domains.yaml {_SMALL} {_EPISODES}"
+DOMAINS = f"--config generated_domains.yaml {_SMALL} --data.classes 3 --data.images_per_class 7 --data.batch_size 12"
+
+
+def words(parts):
+    """Strings are split as a shell would. Paths stay whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def run(self, *parts):
+        self.capsys.readouterr()
+        try:
+            status = main(words(parts))
+        except SystemExit as exit:
+            status = exit.code
+        return Outcome(status, *self.capsys.readouterr())
+
+    def __call__(self, *parts):
+        """Runs a command that must succeed, and returns what it printed."""
+        status, out, err = self.run(*parts)
+        assert status == 0, err
+        return out
+
+    def refused(self, *parts):
+        """Runs a command that must be refused, and returns the message."""
+        status, _, err = self.run(*parts)
+        assert status != 0
+        assert err.count("mnorm: error: ") == 1, err
+        return err.partition("mnorm: error: ")[2]
+
+
+def results(run):
+    return json.loads(Path(run, "results.json").read_text())
+
+
+def checkpoint(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)
+
+
+def events(run):
+    return EventAccumulator(str(run)).Reload()
+
+
+def curve(run, tag):
+    return [(event.step, event.value) for event in events(run).Scalars(tag)]
+
+
+def assert_same_run(run, other):
+    """The very same weights, optimizer, best checkpoint, scores and curves."""
+    for name in ("last", "best"):
+        mine, theirs = checkpoint(run, name), checkpoint(other, name)
+        assert mine["global_step"] == theirs["global_step"]
+        torch.testing.assert_close(mine["state_dict"], theirs["state_dict"], rtol=0, atol=0)
+        states = [saved["optimizer_states"][0]["state"] for saved in (mine, theirs)]
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert Path(run, "scores.csv").read_text() == Path(other, "scores.csv").read_text()
+    for key in ("accuracy", "ci95", "n", "checkpoint"):
+        assert results(run)[key] == results(other)[key]
+    for tag in ("train/loss", "val/accuracy", "lr/backbone"):
+        assert curve(run, tag) == curve(other, tag)

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.command import Command
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MNORM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("MNORM_TEST_DATA", "unset")).absolute()
+    if not (folder / "pacs_112px.zip").is_file():
+        pytest.skip("needs real images: set MNORM_TEST_DATA, as docs/development.md describes")
+    return folder
+
+
+@pytest.fixture
+def mnorm(tmp_path, monkeypatch, capsys):
+    """The real command, in this process, in an empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
+
+
+@pytest.fixture(scope="session")
+def resnet_weights(tmp_path_factory):
+    """A file of ResNet-18 weights whose running statistics have seen data, as pretrained ones have."""
+    import torchvision
+
+    torch.manual_seed(0)
+    resnet = torchvision.models.resnet18()
+    with torch.no_grad():
+        for _ in range(20):
+            resnet(torch.randn(8, 3, 32, 32))
+    path = tmp_path_factory.mktemp("weights") / "resnet18.pth"
+    torch.save(resnet.state_dict(), path)
+    return path

@@ -1,0 +1,165 @@
+"""Each norm's output for the queries, written from its paper with none of the product's code.
+
+A formula takes the layer (for its weights), the support's activations s, the queries' activations a, both
+(B, C, H, W) in float64, and whether it is training. A new norm adds its own to FORMULAS.
+"""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from tests.norms.networks import DOMAINS
+
+BATCH, INSTANCE, LAYER = (0, 2, 3), (2, 3), (1, 2, 3)
+
+
+def moments(a, axes):
+    return a.mean(axes, keepdim=True), a.var(axes, keepdim=True, correction=0)
+
+
+def column(values):
+    return values.reshape(1, -1, 1, 1)
+
+
+def running(layer):
+    return column(layer.running_mean), column(layer.running_var)
+
+
+def affine(layer, standardized):
+    return column(layer.weight) * standardized + column(layer.bias)
+
+
+def normalize(layer, a, mean, var):
+    return affine(layer, (a - mean) / torch.sqrt(var + layer.eps))
+
+
+def conventional(layer, a, training):
+    return moments(a, BATCH) if training else running(layer)
+
+
+def pooled(first, second, alpha):
+    mean = alpha * first[0] + (1 - alpha) * second[0]
+    var = alpha * (first[1] + (first[0] - mean) ** 2) + (1 - alpha) * (second[1] + (second[0] - mean) ** 2)
+    return mean, var
+
+
+def tasknorm(layer, s, a, second):
+    alpha = 1 / (1 + torch.exp(-(layer.scale * len(s) + layer.offset)))
+    return normalize(layer, a, *pooled(moments(s, BATCH), second, alpha))
+
+
+def reptile(layer, s, a, training):
+    if training:
+        return normalize(layer, a, *moments(a, BATCH))
+    return torch.cat([normalize(layer, one, *moments(torch.cat([s, one]), BATCH)) for one in a.split(1)])
+
+
+def group(layer, s, a, training):
+    parts = [(part - moments(part, LAYER)[0]) / (moments(part, LAYER)[1] + layer.eps).sqrt() for part in a.chunk(8, 1)]
+    return affine(layer, torch.cat(parts, 1))
+
+
+def renorm(layer, s, a, training):
+    if not training:
+        return normalize(layer, a, *running(layer))
+    seen = int(layer.num_batches_tracked)
+    r_max = 1 + 2 * min(max(seen - 5000, 0) / 35000, 1)
+    d_max = 5 * min(max(seen - 5000, 0) / 20000, 1)
+    (mean, var), (running_mean, running_var) = moments(a, BATCH), running(layer)
+    sigma, running_sigma = (var + layer.eps).sqrt(), (running_var + layer.eps).sqrt()
+    r = (sigma / running_sigma).clamp(1 / r_max, r_max).detach()
+    d = ((mean - running_mean) / running_sigma).clamp(-d_max, d_max).detach()
+    return affine(layer, r * (a - mean) / sigma + d)
+
+
+def mixed(sources, mean_logits, var_logits):
+    mean = sum(weight * source[0] for weight, source in zip(mean_logits.softmax(0), sources, strict=True))
+    return mean, sum(weight * source[1] for weight, source in zip(var_logits.softmax(0), sources, strict=True))
+
+
+def switchable(layer, s, a, training):
+    sources = [moments(a, INSTANCE), moments(a, LAYER), conventional(layer, a, training)]
+    return normalize(layer, a, *mixed(sources, layer.mean_logits, layer.var_logits))
+
+
+def ibn(layer, s, a, training):
+    split = layer.instance_channels  # test_structure.py checks which layers have how many
+    own, shared = normalize(layer, a, *moments(a, INSTANCE)), normalize(layer, a, *conventional(layer, a, training))
+    return torch.cat([own[:, :split], shared[:, split:]], 1)
+
+
+def domain_specific(layer, s, a, training):
+    def branch(domain, x):
+        stored = column(layer.running_mean[domain]), column(layer.running_var[domain])
+        mean, var = moments(x, BATCH) if training else stored
+        if hasattr(layer, "mean_logits"):
+            mean, var = mixed([moments(x, INSTANCE), (mean, var)], layer.mean_logits[domain], layer.var_logits[domain])
+        return column(layer.weight[domain]) * (x - mean) / (var + layer.eps).sqrt() + column(layer.bias[domain])
+
+    if not training:
+        return sum(branch(domain, a) for domain in range(DOMAINS)) / DOMAINS
+    output = torch.empty_like(a)
+    for domain in range(DOMAINS):
+        output[domain::DOMAINS] = branch(domain, a[domain::DOMAINS])
+    return output
+
+
+def hypernetwork(f, x):
+    return f.last(functional.elu(f.second(functional.elu(f.first(x)))))
+
+
+def cells(x):
+    """(B, C, H, W) -> (B, C, 16): means of a 4×4 grid of cells, which overlap where 4 does not divide a side."""
+    spans = [[slice(i * n // 4, math.ceil((i + 1) * n / 4)) for i in range(4)] for n in x.shape[2:]]
+    return torch.stack([x[:, :, rows, cols].mean((2, 3)) for rows in spans[0] for cols in spans[1]], -1)
+
+
+def anchored(layer, x, anchor):
+    """(μ, σ) of the set x."""
+    sigma = (anchor[1] + layer.eps).sqrt()
+    z = (x - anchor[0]) / sigma
+    delta = column(hypernetwork(layer.f_mu, cells(z)).mean(0).tanh())
+    s = column(hypernetwork(layer.f_sigma, (cells((z - delta) ** 2) + 0.1).log()).mean(0).tanh())
+    return anchor[0] + sigma * delta, sigma * s.exp()
+
+
+def direct(layer, x, anchor=None):
+    """(μ, σ) of the set x."""
+    origin, unit = running(layer)[0], (running(layer)[1] + layer.eps).sqrt()
+    z = (x - origin) / unit
+    mean = hypernetwork(layer.f_mu, z.flatten(2)).mean(0).view(x.shape[1:])
+    raw = hypernetwork(layer.f_sigma, ((z - mean) ** 2).flatten(2)).mean(0).view(x.shape[1:])
+    return origin + unit * mean, unit * (0.1 + 0.9 * torch.log2(1 + raw.exp()))
+
+
+def inferred(form):
+    def formula(layer, s, a, training):
+        mean, sigma = form(layer, s, moments(s, BATCH))
+        return affine(layer, (a - mean) / sigma)
+
+    return formula
+
+
+FORMULAS = {
+    "none": lambda layer, s, a, training: affine(layer, a),
+    "cbn": lambda layer, s, a, training: normalize(layer, a, *conventional(layer, a, training)),
+    "frozen": lambda layer, s, a, training: normalize(layer, a, *running(layer)),
+    "tbn": lambda layer, s, a, training: normalize(layer, a, *moments(a, BATCH)),
+    "brn": renorm,
+    "ln": lambda layer, s, a, training: normalize(layer, a, *moments(a, LAYER)),
+    "in": lambda layer, s, a, training: normalize(layer, a, *moments(a, INSTANCE)),
+    "gn": group,
+    "rn": reptile,
+    "metabn": lambda layer, s, a, training: normalize(layer, a, *moments(s, BATCH)),
+    "tasknorm_i": lambda layer, s, a, training: tasknorm(layer, s, a, moments(a, INSTANCE)),
+    "tasknorm_l": lambda layer, s, a, training: tasknorm(layer, s, a, moments(a, LAYER)),
+    "tasknorm_r": lambda layer, s, a, training: tasknorm(layer, s, a, running(layer)),
+    "metanorm": inferred(anchored),
+    "metanorm_direct": inferred(direct),
+    "ibn_a": ibn,
+    "ibn_b": ibn,
+    "dsbn": domain_specific,
+    "sn": switchable,
+    "dson": domain_specific,
+}

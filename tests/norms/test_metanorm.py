@@ -1,0 +1,142 @@
+"""MetaNorm's scopes and its KL term, against torch.distributions and plain loops."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+from torch.testing import assert_close
+
+import mnorm
+from tests.gradients import assert_gradients_match
+from tests.norms import formulas
+from tests.norms.formulas import BATCH, moments
+from tests.norms.networks import converted, used
+
+FORMS = {"metanorm": formulas.anchored, "metanorm_direct": formulas.direct}
+both_forms = pytest.mark.parametrize("name", FORMS)
+IDS = torch.tensor([0, 1, 2, 0, 1, 2, 0, 1, 3])  # domain 3 has one example
+
+
+def layer_alone(name, **options):
+    return converted(name, nn.BatchNorm2d(4), size=(5, 5), hidden=8, **options).train()
+
+
+def activations(count):
+    return (torch.randn(count, 4, 5, 5) + torch.randn(count, 4, 1, 1)).double()
+
+
+def computed(layer, x):
+    mean, var = moments(x, BATCH)
+    return Normal(mean, (var + layer.eps).sqrt())
+
+
+def per_example(name, layer, batch):
+    return [Normal(*FORMS[name](layer, one, formulas.running(layer))) for one in batch.split(1)]
+
+
+def example_kl(name, layer, batch, ids, kl_target, meta_target=None, meta_target_batch=None):
+    own, terms = per_example(name, layer, batch), []
+    for i, domain in enumerate(ids.tolist()):
+        rest = [j for j in range(len(ids)) if ids[j] == domain and j != i]
+        if domain == meta_target or not rest:
+            continue
+        if kl_target == "inferred":
+            var = sum(own[j].variance for j in rest) / len(rest)
+            p = Normal(sum(own[j].mean for j in rest) / len(rest), var.sqrt())
+        else:
+            p = computed(layer, batch[rest] if kl_target == "computed" else meta_target_batch)
+        terms.append(kl_divergence(own[i], p).mean())
+    return torch.stack(terms).mean()
+
+
+@both_forms
+@pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
+def test_support_scope_kl_runs_from_the_support_to_the_queries(name, kl_target):
+    network, support, queries = layer_alone(name, kl_target=kl_target), activations(3), activations(6)
+    layer, task = network.backbone, network.support(support)
+    q = Normal(*FORMS[name](layer, support, moments(support, BATCH)))
+    inferred = Normal(*FORMS[name](layer, queries, moments(queries, BATCH)))
+    p = inferred if kl_target == "inferred" else computed(layer, queries)
+
+    kl = network.query(queries.requires_grad_(), task).kl
+    assert task.kl == 0
+    assert_close(kl, kl_divergence(q, p).mean())
+    assert (torch.autograd.grad(kl, queries, allow_unused=True)[0] is not None) == (kl_target == "inferred")
+
+
+@both_forms
+@pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
+def test_domains_normalize_each_example_alone_and_spare_the_meta_target(name, kl_target):
+    network, batch = layer_alone(name, kl_target=kl_target), activations(len(IDS))
+    layer, output = network.backbone, network.domains(batch, IDS, meta_target=1)
+    own = per_example(name, layer, batch)
+    standardized = torch.cat([(one - q.mean) / q.stddev for one, q in zip(batch.split(1), own, strict=True)])
+    assert_close(output.features, formulas.affine(layer, standardized))
+    assert_close(network(batch), output.features)
+    assert_close(output.kl, example_kl(name, layer, batch, IDS, kl_target, 1, batch[IDS == 1]))
+
+
+@both_forms
+@pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
+def test_example_scope_in_an_episode(name, kl_target):
+    network = layer_alone(name, scope="example", kl_target=kl_target)
+    support, ids, queries = activations(6), IDS[:6], activations(4)
+    task = network.support(support, ids)
+    output = network.query(queries, task)
+    assert_close(output.features, network(queries))
+    assert_close(task.kl + output.kl, example_kl(name, network.backbone, support, ids, kl_target, None, queries))
+
+
+def test_a_lone_source_gets_the_kl_even_as_meta_target():
+    network, batch, ids = layer_alone("metanorm"), activations(4), torch.zeros(4, dtype=torch.long)
+    assert_close(network.domains(batch, ids, 0).kl, example_kl("metanorm", network.backbone, batch, ids, "inferred"))
+
+
+def test_no_example_with_a_kl_gives_zero():
+    assert layer_alone("metanorm").domains(activations(3), torch.arange(3)).kl == 0
+
+
+@both_forms
+def test_the_domain_kl_has_the_gradient_of_finite_differences(name):
+    network, batch = layer_alone(name), activations(len(IDS)).requires_grad_()
+    tensors = {"batch": batch, **{k: p for k, p in network.named_parameters() if k.endswith("first.weight")}}
+    assert_gradients_match(lambda: network.domains(batch, IDS, 1).kl, tensors, rel=1e-4)
+
+
+def test_the_kl_is_the_sum_of_its_layers_and_is_skipped_when_not_wanted():
+    network, support, queries = converted("metanorm").train(), *torch.randn(2, 4, 3, 3, 3).double()
+    output = network.query(queries, network.support(support))
+    assert list(output.layer_kl) == list(network.layers())
+    assert_close(output.kl, torch.stack(list(output.layer_kl.values())).sum())
+    assert network.query(queries, network.support(support), with_kl=False).layer_kl == {}
+    assert network.eval().query(queries, network.support(support)).layer_kl == {}
+
+
+def test_a_new_layer_is_metabn_and_its_domain_kl_starts_at_zero():
+    original, support, queries = used(nn.BatchNorm2d(4)).double(), activations(3), activations(len(IDS))
+    metanorm, metabn = mnorm.convert(original, "metanorm"), mnorm.convert(original, "metabn")
+    assert_close(*(net.query(queries, net.support(support)).features for net in (metanorm, metabn)))
+    assert metanorm.domains(queries, IDS).kl.abs() < 1e-12
+
+
+def test_stored_moments_stay_frozen_unless_they_never_saw_data():
+    pretrained, scratch = (mnorm.convert(layer, "metanorm") for layer in (used(nn.BatchNorm2d(4)), nn.BatchNorm2d(4)))
+    stored = pretrained.backbone.running_mean.clone()
+    reloaded = copy.deepcopy(scratch)
+    reloaded.load_state_dict(pretrained.state_dict())
+    for _ in range(60):
+        for network in (pretrained, reloaded, scratch):
+            network(5 + 2 * torch.randn(64, 4, 5, 5))
+    assert torch.equal(pretrained.backbone.running_mean, stored)
+    assert torch.equal(reloaded.backbone.running_mean, stored)
+    assert_close(scratch.backbone.running_mean, torch.full((4,), 5.0), rtol=0.02, atol=0)
+    assert_close(scratch.backbone.running_var, torch.full((4,), 4.0), rtol=0.05, atol=0)
+
+
+def test_only_the_direct_form_is_tied_to_one_size():
+    other_size = torch.randn(2, 4, 9, 6).double()
+    assert layer_alone("metanorm")(other_size).shape == other_size.shape
+    with pytest.raises(mnorm.ConfigError, match="tied to the image size"):
+        layer_alone("metanorm_direct")(other_size)
