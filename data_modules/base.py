@@ -1,9 +1,7 @@
-"""What all data modules share: files → index → image cache → batches."""
+"""What all data modules share: numbered batches, dealt out to ranks and workers."""
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,16 +11,12 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from data_modules.batches import DataSpec, Setting, Split
-from data_modules.cache import ImageCache
 from data_modules.decoding import Preprocessing
 from data_modules.errors import DataError, check_at_least
-from data_modules.files import plain
-from data_modules.index import ImageIndex
 from data_modules.loading import EvaluationBatches, Part, TrainingStream, leave_signals_to_parent
-from data_modules.seeding import digest
 
 
-class ImageDataModule(pl.LightningDataModule):
+class DataModule(pl.LightningDataModule):
     """A data set whose every batch is a pure function of (seed, split, number).
 
     Args:
@@ -30,25 +24,18 @@ class ImageDataModule(pl.LightningDataModule):
         num_workers: Loader processes for each device. They change the speed and nothing else.
         seed: Decides the training batches.
         eval_seed: Decides the validation and test episodes, so that all runs can be scored on the same ones.
-        split_seed: Decides a split that no list gives.
-        skip_broken: Leave out images that cannot be decoded, instead of stopping.
         cache_dir: Where decoded images are kept. By default $MNORM_CACHE_DIR, or the user's cache folder.
     """
 
     setting: ClassVar[Setting]
     title: ClassVar[str]
-    split_rule: str
-    """How the data was split, in words. Set by the method that splits it."""
+    downloadable: ClassVar[str] = ""
+    """What `download` gets, in words. Empty where users have to bring the data."""
+    tests_on_imagenet = False
+    """Whether its test classes are ImageNet's, which pretrained weights have usually seen."""
 
     def __init__(
-        self,
-        image_size: int,
-        num_workers: int = 0,
-        seed: int = 0,
-        eval_seed: int = 0,
-        split_seed: int = 0,
-        skip_broken: bool = False,
-        cache_dir: str | None = None,
+        self, image_size: int, num_workers: int = 0, seed: int = 0, eval_seed: int = 0, cache_dir: str | None = None
     ) -> None:
         super().__init__()
         check_at_least(1, image_size=image_size)
@@ -57,22 +44,13 @@ class ImageDataModule(pl.LightningDataModule):
         self.num_workers = num_workers
         self.seed = seed
         self.eval_seed = eval_seed
-        self.split_seed = split_seed
-        self.skip_broken = skip_broken
-        chosen = cache_dir or os.environ.get("MNORM_CACHE_DIR") or platformdirs.user_cache_dir("mnorm")
-        self.cache_dir = Path(chosen).expanduser().absolute()
-
-    # A data set supplies these two, and its setting's split.
-
-    def scan(self) -> ImageIndex:
-        """Finds the images, or raises a `DataError` that says how to get them."""
-        raise NotImplementedError
+        self.cache_dir = absolute(
+            cache_dir or os.environ.get("MNORM_CACHE_DIR") or platformdirs.user_cache_dir("mnorm")
+        )
 
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.image_size)
-
-    # A setting supplies these.
 
     @property
     def update_size(self) -> int:
@@ -92,71 +70,27 @@ class ImageDataModule(pl.LightningDataModule):
 
     def describe(self) -> list[str]:
         """What a run should say of its data before it starts."""
-        notes = [f"Split: {self.split_rule}"]
-        if self.index.ignored_files:
-            notes.append(f"Ignored {self.index.ignored_files:,} files without an image extension.")
-        if self.cache.broken:
-            notes.append(f"Skipped {len(self.cache.broken):,} broken images.")
-        return notes
+        raise NotImplementedError
 
     def protocol(self) -> dict[str, Any]:
-        """All that decides what a score means, in plain values."""
-        index = self.index
-        return {
-            "setting": self.setting,
-            "fingerprint": digest((self.cache.pixel_hash, *index.labels.tolist(), *index.domains.tolist()))[:16],
-            "preprocessing": asdict(self.preprocessing),
-            "split_rule": self.split_rule,
-            "eval_seed": self.eval_seed,
-            "ignored_files": index.ignored_files,
-            "skipped_images": [index.names[number] for number in self.cache.broken],
-        }
+        """All that decides what a score means, in plain values: at least a `fingerprint` of the data, the
+        `split_rule` in words, and a hash of the `training_split`.
+        """
+        raise NotImplementedError
 
-    # The rest is shared.
+    def inspect(self) -> list[str]:
+        """A thorough look at the files, for `mnorm data`."""
+        raise NotImplementedError
 
-    @cached_property
-    def scanned(self) -> ImageIndex:
-        """The index before any image is opened: enough to check names against."""
-        return self.scan()
+    def download(self, mirror: str | None = None) -> None:
+        """Gets the data into its root, if it is `downloadable`."""
+        raise NotImplementedError
 
-    @cached_property
-    def cache(self) -> ImageCache:
-        cache = ImageCache(self.scanned, self.preprocessing, self.cache_dir)
-        if cache.broken and not self.skip_broken:
-            lines = [f"  {self.scanned.sources[number]}: {why}" for number, why in cache.broken.items()]
-            head = f"{len(lines):,} images cannot be read. Replace them, or pass --data.skip_broken true."
-            raise DataError("\n".join([head, *lines]))
-        return cache
+    def parts(self, split: Split) -> dict[str, range]:
+        """The episodes of each source, for a data set whose sources are reported apart."""
+        return {}
 
-    @cached_property
-    def index(self) -> ImageIndex:
-        """The images that can be drawn."""
-        return self.scanned.without(self.cache.broken)
-
-    def choose_domains(self, target: str | None, sources: list[str] | None) -> tuple[int, list[int]]:
-        """The numbers of the target and source domains. Unless named, all others are sources."""
-        names = self.scanned.domain_names
-        numbers = {plain(name): number for number, name in enumerate(names)}
-
-        def number(key: str, name: str | None) -> int:
-            if name is None or plain(name) not in numbers:
-                problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
-                raise DataError(f"{self.title} {problem}. Set --data.{key} to one of: {', '.join(names)}.")
-            return numbers[plain(name)]
-
-        held_out = number("target", target)
-        if sources is None:
-            chosen = [other for other in range(len(names)) if other != held_out]
-        else:
-            chosen = sorted({number("sources", name) for name in sources})
-        if held_out in chosen or not chosen:
-            raise DataError(
-                f"Training needs source domains other than the target, {names[held_out]}. "
-                f"Set --data.sources to some of the others among: {', '.join(names)}."
-            )
-        return held_out, chosen
-
-    def check_parts(self, ranks: int, passes: int) -> None:
+    def check_shares(self, ranks: int, passes: int) -> None:
         """Refuses an update that the devices and accumulated passes cannot share equally."""
         parts = ranks * passes
         if self.update_size % parts:
@@ -172,7 +106,7 @@ class ImageDataModule(pl.LightningDataModule):
         if trainer is None or trainer.max_steps < 0:
             raise DataError("Training is counted in updates, not epochs: give the Trainer max_steps.")
         ranks, passes = trainer.world_size, trainer.accumulate_grad_batches
-        self.check_parts(ranks, passes)
+        self.check_shares(ranks, passes)
         steps = range(trainer.global_step, trainer.max_steps)
         draw = self.training_batches()
         return self._loader(TrainingStream(draw, steps, self.update_size, trainer.global_rank, ranks, passes))
@@ -205,3 +139,7 @@ class ImageDataModule(pl.LightningDataModule):
             generator=torch.Generator(),  # or starting a loader would draw from the model's generator
             **options,
         )
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()

@@ -14,7 +14,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from data_modules.decoding import Preprocessing
+from data_modules.decoding import Preprocessing, pixel_limit
 from data_modules.index import ImageIndex
 from data_modules.seeding import digest
 
@@ -66,14 +66,21 @@ class ImageCache:
             try:
                 with index.open(index.sources[number]) as image:
                     return preprocessing(image).tobytes()
+            except MemoryError:
+                raise  # no fault of the file's, so it must not be recorded as one
             except Exception as error:  # each of Pillow's decoders fails in its own way
-                broken[number] = str(error).replace(repr(index.sources[number]), "").strip(" :")
+                broken[number] = getattr(error, "strerror", None) or str(error)
                 return bytes(int(np.prod(self.shape[1:])))
 
         hasher, partial, count = hashlib.sha256(), self.path.with_suffix(".partial"), self.shape[0]
         progress = tqdm(total=count, desc="Caching images", unit=" images", leave=False, mininterval=1)
         try:
-            with partial.open("wb") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool, progress:
+            with (
+                partial.open("wb") as file,
+                ThreadPoolExecutor(torch.get_num_threads()) as pool,
+                progress,
+                pixel_limit(),
+            ):
                 for start in range(0, count, CHUNK):
                     for pixels in pool.map(decode, range(start, min(start + CHUNK, count))):
                         file.write(pixels)

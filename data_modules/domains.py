@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from data_modules.base import ImageDataModule
 from data_modules.batches import DataSpec, ImageBatch, Setting, Split
 from data_modules.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.errors import DataError, check_at_least, some
+from data_modules.files import canonical, plain
+from data_modules.held_out import HeldOut, choose_domains
+from data_modules.indexed import ImageDataModule
 from data_modules.loading import EvaluationBatches, Part
 from data_modules.seeding import digest, random_state, shuffled
 
@@ -42,7 +44,7 @@ class DomainsDataModule(ImageDataModule):
     ) -> None:
         super().__init__(**kwargs)
         check_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
-        self._named = (target, sources)
+        self.named_domains = (target, sources)
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
         self.augment = augment
@@ -50,14 +52,14 @@ class DomainsDataModule(ImageDataModule):
     def split_source(self, domain: int) -> tuple[list[int], list[int]]:
         """A source domain's training and validation images. Also sets `split_rule`."""
         self.split_rule = f"{VALIDATION_SHARE:.0%} of each source held out with split_seed {self.split_seed}"
-        numbers = {self.scanned.names[n]: n for n in np.flatnonzero(self.scanned.domains == domain).tolist()}
-        order = [numbers[name] for name in shuffled(numbers, self.split_seed)]
+        numbers = np.flatnonzero(self.scanned.domains == domain).tolist()
+        order = shuffled({number: canonical(self.scanned.names[number]) for number in numbers}, self.split_seed)
         held_out = max(1, round(len(order) * VALIDATION_SHARE))
         return sorted(order[held_out:]), sorted(order[:held_out])
 
     @cached_property
-    def domains(self) -> tuple[int, list[int]]:
-        return self.choose_domains(*self._named)
+    def domains(self) -> HeldOut:
+        return choose_domains(self.title, self.scanned.domain_names, *self.named_domains)
 
     @cached_property
     def images(self) -> dict[Split, list[np.ndarray]]:
@@ -78,12 +80,20 @@ class DomainsDataModule(ImageDataModule):
             "test": [usable("test", target, np.arange(len(self.index.names)))],
         }
 
+    def images_by_split(self) -> dict[Split, np.ndarray]:
+        return {split: np.concatenate(images) for split, images in self.images.items()}
+
     def setup(self, stage: str) -> None:
-        _ = self.images
+        sources = len(self.images["train"])
+        if stage == "fit" and self.update_size < 2 * sources:
+            raise DataError(
+                f"data.batch_size is {self.update_size}, and an update needs two images from each of the {sources} "
+                f"source domains. Set it to {2 * sources} or more."
+            )
 
     @property
     def update_size(self) -> int:
-        return self.batch_size or IMAGES_PER_SOURCE * len(self.domains[1])
+        return self.batch_size or IMAGES_PER_SOURCE * len(self.domains.sources)
 
     @property
     def spec(self) -> DataSpec:
@@ -91,7 +101,7 @@ class DomainsDataModule(ImageDataModule):
             setting=self.setting,
             preprocessing=asdict(self.preprocessing),
             classes=self.scanned.class_names,
-            sources=[self.scanned.domain_names[source] for source in self.domains[1]],
+            sources=[self.scanned.domain_names[source] for source in self.domains.sources],
             ways=[],
         )
 
@@ -102,13 +112,13 @@ class DomainsDataModule(ImageDataModule):
         # One domain a batch, as at test, and shuffled: in file order a batch would hold one class, which
         # would ruin a transductive norm.
         batches: list[tuple[int, np.ndarray]] = []
-        for domain, images in enumerate(self.images[split], len(self.domains[1]) if split == "test" else 0):
+        for domain, images in enumerate(self.images[split], len(self.domains.sources) if split == "test" else 0):
             order = random_state(self.eval_seed, split, domain).permutation(images)
             batches += [(domain, part) for part in np.array_split(order, -(-len(order) // self.eval_batch_size))]
         return EvaluationBatches(partial(evaluation_batch, self.cache, self.index.labels, batches), len(batches))
 
     def _counts(self) -> dict[str, int]:
-        return {split: sum(map(len, images)) for split, images in self.images.items()}
+        return {split: len(images) for split, images in self.images_by_split().items()}
 
     def _absent_classes(self) -> dict[str, list[str]]:
         index, (target, sources) = self.index, self.domains
@@ -124,17 +134,17 @@ class DomainsDataModule(ImageDataModule):
         return [
             f"{self.title}: {len(spec['classes'])} classes; {counts['train']:,} training and {counts['val']:,} "
             f"validation images from {', '.join(spec['sources'])}; {counts['test']:,} test images from "
-            f"{self.index.domain_names[self.domains[0]]}",
+            f"{self.index.domain_names[self.domains.target]}",
             *super().describe(),
             *(f"{domain} has no images of: {some(names)}" for domain, names in self._absent_classes().items()),
         ]
 
     def protocol(self) -> dict[str, Any]:
-        training = np.concatenate(self.images["train"])
+        training = [canonical(self.index.names[number]) for number in self.images_by_split()["train"]]
         return {
-            "target": self.index.domain_names[self.domains[0]],
+            "target": self.index.domain_names[self.domains.target],
             "sources": self.spec["sources"],
-            "training_split": digest([*self.index.class_names, *(self.index.names[n] for n in training)])[:16],
+            "training_split": digest([*map(plain, self.index.class_names), *training])[:16],
             "images": self._counts(),
             "absent_classes": self._absent_classes(),
             "eval_batch_size": self.eval_batch_size,

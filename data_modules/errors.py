@@ -7,6 +7,10 @@ class DataError(ValueError):
     """The data, or a data setting, cannot be used."""
 
 
+class DataNotFound(DataError):
+    """The data set is not where its root says."""
+
+
 def check_at_least(minimum: int, **settings: int | None) -> None:
     """Refuses any setting that is given and below `minimum`."""
     for key, value in settings.items():

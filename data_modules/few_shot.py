@@ -1,14 +1,18 @@
 """Few-shot learning: episodes whose test classes were never seen in training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import combinations
 from typing import Any, ClassVar
 
-from data_modules.base import ImageDataModule
+import numpy as np
+
 from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
 from data_modules.episodes import EpisodeSampler, Layout, Shape, TaskClass
-from data_modules.errors import check_at_least, some
+from data_modules.errors import DataError, check_at_least, some
+from data_modules.files import plain
+from data_modules.indexed import ImageDataModule
 from data_modules.loading import EvaluationBatches, Part
 from data_modules.seeding import digest, shuffled
 
@@ -58,8 +62,7 @@ class FewShotDataModule(ImageDataModule):
 
     def seeded_split(self, train: int, val: int) -> dict[Split, list[int]]:
         """Labels for `train` and `val` classes chosen by `split_seed`, and for the rest to test on."""
-        labels = {name: label for label, name in enumerate(self.scanned.class_names)}
-        order = [labels[name] for name in shuffled(labels, self.split_seed)]
+        order = shuffled(dict(enumerate(map(plain, self.scanned.class_names))), self.split_seed)
         self.split_rule = f"classes drawn with split_seed {self.split_seed}"
         parts = (order[:train], order[train : train + val], order[train + val :])
         return {split: sorted(part) for split, part in zip(SPLITS, parts, strict=True)}
@@ -73,6 +76,19 @@ class FewShotDataModule(ImageDataModule):
 
     def class_names(self, split: Split) -> list[str]:
         return [self.scanned.class_names[label] for label in sorted({label for label, _ in self.classes[split]})]
+
+    def images_by_split(self) -> dict[Split, np.ndarray]:
+        labels = {split: [label for label, _ in classes] for split, classes in self.classes.items()}
+        return {split: np.flatnonzero(np.isin(self.index.labels, labels[split])) for split in SPLITS}
+
+    def refuse_shared_classes(self, labels: Mapping[Split, Iterable[int]], where: object, fix: str) -> None:
+        names = {split: {plain(n := self.scanned.class_names[i]): n for i in labels[split]} for split in labels}
+        for first, second in combinations(names, 2):
+            if shared := [name for key, name in names[first].items() if key in names[second]]:
+                raise DataError(
+                    f"In {where}, {first} and {second} share the classes {some(shared)}. Few-shot learning "
+                    f"tests on unseen classes. {fix}"
+                )
 
     def sampler(self, split: Split) -> EpisodeSampler:
         """A split's episodes, by number. Refuses a shape that too few of its classes can fill."""
@@ -122,7 +138,7 @@ class FewShotDataModule(ImageDataModule):
     def protocol(self) -> dict[str, Any]:
         spec = self.spec
         return {
-            "training_split": digest([*spec["sources"], "/", *spec["classes"]])[:16],
+            "training_split": digest(map(plain, [*spec["sources"], "/", *spec["classes"]]))[:16],
             "classes": {split: len(self.class_names(split)) for split in SPLITS},
             **self.shape._asdict(),
             "left_out": self._left_out(),

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from data_modules.batches import DataSpec, Setting, Split
 from data_modules.episodes import Layout
 from data_modules.few_shot import FewShotDataModule
+from data_modules.held_out import HeldOut, choose_domains
 
 
 class FewShotDomainsDataModule(FewShotDataModule):
@@ -23,11 +24,11 @@ class FewShotDomainsDataModule(FewShotDataModule):
 
     def __init__(self, target: str | None = None, sources: list[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._named = (target, sources)
+        self.named_domains = (target, sources)
 
     @cached_property
-    def domains(self) -> tuple[int, list[int]]:
-        return self.choose_domains(*self._named)
+    def domains(self) -> HeldOut:
+        return choose_domains(self.title, self.scanned.domain_names, *self.named_domains)
 
     def layouts(self, split: Split) -> list[Layout]:
         target, sources = self.domains
@@ -39,13 +40,13 @@ class FewShotDomainsDataModule(FewShotDataModule):
     @property
     def spec(self) -> DataSpec:
         spec = super().spec
-        spec["sources"] = [self.scanned.domain_names[source] for source in self.domains[1]]
+        spec["sources"] = [self.scanned.domain_names[source] for source in self.domains.sources]
         return spec
 
     def describe(self) -> list[str]:
-        target = self.scanned.domain_names[self.domains[0]]
+        target = self.scanned.domain_names[self.domains.target]
         return [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {target}"]
 
     def protocol(self) -> dict[str, Any]:
-        target = self.scanned.domain_names[self.domains[0]]
+        target = self.scanned.domain_names[self.domains.target]
         return {"target": target, "sources": self.spec["sources"], **super().protocol()}

@@ -25,6 +25,12 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
+def canonical(path: str) -> str:
+    """An image's relative path, in a spelling that does not depend on that of its folders."""
+    folders, _, name = path.rpartition("/")
+    return f"{plain(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
+
+
 def is_litter(name: str) -> bool:
     """Whether a file or folder is the operating system's or an editor's, not the user's."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
@@ -93,6 +99,24 @@ def locate(root: Path, what: str, is_it: Callable[[Path], bool], archive_word: s
     return found
 
 
+def locate_named(root: Path, name: str, cache_dir: Path) -> Path | None:
+    """The folder of this name at or below `root`, or the one in `<name>.zip` there."""
+
+    def is_it(folder: Path) -> bool:
+        # Unzipping into a folder of the archive's name nests the real one inside it.
+        return plain(folder.name) == plain(name) and child(folder, name) is None
+
+    return locate(root, name, is_it, f"{name}.", cache_dir)
+
+
+def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
+    """The file of this name at or below `root`, which may be an archive."""
+    folder = unpacked(root, cache_dir) if root.is_file() else root
+    if not folder.is_dir():
+        return None
+    return nearest(folder, name, lambda place: [place / name] if (place / name).is_file() else [])
+
+
 def unpacked(archive: Path, cache_dir: Path) -> Path:
     """The archive's contents, unpacked once into the cache."""
     if not is_archive(archive):
@@ -115,17 +139,32 @@ def _unpack(archive: Path, target: Path) -> None:
     try:
         # Both calls keep every member inside the target.
         if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(target)
+            with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
+                for member in zipped.infolist():
+                    member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
+                zipped.extractall(target, zipped.infolist())
         else:
             with tarfile.open(archive) as tarred:
                 tarred.extractall(target, filter="data")
+    except UnicodeDecodeError as error:
+        raise DataError(f"The names in {archive} are not UTF-8. Unpack it yourself, and give the folder.") from error
+    except tarfile.FilterError as error:
+        raise DataError(f"{archive} reaches outside its own folder ({error}). Get a clean copy.") from error
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise DataError(
             f"{archive} cannot be unpacked ({reason}). It may be half a download, or a web page saved under "
             "an archive's name: get it again."
         ) from error
+
+
+def listed_images(path: Path) -> dict[str, str]:
+    """The images in a list of `<domain>/<class>/<file> <label>`, by their canonical names.
+
+    The folder gives the class, so the label is not read.
+    """
+    names = (re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(path))
+    return {canonical("/".join(name.split("/")[-3:])): name for name in names}
 
 
 def read_lines(path: Path) -> list[str]:

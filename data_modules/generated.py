@@ -3,7 +3,6 @@
 from typing import Any
 
 from data_modules import drawing
-from data_modules.base import ImageDataModule
 from data_modules.batches import Split
 from data_modules.domains import DomainsDataModule
 from data_modules.episodes import TaskClass
@@ -11,6 +10,7 @@ from data_modules.errors import check_at_least
 from data_modules.few_shot import FewShotDataModule, unrotated
 from data_modules.few_shot_domains import FewShotDomainsDataModule
 from data_modules.index import ImageFile, ImageIndex
+from data_modules.indexed import ImageDataModule
 
 
 class Generated(ImageDataModule):

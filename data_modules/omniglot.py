@@ -1,22 +1,21 @@
 """Omniglot (Lake et al., Science 2015): 1,623 handwritten characters, 20 drawings of each."""
 
 import re
-from functools import partial
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from data_modules.base import absolute
 from data_modules.batches import SPLITS, Split
 from data_modules.decoding import Preprocessing
+from data_modules.downloading import Download, fetch
 from data_modules.episodes import TaskClass
-from data_modules.errors import DataError, some
+from data_modules.errors import DataError, DataNotFound
 from data_modules.few_shot import FewShotDataModule
-from data_modules.files import child, locate, plain, read_lines, subfolders
+from data_modules.files import locate_named, plain, read_lines, subfolders
 from data_modules.index import FolderScan, ImageIndex
 
 PARTS = ("images_background", "images_evaluation")
 CHARACTERS = {"train": 1100, "val": 100, "test": 423}
-DOWNLOAD = "https://github.com/brendenlake/omniglot/tree/master/python"
 
 
 class Omniglot(FewShotDataModule):
@@ -29,24 +28,31 @@ class Omniglot(FewShotDataModule):
     """
 
     title = "Omniglot"
+    downloadable = "it"
 
     def __init__(self, root: str = "data", lists: str | None = None, image_size: int = 28, **kwargs: Any) -> None:
         super().__init__(image_size=image_size, **kwargs)
-        self.root = Path(root).expanduser().absolute()
-        self.lists = None if lists is None else Path(lists).expanduser().absolute()
+        self.root = absolute(root)
+        self.lists = None if lists is None else absolute(lists)
 
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.image_size, channels=1, resample="lanczos", invert=True)
 
+    def download(self, mirror: str | None = None) -> None:
+        from torchvision.datasets import Omniglot as Official
+
+        files = [Download(f"{Official.download_url_prefix}/{p}.zip", f"{p}.zip", Official.zips_md5[p]) for p in PARTS]
+        fetch(files, self.root, mirror)
+
     def scan(self) -> ImageIndex:
         scan = FolderScan()
         for part in PARTS:
-            folder = locate(self.root, part, partial(_is_part, part), part + ".", self.cache_dir)
+            folder = locate_named(self.root, part, self.cache_dir)
             if folder is None:
-                raise DataError(
-                    f"Omniglot's {part} was not found at {self.root}. Download {' and '.join(PARTS)} (.zip) "
-                    f"from {DOWNLOAD}, and set --data.root to the folder that holds both."
+                raise DataNotFound(
+                    f"Omniglot's {part} was not found at {self.root}. Set --data.root to the folder that holds "
+                    f"{' and '.join(PARTS)}, as folders or zips."
                 )
             for alphabet in subfolders(folder):
                 for character in subfolders(alphabet):
@@ -58,8 +64,8 @@ class Omniglot(FewShotDataModule):
             return self._listed_classes(self.lists)
         if (found := len(self.scanned.class_names)) != sum(CHARACTERS.values()):
             raise DataError(
-                f"Omniglot has 1,623 characters, but {self.root} holds {found:,}. Download it again from "
-                f"{DOWNLOAD}, or name the characters of each split with --data.lists."
+                f"Omniglot has 1,623 characters, but {self.root} holds {found:,}. Get it again, "
+                "or name the characters of each split with --data.lists."
             )
         characters = self.seeded_split(CHARACTERS["train"], CHARACTERS["val"])
         self.split_rule += ", then each in 4 rotations"
@@ -71,10 +77,8 @@ class Omniglot(FewShotDataModule):
     def _listed_classes(self, folder: Path) -> dict[Split, list[TaskClass]]:
         self.split_rule = "the lists in data.lists"
         classes = {split: self._read_list(folder / f"{split}.txt") for split in SPLITS}
-        for first, second in combinations(SPLITS, 2):
-            if both := {c.label for c in classes[first]} & {c.label for c in classes[second]}:
-                names = some(self.scanned.class_names[label] for label in sorted(both))
-                raise DataError(f"{first}.txt and {second}.txt in {folder} both list {names}. Keep each in one.")
+        labels = {split: [label for label, _ in classes[split]] for split in SPLITS}
+        self.refuse_shared_classes(labels, folder, "Keep all rotations of a character in one list.")
         return classes
 
     def _read_list(self, path: Path) -> list[TaskClass]:
@@ -91,8 +95,3 @@ class Omniglot(FewShotDataModule):
                 )
             classes.add(TaskClass(labels[plain(match[1])], int(match[2]) // 90))
         return sorted(classes)
-
-
-def _is_part(part: str, folder: Path) -> bool:
-    # Unzipping into a folder of the archive's name nests the real one inside it.
-    return plain(folder.name) == plain(part) and child(folder, part) is None

@@ -24,6 +24,6 @@ def draw_seed(rng: np.random.RandomState) -> int:
     return int(rng.randint(2**31 - 1))
 
 
-def shuffled(names: Iterable[str], seed: int) -> list[str]:
-    """The names in a random order that depends on the seed and on nothing else."""
-    return sorted(names, key=lambda name: digest((seed, name)))
+def shuffled(names: dict[int, str], seed: int) -> list[int]:
+    """The keys, in a random order that depends on the seed and their names, and on nothing else."""
+    return sorted(names, key=lambda number: digest((seed, names[number])))

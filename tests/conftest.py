@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 
 from tests.command import Command
+from tests.data import trees
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,8 +39,6 @@ def mnorm(tmp_path, monkeypatch, capsys):
 @pytest.fixture(scope="session")
 def resnet_weights(tmp_path_factory):
     """A file of ResNet-18 weights whose running statistics have seen data, as pretrained ones have."""
-    import torchvision
-
     torch.manual_seed(0)
     resnet = torchvision.models.resnet18()
     with torch.no_grad():
@@ -47,3 +47,20 @@ def resnet_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "resnet18.pth"
     torch.save(resnet.state_dict(), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def domainnet_root(real_data, tmp_path_factory):
+    return trees.domainnet(tmp_path_factory.mktemp("domainnet"), real_data / "lists")
+
+
+@pytest.fixture(scope="session")
+def _meta_dataset_tree(real_data, tmp_path_factory):
+    return trees.meta_dataset(tmp_path_factory.mktemp("records"), real_data / "lists")
+
+
+@pytest.fixture
+def meta_dataset_root(_meta_dataset_tree, monkeypatch):
+    # The made-up CIFAR files cannot have the official checksums.
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    return _meta_dataset_tree

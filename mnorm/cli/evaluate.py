@@ -9,7 +9,7 @@ from mnorm.cli.settings import refuse_changes
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import read_checkpoint
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.results import result_line, write_results
+from mnorm.runs.results import describe_results, write_results
 from mnorm.runs.stopping import Stopped
 
 DATA_OPTIONS = [
@@ -22,7 +22,7 @@ DATA_OPTIONS = [
     "eval_batch_size",
     "image_size",
     "target",
-    "skip_broken",
+    "skip_broken val_sources test_sources",
 ]
 TRAINER_OPTIONS = ("precision", "limit_val_batches", "limit_test_batches")
 
@@ -66,5 +66,5 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
             return stopped.status
         if folder is not None and experiment.model.evaluation is not None:
             write_results(folder, results, experiment.model.evaluation)
-    experiment.say(result_line(results))
+    experiment.say(*describe_results(results))
     return 0

@@ -9,13 +9,14 @@ from typing import Any
 from data_modules.batches import Split
 from mnorm.algorithms import Algorithm
 from mnorm.backbones.pretrained import weights_from_checkpoint
+from mnorm.cli.data import offering_download
 from mnorm.cli.parsing import ParsedConfig
 from mnorm.cli.settings import experiment_of
 from mnorm.cli.trainer import build_trainer, check_trainer_settings
 from mnorm.errors import ConfigError, RunError
 from mnorm.norms import NormFactory
 from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint
-from mnorm.runs.results import collect_results
+from mnorm.runs.results import collect_results, source_results
 
 
 class Experiment:
@@ -38,7 +39,10 @@ class Experiment:
 
     def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
         """Builds the model, with the checkpoint's weights if there is one, and decodes and checks the data."""
-        spec = self.data.spec
+        with offering_download(self.config):
+            spec = self.data.spec
+        if stage == "fit":
+            self.data.check_shares(self.trainer.world_size, self.trainer.accumulate_grad_batches)
         if checkpoint is not None:
             self._refuse_other_training_data(checkpoint)
         with nullcontext() if checkpoint is None else weights_from_checkpoint():
@@ -47,6 +51,15 @@ class Experiment:
             self.load_weights(checkpoint)
         self.data.setup(stage)
         self.say(*self.data.describe())
+        if self.saw_test_classes:
+            self.say(
+                f"WARNING: if {self.config['model']['pretrained']} was trained on ImageNet, it has seen test classes "
+                f"of {self.data.title}. The result will say so, and cannot be compared with published figures."
+            )
+
+    @property
+    def saw_test_classes(self) -> bool:
+        return self.data.tests_on_imagenet and self.config["model"]["pretrained"] is not None
 
     def _refuse_other_training_data(self, checkpoint: SavedCheckpoint) -> None:
         saved, now = checkpoint.record.protocol, self.data.protocol()
@@ -79,5 +92,7 @@ class Experiment:
         assert self.model.evaluation is not None
         if not math.isfinite(self.model.evaluation.cross_entropy):
             raise RunError("The model's outputs are not finite, so it has no accuracy. Try --trainer.precision 32.")
-        record = replace(record, config=experiment_of(self.config), protocol=self.data.protocol())
-        return collect_results(split, self.model, self.trainer, record, step, time.monotonic() - started)
+        protocol = self.data.protocol() | {"pretraining_saw_test_classes": self.saw_test_classes}
+        record = replace(record, config=experiment_of(self.config), protocol=protocol)
+        results = collect_results(split, self.model, self.trainer, record, step, time.monotonic() - started)
+        return results | source_results(self.model.evaluation, self.data.parts(split))

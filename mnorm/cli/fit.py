@@ -14,7 +14,7 @@ from mnorm.cli.settings import experiment_of, refuse_changes
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint, read_checkpoint
 from mnorm.runs.folder import RunFolder, write_whole
-from mnorm.runs.results import read_results, result_line, write_results
+from mnorm.runs.results import describe_results, read_results, write_results
 from mnorm.runs.resuming import adopt, best_so_far
 from mnorm.runs.saving import SaveCheckpoints
 from mnorm.runs.stopping import Stopped
@@ -39,7 +39,6 @@ def fit(args: list[str]) -> int:
 
     with ExitStack() as stack:
         is_first_rank = experiment.trainer.is_global_zero
-        experiment.data.check_parts(experiment.trainer.world_size, experiment.trainer.accumulate_grad_batches)
         experiment.prepare("fit", checkpoint)
         record = _record(experiment, checkpoint)
         if folder is None:
@@ -184,4 +183,4 @@ def _train_and_test(
 
 def _report(experiment: Experiment, folder: RunFolder, results: dict[str, Any]) -> None:
     path = shlex.quote(str(folder.path))
-    experiment.say(result_line(results), f"The run is in {path}. For its curves: tensorboard --logdir {path}")
+    experiment.say(*describe_results(results), f"The run is in {path}. For its curves: tensorboard --logdir {path}")

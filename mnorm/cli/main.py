@@ -13,6 +13,7 @@ COMMANDS = {
     "fit": ("fit:fit", "train, then test the best checkpoint"),
     "test": ("evaluate:test", "score a checkpoint on the test split"),
     "validate": ("evaluate:validate", "score a checkpoint on the validation split"),
+    "data": ("data:data", "download a data set, or check a copy of it"),
     "list": ("listing:show", "show the presets, norms, algorithms and data sets"),
 }
 

@@ -17,6 +17,7 @@ from mnorm.cli.config_files import dump_config, find_config, read_config
 from mnorm.cli.settings import experiment_of
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.norms import NORMS
+from mnorm.norms.factory import option_names
 from mnorm.runs.checkpoint_files import SavedCheckpoint
 
 TRAINER_DEFAULTS = {
@@ -27,7 +28,7 @@ TRAINER_DEFAULTS = {
 }
 
 
-class _Strict(argparse.ArgumentParser):
+class StrictParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. --help shows the options.")
 
@@ -46,7 +47,7 @@ class CommandLine:
 
     def __init__(self, command: str, args: Sequence[str]) -> None:
         self.command = command
-        self._parser = _Strict(prog=f"mnorm {command}", add_help=False, allow_abbrev=False)
+        self._parser = StrictParser(prog=f"mnorm {command}", add_help=False, allow_abbrev=False)
         _add_command_options(self._parser)
         self._options, self.overrides = self._parser.parse_known_args(args)
         self.config_files = [find_config(name) for name in self._options.config or []]
@@ -98,6 +99,7 @@ class ParsedConfig(LightningCLI):
             save_config_callback=None,
             seed_everything_default=0,
             auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
             parser_kwargs={"prog": f"mnorm {command}", "description": "", "exit_on_error": False},
         )
 
@@ -121,9 +123,9 @@ class ParsedConfig(LightningCLI):
         config, source = parser.get_defaults(), "the command line"
         try:
             for source, layer in self._layers.items():  # noqa: B007, the handler below names the source
-                config = parser.parse_object(layer, config)
+                config = _without_stale_options(config.clone(), parser.parse_object(layer, config))
             source = "the command line"
-            self.config = parser.parse_args(args, config)
+            self.config = _without_stale_options(config.clone(), parser.parse_args(args, config))
         except ArgumentError as error:
             raise ConfigError(f"In {source}: {_gist(error)} With --help, the command shows all options.") from error
         seed = self.config.seed_everything
@@ -139,9 +141,7 @@ class ParsedConfig(LightningCLI):
         """The trainer's settings, with the callbacks, loggers and strategies that they name built."""
         parser = LightningArgumentParser()
         parser.add_lightning_class_args(Trainer, "trainer")
-        return dict(
-            vars(parser.instantiate_classes(parser.parse_object({"trainer": self.as_dict()["trainer"]})).trainer)
-        )
+        return dict(vars(parser.instantiate(parser.parse_object({"trainer": self.as_dict()["trainer"]})).trainer))
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values. The trainer's are left out where they are Lightning's defaults, which may come and go."""
@@ -154,7 +154,16 @@ class ParsedConfig(LightningCLI):
 
     @staticmethod
     def _dump(parser: LightningArgumentParser, config: Any) -> dict[str, Any]:
-        return dict(yaml.safe_load(parser.dump(config, skip_none=False, skip_validation=True)))
+        return dict(yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True)))
+
+
+def _without_stale_options(before: Any, after: Any) -> Any:
+    """A switch of norm drops the options inherited from the old one that the new one does not have."""
+    inherited, options = before.model.norm_options or {}, after.model.norm_options or {}
+    if after.model.norm != before.model.norm and after.model.norm in NORMS:
+        known = option_names(NORMS[after.model.norm])
+        after.model.norm_options = {k: v for k, v in options.items() if k in known or inherited.get(k) != v} or None
+    return after
 
 
 def _gist(error: ArgumentError) -> str:

@@ -44,6 +44,10 @@ NORMS: dict[str, type[Norm]] = {
 }
 
 
+def option_names(kind: type[Norm]) -> list[str]:
+    return list(inspect.signature(kind).parameters)[1:]
+
+
 class NormFactory:
     """A norm and its options.
 
@@ -65,7 +69,7 @@ class NormFactory:
         self.name = next((name for name, kind in NORMS.items() if kind is self.kind), self.kind.__name__)
         self.options: dict[str, Any] = options
 
-        known = list(inspect.signature(self.kind).parameters)[1:]
+        known = option_names(self.kind)
         for option in options:
             if option not in known:
                 offer = f"Its options are: {', '.join(known)}." if known else "It has no options."

@@ -13,6 +13,7 @@ import torch
 import mnorm
 from mnorm.algorithms import Algorithm
 from mnorm.analysis.accuracy import Evaluation
+from mnorm.analysis.intervals import student_interval
 from mnorm.errors import ConfigError
 from mnorm.formats import RESULTS_FORMAT, check_format
 from mnorm.runs.checkpoint_files import RunRecord
@@ -63,6 +64,16 @@ def collect_results(
     }
 
 
+def source_results(evaluation: Evaluation, parts: dict[str, range]) -> dict[str, Any]:
+    """The accuracy on each source, for a data set that has several."""
+    sources = {}
+    for name, ids in parts.items():
+        if shares := [correct / total for number, correct, total, _ in evaluation.rows if number in ids]:
+            accuracy = student_interval(shares)
+            sources[name] = {"accuracy": accuracy.mean, "ci95": accuracy.ci95, "n": accuracy.n, "first_id": ids.start}
+    return {"sources": sources} if sources else {}
+
+
 def write_results(folder: RunFolder, results: dict[str, Any], evaluation: Evaluation) -> None:
     rows = [f"{number},{correct},{total},{loss:.6g}" for number, correct, total, loss in evaluation.rows]
     write_whole(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
@@ -81,17 +92,26 @@ def read_results(folder: RunFolder) -> dict[str, Any] | None:
     return results
 
 
-def result_line(results: dict[str, Any]) -> str:
-    protocol, n, ci95 = results["protocol"], results["n"], results["ci95"]
-    title = {"val": "Validation", "test": "Test"}[results["split"]]
-    margin = "(no interval" if ci95 is None else f"± {ci95:.2%} (95% confidence interval"
-    facts = [results["config"]["model"]["norm"], TRANSDUCTION[results["transductive"]]]
+def describe_results(results: dict[str, Any]) -> list[str]:
+    """A line for each source, if there are several, then the one line that says what was measured."""
+    protocol, model = results["protocol"], results["config"]["model"]
+    facts = [model["norm"], TRANSDUCTION[results["transductive"]]]
     if "ways" in protocol:
         facts.append(f"{protocol['ways']}-way {protocol['shots']}-shot")
-    if (mode := results["config"]["model"].get("query_mode", "all")) != "all":
-        facts.append(f"one {mode} at a time")
+    if model.get("query_mode", "all") != "all":
+        facts.append(f"one {model['query_mode']} at a time")
     if "target" in protocol:
         facts.append(f"target {protocol['target']}" if results["split"] == "test" else "source domains")
+    if protocol["pretraining_saw_test_classes"]:
+        facts.append("pretrained weights may have seen the test classes")
     facts.append(f"weights of step {results['checkpoint']['step']}")
-    count = f"n = {n} {results['unit']}{'s' * (n != 1)}"
-    return f"{title} accuracy: {results['accuracy']:.2%} {margin}, {count}); {', '.join(facts)}"
+    title = {"val": "Validation", "test": "Test"}[results["split"]]
+    return [
+        *(f"  {name}: {_figure(source, 'episode')}" for name, source in results.get("sources", {}).items()),
+        f"{title} accuracy: {_figure(results, results['unit'])}; {', '.join(facts)}",
+    ]
+
+
+def _figure(score: dict[str, Any], unit: str) -> str:
+    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} (95% confidence interval"
+    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit}{'s' * (score['n'] != 1)})"

@@ -1,0 +1,22 @@
+# ProtoNets with MetaNorm on miniImageNet, as in Appendix D of the MetaNorm paper.
+# For 5 shots add: --data.shots 5
+algorithm: protonet
+dataset: miniimagenet
+seed_everything: 0
+model:
+  norm: metanorm
+  kl_weight: 1.0e-4
+  filters: 32
+  lr: 1.0e-3
+data:
+  root: data
+  ways: 5
+  shots: 1
+  queries: 15
+  train_ways: 20
+  train_queries: 15
+  val_episodes: 200
+  test_episodes: 600
+trainer:
+  max_steps: 60000
+  val_check_interval: 1000
