@@ -10,9 +10,12 @@ from tests.data import trees
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MNORM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # TensorBoard reads event files in the order of their names: the second, the process, then a counter.
+        # Only tests resume within a second in one process, where the counter must not gain a digit.
+        patch.setattr("tensorboard.summary.writer.event_file_writer._global_uid._value", 10**6)
         yield
 
 

@@ -171,8 +171,15 @@ class Algorithm(pl.LightningModule):
             means = trainer.strategy.reduce(torch.stack(self._passes).mean(0))
             self._passes.clear()
             rates = {f"lr/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups}
-            self.log_dict(dict(zip(logs, means, strict=True)) | rates | {"step": float(step)})
-            trainer.should_stop |= is_last  # makes Lightning log and validate now, whatever its intervals
+            self._log_at(step, dict(zip(logs, means.tolist(), strict=True)) | rates)
+            trainer.should_stop |= is_last  # makes Lightning validate now, whatever its interval
+
+    def _log_at(self, step: int, values: dict[str, float]) -> None:
+        """Logs values that all ranks agree on. The step is ours, since Lightning's own count shifts on a resume."""
+        self.log_dict(values, logger=False, rank_zero_only=True)  # for callbacks
+        for logger in self.loggers:
+            logger.log_metrics(values, step)
+            logger.save()
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
         self.metric.update(self.scores(batch))
@@ -205,21 +212,27 @@ class Algorithm(pl.LightningModule):
         if accuracy.interval is not None and accuracy.ci95 is not None:
             low, high = accuracy.interval
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
-        named = {f"{split}/{name}": value for name, value in logs.items()}
-        self.log_dict(named | {"step": float(self.global_step)}, sync_dist=True, reduce_fx="max")
+        if not self.trainer.sanity_checking:
+            self._log_at(self.global_step, {f"{split}/{name}": value for name, value in logs.items()})
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         in_backbone = set(self.network.parameters())
         in_hypernetworks = {p for m in self.modules() if isinstance(m, Hypernetwork) for p in m.parameters()}
         in_norms = {p for m in self.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
+        decay = self.hparams["weight_decay"]
         grouped: dict[tuple[str, bool], list[nn.Parameter]] = {}
         for parameter in (p for p in self.parameters() if p.requires_grad):
             name = "backbone" if parameter in in_backbone else "head"
             name = "hypernetworks" if parameter in in_hypernetworks else name
-            grouped.setdefault((name, parameter.ndim > 1 and parameter not in in_norms), []).append(parameter)
-        decay = self.hparams["weight_decay"]
+            decays = decay > 0 and parameter.ndim > 1 and parameter not in in_norms
+            grouped.setdefault((name, decays), []).append(parameter)
         optimizer = torch.optim.AdamW(
-            {"params": group, "name": name, "lr": self.rates[name], "weight_decay": decay if decays else 0.0}
+            {
+                "params": group,
+                "name": name + "_decayed" * decays,
+                "lr": self.rates[name],
+                "weight_decay": decay * decays,
+            }
             for (name, decays), group in grouped.items()
         )
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step))

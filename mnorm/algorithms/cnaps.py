@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from data_modules.batches import DataSpec, Episode
+from data_modules.batches import DataSpec, Episode, Setting
 from mnorm.algorithms.base import Losses
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means, mlp
 from mnorm.backbones.convnet import ConvNet, Design
 from mnorm.backbones.film import STAGE_WIDTHS, VECTORS_PER_STAGE, FilmResNet
 from mnorm.errors import ConfigError, check_number
-from mnorm.norms import Output, convert
+from mnorm.norms import NormFactory, Output, convert
 from mnorm.norms.moments import at_least_float32
 from mnorm.norms.tasknorm import TaskNorm
 
@@ -77,6 +77,15 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
         features = self.num_features
         self.weight_generator = mlp(features, features, features, features)
         self.bias_generator = mlp(features, 1, 1, 1)
+
+    @classmethod
+    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+        super().check_pairing(norm, setting)
+        if norm.name == "none":
+            raise ConfigError(
+                "The norm none would take away the moments that CNAPs' frozen weights were trained with. What "
+                "the TaskNorm paper calls no normalization there is --model.norm frozen."
+            )
 
     def prepare_backbone(self, backbone: nn.Module) -> nn.Module:
         if self.architecture != "resnet18":

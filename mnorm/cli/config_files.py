@@ -58,5 +58,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}  # a section may be empty
 
 
+def is_written_by_a_run(path: Path) -> bool:
+    return path.read_bytes().startswith(b"format_version:")
+
+
 def dump_config(config: dict[str, Any]) -> str:
     return yaml.safe_dump({"format_version": CONFIG_FORMAT} | config, sort_keys=False, allow_unicode=True)

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from data_modules.batches import Split
 from mnorm.cli.experiment import Experiment
-from mnorm.cli.parsing import CommandLine
+from mnorm.cli.parsing import CommandLine, completed
 from mnorm.cli.settings import refuse_changes
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import read_checkpoint
@@ -49,19 +49,20 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
         *(f"model.{key}" for key in parsed.algorithm.test_options),
     ]
     advice = f"They were fixed by its training, so leave them out. `mnorm {stage}` needs no --config."
-    refuse_changes(checkpoint.record.config, parsed.as_dict(), allowed, advice)
+    refuse_changes(completed(checkpoint.record.config, checkpoint.path), parsed.as_dict(), allowed, advice)
     folder = None if command.run_dir is None else RunFolder(command.run_dir)
     if folder is not None and (folder.config.exists() or folder.results.exists()):
         raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
 
-    experiment = Experiment(parsed)
+    experiment = Experiment(parsed, command.run_dir)
     experiment.prepare(stage, checkpoint)
     if experiment.data.protocol()["fingerprint"] != checkpoint.record.protocol.get("fingerprint"):
         experiment.say("Note: these pixels are not those of the checkpoint's run (another copy or image size).")
     folder = folder if experiment.trainer.is_global_zero else None
-    with folder.locked() if folder else nullcontext(), experiment.stop.listening():
+    with folder.locked() if folder else nullcontext():
         try:
-            results = experiment.evaluate(split, checkpoint.record, checkpoint.step)
+            with experiment.running():
+                results = experiment.evaluate(split, checkpoint.record, checkpoint.step)
         except Stopped as stopped:
             return stopped.status
         if folder is not None and experiment.model.evaluation is not None:

@@ -2,8 +2,10 @@
 
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from data_modules.batches import Split
@@ -17,6 +19,7 @@ from mnorm.errors import ConfigError, RunError
 from mnorm.norms import NormFactory
 from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint
 from mnorm.runs.results import collect_results, source_results
+from mnorm.runs.stopping import Stopped
 
 
 class Experiment:
@@ -24,14 +27,18 @@ class Experiment:
 
     model: Algorithm
 
-    def __init__(self, parsed: ParsedConfig) -> None:
+    def __init__(self, parsed: ParsedConfig, run_dir: Path | None) -> None:
         self.config = config = parsed.as_dict()
         self.algorithm = parsed.algorithm
         norm = NormFactory(config["model"]["norm"], **(config["model"]["norm_options"] or {}))
         self.algorithm.check_pairing(norm, parsed.dataset.setting)
         check_trainer_settings(config["trainer"])
         self.data = parsed.dataset(**config["data"], seed=config["seed_everything"])
-        self.trainer, self.stop = build_trainer(parsed.trainer_arguments())
+        name = f"{config['dataset']}_{config['algorithm']}_{norm.name}"
+        self.home = Path(config["trainer"].get("default_root_dir", "lightning_logs")) / name  # of new run folders
+        # Under SLURM, Lightning loads any hpc checkpoint in its root directory unasked, so that must be ours.
+        arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.home}
+        self.trainer, self.stop = build_trainer(arguments)
 
     def say(self, *lines: str) -> None:
         if self.trainer.is_global_zero:
@@ -83,6 +90,19 @@ class Experiment:
                 f"The weights in {checkpoint.path} do not fit the network for these settings. This model is "
                 "tied to the data.image_size or data.ways of its training: leave those as they were."
             ) from error
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, signals ask for a stop. An error ends the ranks that this process started."""
+        try:
+            with self.stop.listening():
+                yield
+        except Stopped:
+            raise  # all ranks have agreed on it
+        except BaseException:
+            for process in getattr(self.trainer.strategy.launcher, "procs", []):
+                process.kill()  # or they would wait for this one in their next collective
+            raise
 
     def evaluate(self, split: Split, record: RunRecord, step: int) -> dict[str, Any]:
         """Scores the model as it is, and returns the contents of results.json."""

@@ -2,7 +2,9 @@
 
 import argparse
 import re
+import shlex
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,6 +12,7 @@ import yaml
 from jsonargparse import ArgumentError
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities.seed import isolate_rng
 
 from data_modules import DATASETS
 from mnorm.algorithms import ALGORITHMS
@@ -60,18 +63,23 @@ class CommandLine:
         layers = {str(checkpoint.path): experiment_of(checkpoint.record.config)} if checkpoint else {}
         layers |= {str(path): read_config(path) for path in self.config_files}
         names: dict[str, Any] = {}
-        for key, known in (("algorithm", ALGORITHMS), ("dataset", DATASETS)):
+        for key in ("algorithm", "dataset"):
             given = [layer.pop(key) for layer in layers.values() if key in layer]
             names[key] = getattr(self._options, key) or (given[-1] if given else None)
             if names[key] is None:
                 self._ask_for_config(key)
-            check_choice(key, names[key], known)
 
         parsed = ParsedConfig(self.command, names, layers, self.overrides)
         if self._options.print_config:
             print(dump_config(parsed.as_dict()), end="")
             raise SystemExit(0)
         return parsed
+
+    def again_in(self, run_dir: Path) -> str:
+        """This command, for going on with the run in `run_dir`."""
+        kept = [("--config", name) for name in self._options.config or []]
+        kept += [(f"--{key}", name) for key in ("algorithm", "dataset") if (name := getattr(self._options, key))]
+        return shlex.join(["mnorm", self.command, *chain(*kept), *self.overrides, "--run_dir", str(run_dir)])
 
     def _ask_for_config(self, key: str) -> NoReturn:
         if self.wants_help:
@@ -87,6 +95,8 @@ class ParsedConfig(LightningCLI):
     def __init__(
         self, command: str, names: dict[str, str], layers: dict[str, dict[str, Any]], overrides: list[str]
     ) -> None:
+        check_choice("algorithm", names["algorithm"], ALGORITHMS)
+        check_choice("dataset", names["dataset"], DATASETS)
         self.names = names
         self.algorithm, self.dataset = ALGORITHMS[names["algorithm"]], DATASETS[names["dataset"]]
         self._layers = layers
@@ -155,6 +165,14 @@ class ParsedConfig(LightningCLI):
     @staticmethod
     def _dump(parser: LightningArgumentParser, config: Any) -> dict[str, Any]:
         return dict(yaml.safe_load(parser.dump(config, skip_unset=False, skip_validation=True)))
+
+
+def completed(saved: dict[str, Any], source: Path) -> dict[str, Any]:
+    """A saved config, checked, and with the defaults of any keys that have been added since."""
+    layer = experiment_of({"data": {}, "trainer": {}} | saved)
+    names = {key: layer.pop(key) for key in ("algorithm", "dataset")}
+    with isolate_rng():  # LightningCLI seeds as it parses
+        return ParsedConfig("fit", names, {str(source): layer}, []).as_dict()
 
 
 def _without_stale_options(before: Any, after: Any) -> Any:

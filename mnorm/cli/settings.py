@@ -5,7 +5,8 @@ from typing import Any
 
 from mnorm.errors import ConfigError
 
-TRAINER_EXPERIMENT_KEYS = (
+# The trainer's other settings can name classes to import, or belong to one machine.
+SAVED_TRAINER_KEYS = (
     "max_steps",
     "min_steps",
     "val_check_interval",
@@ -14,15 +15,22 @@ TRAINER_EXPERIMENT_KEYS = (
     "gradient_clip_algorithm",
     "limit_val_batches",
     "limit_test_batches",
+    "accumulate_grad_batches",
+    "log_every_n_steps",
 )
-DATA_MACHINE_KEYS = ("num_workers", "cache_dir")
-PLACES = ("data.root", "data.lists")  # these may move: the data's fingerprint tells whether it changed
+FREE_TO_CHANGE = (
+    "data.root",  # the data may move: its fingerprint tells whether it changed
+    "data.lists",
+    "data.num_workers",
+    "trainer.accumulate_grad_batches",  # like more devices, it splits the same update
+    "trainer.log_every_n_steps",
+)
 
 
 def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
     """The part of a config that a checkpoint carries. Nothing in it can name a class or a place to write."""
-    trainer = {key: value for key, value in config["trainer"].items() if key in TRAINER_EXPERIMENT_KEYS}
-    data = {key: value for key, value in config["data"].items() if key not in DATA_MACHINE_KEYS}
+    trainer = {key: value for key, value in config["trainer"].items() if key in SAVED_TRAINER_KEYS}
+    data = {key: value for key, value in config["data"].items() if key != "cache_dir"}
     top = {key: config.get(key) for key in ("algorithm", "dataset", "seed_everything", "model")}
     return top | {"data": data, "trainer": trainer}
 
@@ -35,12 +43,15 @@ def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def refuse_changes(saved: dict[str, Any], config: dict[str, Any], allowed: Collection[str], advice: str) -> None:
-    """Raises, showing each key in which `config` describes another experiment than `saved` does."""
+    """Raises, showing each key in which `config` describes another experiment than `saved` does.
+
+    Both must have been through the parser, so that a key which a release has added has its default in each.
+    """
     before, after = _flat(experiment_of(saved)), _flat(experiment_of(config))
     changes = [
         f"  {key}: {before.get(key)} -> {after.get(key)}"
         for key in before | after
-        if before.get(key) != after.get(key) and key not in (*allowed, *PLACES)
+        if before.get(key) != after.get(key) and key not in (*allowed, *FREE_TO_CHANGE)
     ]
     if changes:
         raise ConfigError("\n".join([f"These settings differ from the saved run's. {advice}", *changes]))

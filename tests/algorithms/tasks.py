@@ -21,7 +21,7 @@ def image_size(algorithm):
 def is_refused(algorithm, norm):
     """Written out apart from the product's own rule, so that a change to either is noticed."""
     if is_episodic(algorithm):
-        return norm in ("dsbn", "dson")
+        return norm in ("dsbn", "dson") or (algorithm, norm) == ("cnaps", "none")
     return norm in ("rn", "metabn", "tasknorm_i", "tasknorm_l", "tasknorm_r")
 
 

@@ -71,7 +71,9 @@ def test_evaluation_is_inductive_repeatable_and_changes_nothing(algorithm, norm)
 
 @pytest.mark.parametrize(("algorithm", "norm"), [(a, n) for a in ALGORITHMS for n in NORMS if is_refused(a, n)])
 def test_a_pairing_that_cannot_work_is_refused_with_the_reason(algorithm, norm):
-    with pytest.raises(ConfigError, match=f"The norm {norm} (has a branch|takes its moments from a support set)"):
+    with pytest.raises(
+        ConfigError, match=f"The norm {norm} (has a branch|would take away|takes its moments from a support set)"
+    ):
         ALGORITHMS[algorithm](spec_for(algorithm), norm=norm)
 
 

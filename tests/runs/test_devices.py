@@ -1,0 +1,157 @@
+"""Several ranks, in real processes on gloo, against one. In float64, where Adam cannot amplify rounding."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, results
+from tests.runs.faults import fault
+from tests.runs.processes import Process, free_port, run_process
+
+EXACT = "--trainer.accelerator cpu --trainer.precision 64-true --model.kl_weight 1 --trainer.log_every_n_steps 1"
+EPISODES = f"fit {FEW_SHOT} {EXACT} --data.batch_size 4"
+slow = pytest.mark.slow
+
+
+def assert_close_runs(run, other):
+    states = [checkpoint(folder)["state_dict"] for folder in (run, other)]
+    torch.testing.assert_close(*states, rtol=1e-5, atol=1e-6)
+    for key in ("accuracy", "ci95", "n", "checkpoint", "transductive"):
+        assert results(run)[key] == results(other)[key]
+    assert dict(curve(run, "train/loss")) == pytest.approx(dict(curve(other, "train/loss")), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(f"{EPISODES} --algorithm maml --model.first_order false --model.test_inner_steps 1", id="maml"),
+        pytest.param(
+            f"{EPISODES} --model.norm tasknorm_i --trainer.accumulate_grad_batches 2", marks=slow, id="protonet"
+        ),
+        pytest.param(
+            f"{EPISODES} --algorithm versa --model.backbone conv4_versa --model.norm tbn", marks=slow, id="versa"
+        ),
+        pytest.param(
+            f"{EPISODES} --algorithm cnaps --model.pretrained null --data.image_size 32", marks=slow, id="cnaps"
+        ),
+        pytest.param(f"fit {FEW_SHOT_DOMAINS} {EXACT} --data.batch_size 2", marks=slow, id="few-shot domains"),
+        pytest.param(f"fit {DOMAINS} {EXACT} --model.norm dson", marks=slow, id="dson"),
+    ],
+)
+def test_two_ranks_give_the_weights_of_one(mnorm, command):
+    mnorm(command, "--run_dir one")
+    output = run_process(command, "--trainer.devices 2")
+    (two,) = Path("lightning_logs").glob("*/*")
+    assert output.count("Test accuracy") == 1
+    assert results(two)["hardware"]["devices"] == 2
+    assert_close_runs(two, "one")
+
+
+def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mnorm, resnet_weights):
+    command = [f"fit {DOMAINS} {EXACT} --data.batch_size 6 --data.augment true --model.norm_options.hidden 4"]
+    command += ["--trainer.val_check_interval 4 --model.backbone resnet18 --model.pretrained", resnet_weights]
+    mnorm(*command, "--run_dir one")
+    run_process(*command, "--run_dir two --trainer.devices 2")
+    assert curve("one", "train/kl")[-1][1] > 0
+    assert dict(curve("two", "train/kl")) == pytest.approx(dict(curve("one", "train/kl")), rel=1e-5)
+    assert_close_runs("two", "one")
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "devices", "n"),
+    [
+        (FEW_SHOT, "", 3, 7),
+        (FEW_SHOT, "--data.test_episodes 1", 2, 1),
+        pytest.param(FEW_SHOT, "", 2, 7, marks=slow),
+        pytest.param(DOMAINS, "--data.eval_batch_size 3", 3, 21, marks=slow),
+    ],
+    ids=["7 on 3", "1 on 2", "7 on 2", "images on 3"],
+)
+def test_evaluation_counts_everything_once(mnorm, data, flags, devices, n):
+    mnorm("fit", data, EXACT, "--run_dir run")
+    test = f"test --ckpt_path run/checkpoints/best.ckpt --trainer.accelerator cpu {flags}"
+    mnorm(test, "--run_dir one")
+    run_process(test, f"--run_dir many --trainer.devices {devices}")
+    assert results("many")["n"] == n
+    assert [results("many")[key] for key in ("accuracy", "ci95")] == [
+        results("one")[key] for key in ("accuracy", "ci95")
+    ]
+    assert Path("many/scores.csv").read_text() == Path("one/scores.csv").read_text()
+
+
+def test_accumulation_splits_an_update_without_changing_it(mnorm):
+    mnorm(EPISODES, "--run_dir whole")
+    mnorm(EPISODES, "--run_dir split --trainer.accumulate_grad_batches 4")
+    assert_close_runs("split", "whole")
+
+
+@slow
+@pytest.mark.parametrize("during", ["train", "val"])
+def test_a_signal_to_the_second_rank_and_a_resume_on_other_devices(mnorm, during):
+    mnorm(EPISODES, "--run_dir one")
+    run_process(
+        EPISODES, "--run_dir run --trainer.devices 2", fault("Signal", step=2, during=during, rank=1), status=143
+    )
+    assert checkpoint("run")["global_step"] == 2 + (during == "train")
+    run_process(EPISODES, f"--run_dir run --trainer.devices {2 if during == 'val' else 1}")
+    assert_close_runs("run", "one")
+
+
+@slow
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_two_nodes_on_loopback(mnorm, launcher):
+    mnorm(EPISODES, "--run_dir one")
+    port, command = free_port(), f"{EPISODES} --trainer.num_nodes 2 --run_dir two"
+
+    def node(rank):
+        if launcher == "torchrun":
+            flags = f"--nnodes 2 --nproc-per-node 1 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"
+            return Process(command, launcher=f"-m torch.distributed.run {flags} --local-addr 127.0.0.1")
+        slurm = {"NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2, "JOB_NAME": "job", "JOB_ID": 1, "LOCALID": 0}
+        env = {f"SLURM_{key}": str(value) for key, value in (slurm | {"PROCID": rank, "NODEID": rank}).items()}
+        return Process(command, env=env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)})
+
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(node(rank)) for rank in (0, 1)]
+        assert ["Test accuracy" in process.finish() for process in nodes] == [True, False]
+    assert_close_runs("two", "one")
+
+
+def test_several_nodes_need_a_run_dir(mnorm):
+    assert "--run_dir" in mnorm.refused(EPISODES, "--trainer.num_nodes 2")
+
+
+ALGORITHMS = {
+    "protonet": FEW_SHOT,
+    "maml": f"{FEW_SHOT} --algorithm maml --model.first_order false",
+    "versa": f"{FEW_SHOT} --algorithm versa",
+    "domains": DOMAINS,
+}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("accelerator", "precision"), [("cpu", "bf16-mixed"), ("cuda", "32-true"), ("cuda", "bf16-mixed")]
+)
+def test_other_precisions_and_cuda_start_as_float32_on_a_cpu_does(mnorm, algorithm, accelerator, precision):
+    if accelerator == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    command = (
+        f"fit {ALGORITHMS[algorithm]} --model.inner_lr 0.01" if algorithm == "maml" else f"fit {ALGORITHMS[algorithm]}"
+    )
+    command += " --trainer.log_every_n_steps 1"
+    mnorm(command, "--trainer.accelerator cpu --run_dir reference")
+    mnorm(command, f"--trainer.accelerator {accelerator} --trainer.precision {precision} --run_dir run")
+    tolerance = 0.3 if algorithm == "versa" and accelerator == "cuda" else 0.05  # CUDA draws other noise
+    assert curve("run", "train/loss")[0][1] == pytest.approx(curve("reference", "train/loss")[0][1], rel=tolerance)
+    assert not results("run")["transductive"]
+    mnorm("test --ckpt_path run/checkpoints/best.ckpt --trainer.accelerator cpu")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_give_the_weights_of_one(mnorm):
+    mnorm(EPISODES, "--trainer.accelerator cuda --run_dir one")
+    run_process(EPISODES, "--trainer.accelerator cuda --trainer.devices 2 --run_dir two")
+    assert_close_runs("two", "one")

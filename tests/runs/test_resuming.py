@@ -1,0 +1,144 @@
+"""A run that is cut and resumed ends as an unbroken one does."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from mnorm.algorithms.schedules import rate_factor
+from mnorm.runs.folder import RunFolder
+from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
+from tests.data import trees
+from tests.runs.faults import fault
+
+STEPS = "--trainer.accelerator cpu --trainer.max_steps 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"
+SAMPLING = f"fit {FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # with dropout too
+AUGMENTED = f"fit {DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2"
+CUTS = [(0, "train"), (1, "train"), (2, "train"), (3, "val"), (3, "train"), (6, "train"), (7, "val"), (7, "test")]
+
+
+@pytest.mark.parametrize("command", [SAMPLING, AUGMENTED], ids=["versa", "domains"])
+def test_a_cut_anywhere_changes_nothing(mnorm, command):
+    mnorm(command, "--run_dir unbroken")
+    for step, during in CUTS:
+        run = f"--run_dir {during}{step} --data.num_workers {2 if step in (1, 3) else 0}"
+        status, _, err = mnorm.run(command, run, fault("Signal", step=step, during=during))
+        if status == 0:  # the domain run's test is one batch, so it was done
+            assert (command, during) == (AUGMENTED, "test")
+            continue
+        assert status == 143, err
+        assert checkpoint(f"{during}{step}")["global_step"] == step + (during == "train")
+        assert not Path(f"{during}{step}/results.json").exists()
+        mnorm(command, run)
+        assert_same_run(f"{during}{step}", "unbroken")
+
+
+def test_lost_steps_are_trained_again_and_the_curve_does_not_double_back(mnorm):
+    mnorm(SAMPLING, "--run_dir unbroken")
+    for step, saved in ((2, None), (5, 3)):
+        assert mnorm.run(SAMPLING, "--run_dir run", fault("Crash", step=step)).status == 9
+        assert (checkpoint("run")["global_step"] if saved else None) == saved
+    shutil.move("run", "moved")
+    assert "resumed at step 3" in mnorm("fit --ckpt_path moved/checkpoints/last.ckpt")
+    assert_same_run("moved", "unbroken")
+    assert sorted(path.name for path in Path("moved/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+
+def test_last_is_saved_by_time_too(mnorm):
+    mnorm.run(SAMPLING, "--run_dir run --save_minutes 0", fault("Crash", step=5))
+    assert checkpoint("run")["global_step"] == 5
+
+
+def test_a_time_limit_stops_a_run_that_can_go_on(mnorm):
+    status, _, err = mnorm.run(SAMPLING, "--run_dir run --trainer.max_time 00:00:00:00")
+    assert (status, checkpoint("run")["global_step"]) == (124, 0)
+    mnorm(err.splitlines()[-1].partition("To go on: mnorm ")[2], "--trainer.max_time 01:00:00:00")
+    mnorm(SAMPLING, "--run_dir unbroken")
+    assert_same_run("run", "unbroken")
+
+
+def test_validation_does_not_change_training(mnorm):
+    for interval in (1, 100):
+        mnorm(SAMPLING, f"--run_dir every{interval} --trainer.val_check_interval {interval}")
+    torch.testing.assert_close(checkpoint("every1")["state_dict"], checkpoint("every100")["state_dict"], rtol=0, atol=0)
+
+
+def test_a_finished_run_prints_its_result_and_can_only_be_extended(mnorm):
+    line = mnorm(SAMPLING, "--run_dir run").splitlines()[-2]
+    files = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
+    assert line in mnorm(SAMPLING, "--run_dir run")
+    message = mnorm.refused(SAMPLING, "--run_dir run --model.lr 0.1 --data.shots 2")
+    assert message.splitlines()[1:] == ["  model.lr: 0.003 -> 0.1", "  data.shots: 1 -> 2"]
+    assert "trainer.max_steps: 7 -> 5" in mnorm.refused(SAMPLING, "--run_dir run --trainer.max_steps 5")
+    assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == files
+
+    mnorm(SAMPLING, "--run_dir run --trainer.max_steps 12")
+    assert results("run")["extensions"] == [{"step": 7, "from": 7, "to": 12}]
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["trainer"]["max_steps"] == 12
+    assert [step for step, _ in curve("run", "val/accuracy")] == [3, 6, 7, 9, 12]
+    assert dict(curve("run", "lr/backbone"))[8] == pytest.approx(0.003 * rate_factor(7, "one_cycle", 12, 1))
+
+
+def test_a_worse_model_never_becomes_the_best_after_a_resume(mnorm):
+    mnorm(SAMPLING, "--run_dir run")
+    for name in ("best", "last"):
+        content = checkpoint("run", name)
+        content["mnorm_run"]["best_accuracy"] = 1.0
+        torch.save(content, f"run/checkpoints/{name}.ckpt")
+    best = Path("run/checkpoints/best.ckpt").read_bytes()
+    shutil.move("run", "moved")
+    mnorm("fit --run_dir moved --trainer.max_steps 9")
+    assert Path("moved/checkpoints/best.ckpt").read_bytes() == best
+
+
+def test_any_other_checkpoint_goes_on_in_a_new_folder(mnorm):
+    mnorm(SAMPLING, "--run_dir unbroken")
+    mnorm.run(SAMPLING, "--run_dir cut", fault("Signal", step=4))
+    shutil.copy("cut/checkpoints/last.ckpt", "alone.ckpt")
+    mnorm("fit --ckpt_path cut/checkpoints/last.ckpt --run_dir copy")
+    mnorm("fit --ckpt_path cut/checkpoints/best.ckpt")
+    assert "the best is chosen from here on" in mnorm("fit --ckpt_path alone.ckpt --run_dir from_alone")
+    for run in ("copy", next(Path("lightning_logs").glob("*/version_0")), "from_alone"):
+        torch.testing.assert_close(checkpoint(run)["state_dict"], checkpoint("unbroken")["state_dict"], rtol=0, atol=0)
+    assert results("copy")["checkpoint"] == results("unbroken")["checkpoint"]
+    assert checkpoint("cut")["global_step"] == 5
+    assert "would overwrite" in mnorm.refused("fit --ckpt_path alone.ckpt --run_dir unbroken")
+
+
+def test_a_saved_config_repeats_the_run(mnorm):
+    mnorm(SAMPLING, "--run_dir run --seed_everything true")
+    mnorm("fit --config run/config.yaml --run_dir again")
+    assert_same_run("again", "run")
+
+
+def test_changed_images_are_refused(mnorm, tmp_path):
+    trees.tree(tmp_path / "mine", "ab")
+    small = "--model.pretrained null --model.backbone conv4 --data.image_size 16 --trainer.max_steps 1"
+    mnorm("fit --config folder_domains.yaml --data.root mine --data.target a --run_dir run", small)
+    trees.save(tmp_path / "mine" / "b" / "class 00" / "1.png", "another picture")
+    assert "not those that this run began with" in mnorm.refused("fit --run_dir run --trainer.max_steps 2")
+    assert Path("run/results.json").exists()
+
+
+def test_a_folder_in_use_is_refused(mnorm):
+    with RunFolder(Path("run")).locked():
+        assert "Another process is using run" in mnorm.refused(SAMPLING, "--run_dir run")
+
+
+def test_a_folder_of_other_files_is_not_overwritten(mnorm):
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("precious: true\n")
+    assert "mine/config.yaml" in mnorm.refused(SAMPLING, "--run_dir mine")
+    assert Path("mine/config.yaml").read_text() == "precious: true\n"
+
+
+def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch):
+    mnorm(SAMPLING, "--run_dir unbroken")
+    shutil.copy("unbroken/checkpoints/last.ckpt", "hpc_ckpt_1.ckpt")
+    slurm = {"NTASKS": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for key, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{key}", str(value))
+    mnorm(SAMPLING, "--run_dir run")
+    assert_same_run("run", "unbroken")
