@@ -1,6 +1,9 @@
 """Deals numbered batches out to ranks and loader workers, so that neither changes what is drawn."""
 
+import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -56,4 +59,13 @@ class EvaluationBatches(Dataset[Any]):
 def leave_signals_to_parent(worker_id: int) -> None:
     """Ctrl-C and schedulers signal every process. A worker that died of it would spoil the parent's save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
+
+
+def _obey_only_the_parent() -> None:
+    """The parent ends its workers with SIGTERM too, and would wait for ever for one that ignored it."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)

@@ -9,16 +9,15 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from data_modules.batches import DataSpec, Setting
-from mnorm.algorithms.schedules import SCHEDULES, Schedule, rate_factor
+from mnorm.algorithms.optimization import SCHEDULES, Schedule, parameter_groups, rate_factor
 from mnorm.algorithms.transduction import DEPENDENCE_TOLERANCE
 from mnorm.analysis.accuracy import AccuracyWithInterval, Evaluation, Scores, Unit
 from mnorm.backbones.factory import choose_architecture, create_backbone
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
-from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY
-from mnorm.norms import Norm, NormalizedNetwork, NormFactory, convert
+from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY, check_format
+from mnorm.norms import NormalizedNetwork, NormFactory, convert
 from mnorm.norms.factory import NormLike
-from mnorm.norms.hypernetwork import Hypernetwork
 
 PROBED_BATCHES = 3  # of each test, on which transduction is measured
 
@@ -171,15 +170,13 @@ class Algorithm(pl.LightningModule):
             means = trainer.strategy.reduce(torch.stack(self._passes).mean(0))
             self._passes.clear()
             rates = {f"lr/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups}
-            self._log_at(step, dict(zip(logs, means.tolist(), strict=True)) | rates)
+            values = dict(zip(logs, means.tolist(), strict=True)) | rates
+            self.log_dict(values, logger=False)  # for callbacks
+            # Straight to the loggers, since Lightning's count of logging steps can shift on a resume.
+            for logger in self.loggers:
+                logger.log_metrics(values, step)
+                logger.save()
             trainer.should_stop |= is_last  # makes Lightning validate now, whatever its interval
-
-    def _log_at(self, step: int, values: dict[str, float]) -> None:
-        """Logs values that all ranks agree on. The step is ours, since Lightning's own count shifts on a resume."""
-        self.log_dict(values, logger=False, rank_zero_only=True)  # for callbacks
-        for logger in self.loggers:
-            logger.log_metrics(values, step)
-            logger.save()
 
     def validation_step(self, batch: Any, batch_index: int) -> None:
         self.metric.update(self.scores(batch))
@@ -204,37 +201,18 @@ class Algorithm(pl.LightningModule):
 
     def _log_evaluation(self, split: str) -> None:
         self.evaluation = evaluation = self.metric.compute()
-        self.dependence = float(
-            self.trainer.strategy.reduce(torch.tensor(self.dependence).to(self.device), None, "max")
-        )
+        dependence = torch.tensor(self.dependence, device=self.device)
+        self.dependence = float(self.trainer.strategy.reduce(dependence, reduce_op="max"))
         accuracy = evaluation.accuracy
         logs = {"accuracy": accuracy.mean, "cross_entropy": evaluation.cross_entropy}
         if accuracy.interval is not None and accuracy.ci95 is not None:
             low, high = accuracy.interval
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
-        if not self.trainer.sanity_checking:
-            self._log_at(self.global_step, {f"{split}/{name}": value for name, value in logs.items()})
+        named = {f"{split}/{name}": value for name, value in logs.items()}
+        self.log_dict(named | {"step": float(self.global_step)}, rank_zero_only=True)  # the ranks already agree
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        in_backbone = set(self.network.parameters())
-        in_hypernetworks = {p for m in self.modules() if isinstance(m, Hypernetwork) for p in m.parameters()}
-        in_norms = {p for m in self.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
-        decay = self.hparams["weight_decay"]
-        grouped: dict[tuple[str, bool], list[nn.Parameter]] = {}
-        for parameter in (p for p in self.parameters() if p.requires_grad):
-            name = "backbone" if parameter in in_backbone else "head"
-            name = "hypernetworks" if parameter in in_hypernetworks else name
-            decays = decay > 0 and parameter.ndim > 1 and parameter not in in_norms
-            grouped.setdefault((name, decays), []).append(parameter)
-        optimizer = torch.optim.AdamW(
-            {
-                "params": group,
-                "name": name + "_decayed" * decays,
-                "lr": self.rates[name],
-                "weight_decay": decay * decays,
-            }
-            for (name, decays), group in grouped.items()
-        )
+        optimizer = torch.optim.AdamW(parameter_groups(self, self.network, self.rates, self.hparams["weight_decay"]))
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -248,6 +226,9 @@ class Algorithm(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_FORMAT_KEY] = CHECKPOINT_FORMAT
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_format("The checkpoint", checkpoint.get(CHECKPOINT_FORMAT_KEY), CHECKPOINT_FORMAT)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:

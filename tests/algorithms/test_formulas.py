@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from mnorm import ConfigError
 from mnorm.algorithms import MAML
 from mnorm.algorithms.noise import seeded
-from mnorm.algorithms.schedules import rate_factor
+from mnorm.algorithms.optimization import parameter_groups, rate_factor
 from mnorm.backbones.convnet import DESIGNS, ConvNet
 from tests.algorithms.tasks import episode, loss_of, model_for, spec_for
 
@@ -136,3 +136,13 @@ def test_halving_and_the_shortest_cycles():
     assert [rate_factor(step, "halving", 10_000, 2000) for step in (0, 1999, 2000, 4000)] == [1, 1, 0.5, 0.25]
     assert all(0 < rate_factor(step, "one_cycle", steps, 1) <= 1 for steps in range(1, 12) for step in range(steps + 1))
     assert rate_factor(0, "one_cycle", 1, 1) > 0.01  # a run of one step should move
+
+
+def test_each_part_gets_its_rate_and_only_matrices_decay():
+    model = model_for("domain_generalization", "metanorm", lr=1.0, head_lr=2.0, hypernet_lr=3.0)
+    groups = parameter_groups(model, model.network, model.rates, weight_decay=0.1)
+    settings = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    block = model.network.backbone.block1
+    assert len(settings) == len(list(model.parameters()))
+    assert [settings[p] for p in (block.conv.weight, block.norm.weight)] == [(1, 0.1), (1, 0)]
+    assert [settings[p] for p in (model.head.bias, block.norm.f_mu.first.weight)] == [(2, 0), (3, 0.1)]

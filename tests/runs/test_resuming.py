@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from mnorm.algorithms.schedules import rate_factor
+from mnorm.algorithms.optimization import rate_factor
 from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
 from tests.data import trees
