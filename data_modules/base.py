@@ -74,7 +74,7 @@ class DataModule(pl.LightningDataModule):
 
     def protocol(self) -> dict[str, Any]:
         """All that decides what a score means, in plain values: at least a `fingerprint` of the data, the
-        `split_rule` in words, and a hash of the `training_split`.
+        `split_rule` in words, and `training_split`, a hash of what is trained and validated on.
         """
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """Decodes a data set once, into a memory-mapped uint8 file."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from data_modules.decoding import Preprocessing, pixel_limit
+from data_modules.errors import writing_to_cache
 from data_modules.index import ImageIndex
 from data_modules.seeding import digest
 
@@ -36,8 +38,7 @@ class ImageCache:
         self.path = cache_dir / "images" / f"{key}.uint8"
         self._pixels: np.ndarray | None = None
 
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_suffix(".lock")):
+        with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
             record = self._read_record() or self._build(index, preprocessing)
         self.pixel_hash: str = record["pixel_hash"]
         self.broken = {int(number): str(reason) for number, reason in record["broken"].items()}
@@ -61,6 +62,7 @@ class ImageCache:
 
     def _build(self, index: ImageIndex, preprocessing: Preprocessing) -> dict[str, Any]:
         broken: dict[int, str] = {}
+        failed_reads: list[bool] = []
 
         def decode(number: int) -> bytes:
             try:
@@ -70,8 +72,10 @@ class ImageCache:
                 raise  # no fault of the file's, so it must not be recorded as one
             except Exception as error:  # each of Pillow's decoders fails in its own way
                 broken[number] = getattr(error, "strerror", None) or str(error)
+                failed_reads.append(getattr(error, "errno", None) not in (None, errno.ENOENT))
                 return bytes(int(np.prod(self.shape[1:])))
 
+        self.path.with_suffix(".json").unlink(missing_ok=True)
         hasher, partial, count = hashlib.sha256(), self.path.with_suffix(".partial"), self.shape[0]
         progress = tqdm(total=count, desc="Caching images", unit=" images", leave=False, mininterval=1)
         try:
@@ -92,5 +96,6 @@ class ImageCache:
         finally:
             partial.unlink(missing_ok=True)
         record = {"pixel_hash": hasher.hexdigest(), "broken": dict(sorted(broken.items()))}
-        self.path.with_suffix(".json").write_text(json.dumps(record))
+        if not any(failed_reads):  # a read may succeed the next time, without the file having changed
+            self.path.with_suffix(".json").write_text(json.dumps(record))
         return record

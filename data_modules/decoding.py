@@ -62,6 +62,8 @@ class Preprocessing:
         if image.width * image.height > LARGE:
             image.draft(None, (4 * self.size, 4 * self.size))  # a JPEG can skip detail that would be lost anyway
         image = ImageOps.exif_transpose(image)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, whose range is unknown; save it with 8 or 16 bits")
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:

@@ -18,6 +18,7 @@ from data_modules.held_out import choose_domains
 from data_modules.index import FolderScan, ImageIndex
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
+OTHER_DATA_SETS = ("art_painting", "product")  # PACS has a sketch folder too, and Office-Home a clipart one
 CHECKSUMS = {  # of each domain's archive, training list and test list
     "clipart": (
         "cd0d8f2d77a4e181449b78ed62bccf1e",
@@ -63,7 +64,7 @@ class FewShotDomainNet(FewShotDomainsDataModule):
     """
 
     title = "Few-shot DomainNet"
-    downloadable = "all of it (18 GB)"
+    downloadable = "it (18 GB for all domains)"
 
     def __init__(
         self,
@@ -94,7 +95,7 @@ class FewShotDomainNet(FewShotDomainsDataModule):
         downloads = []
         for domain in self._needed_domains():
             archive, *lists = CHECKSUMS[domain]
-            if locate_named(self.root, domain, self.cache_dir) is None:
+            if locate_named(self.root, domain, self.cache_dir, not_beside=OTHER_DATA_SETS) is None:
                 folder = f"{SERVER}/groundtruth" if domain in ("clipart", "painting") else SERVER
                 downloads.append(Download(f"{folder}/{domain}.zip", f"{domain}.zip", archive))
             for name, md5 in zip(_list_names(domain), lists, strict=True):
@@ -105,7 +106,7 @@ class FewShotDomainNet(FewShotDomainsDataModule):
         wanted = {plain(name) for names in self._split_names.values() for name in names}
         scan = FolderScan()
         for domain in self._needed_domains():
-            folder = locate_named(self.root, domain, self.cache_dir)
+            folder = locate_named(self.root, domain, self.cache_dir, not_beside=OTHER_DATA_SETS)
             lists = [locate_file(self.lists, name, self.cache_dir) for name in _list_names(domain)]
             if folder is None or None in lists:
                 lacking = f"{domain}/ or {domain}.zip" if folder is None else " and ".join(_list_names(domain))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from data_modules.batches import DataSpec, ImageBatch, Setting, Split
+from data_modules.batches import SPLITS, DataSpec, ImageBatch, Setting, Split
 from data_modules.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.errors import DataError, check_at_least, some
 from data_modules.files import canonical, plain
@@ -84,12 +84,16 @@ class DomainsDataModule(ImageDataModule):
         return {split: np.concatenate(images) for split, images in self.images.items()}
 
     def setup(self, stage: str) -> None:
-        sources = len(self.images["train"])
-        if stage == "fit" and self.update_size < 2 * sources:
+        _ = self.images
+
+    def check_shares(self, ranks: int, passes: int) -> None:
+        sources = len(self.domains.sources)
+        if self.update_size < (least := 2 * sources * passes):  # or there would be no rest of a domain for a KL
             raise DataError(
-                f"data.batch_size is {self.update_size}, and an update needs two images from each of the {sources} "
-                f"source domains. Set it to {2 * sources} or more."
+                f"data.batch_size is {self.update_size}, but each of its {passes} accumulated pass(es) needs two "
+                f"images from each of the {sources} source domains. Set it to {least} or more."
             )
+        super().check_shares(ranks, passes)
 
     @property
     def update_size(self) -> int:
@@ -140,7 +144,8 @@ class DomainsDataModule(ImageDataModule):
         ]
 
     def protocol(self) -> dict[str, Any]:
-        training = [canonical(self.index.names[number]) for number in self.images_by_split()["train"]]
+        images = self.images_by_split()
+        training = [(split, canonical(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
         return {
             "target": self.index.domain_names[self.domains.target],
             "sources": self.spec["sources"],

@@ -1,6 +1,8 @@
 """The error whose message is all that a user needs, and helpers for writing one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class DataError(ValueError):
@@ -9,6 +11,16 @@ class DataError(ValueError):
 
 class DataNotFound(DataError):
     """The data set is not where its root says."""
+
+
+@contextmanager
+def writing_to_cache(cache_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Filling the cache at {cache_dir} failed ({error}). Free some space there, or set --data.cache_dir."
+        ) from error
 
 
 def check_at_least(minimum: int, **settings: int | None) -> None:

@@ -138,7 +138,9 @@ class FewShotDataModule(ImageDataModule):
     def protocol(self) -> dict[str, Any]:
         spec = self.spec
         return {
-            "training_split": digest(map(plain, [*spec["sources"], "/", *spec["classes"]]))[:16],
+            "training_split": digest(
+                map(plain, [*spec["sources"], "/", *spec["classes"], "/", *self.class_names("val")])
+            )[:16],
             "classes": {split: len(self.class_names(split)) for split in SPLITS},
             **self.shape._asdict(),
             "left_out": self._left_out(),

@@ -8,12 +8,12 @@ import tempfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
-from data_modules.errors import DataError, some
+from data_modules.errors import DataError, some, writing_to_cache
 from data_modules.seeding import digest
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -99,12 +99,16 @@ def locate(root: Path, what: str, is_it: Callable[[Path], bool], archive_word: s
     return found
 
 
-def locate_named(root: Path, name: str, cache_dir: Path) -> Path | None:
-    """The folder of this name at or below `root`, or the one in `<name>.zip` there."""
+def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[str] = ()) -> Path | None:
+    """The folder of this name at or below `root`, or the one in `<name>.zip` there.
+
+    One that lies beside a folder in `not_beside` belongs to another data set.
+    """
 
     def is_it(folder: Path) -> bool:
         # Unzipping into a folder of the archive's name nests the real one inside it.
-        return plain(folder.name) == plain(name) and child(folder, name) is None
+        is_innermost = plain(folder.name) == plain(name) and child(folder, name) is None
+        return is_innermost and not any(child(folder.parent, other) for other in not_beside)
 
     return locate(root, name, is_it, f"{name}.", cache_dir)
 
@@ -123,8 +127,7 @@ def unpacked(archive: Path, cache_dir: Path) -> Path:
         raise DataError(f"{archive} is neither a folder nor an archive ({', '.join(ARCHIVE_SUFFIXES)}).")
     stat = archive.stat()
     target = cache_dir / "unpacked" / digest((archive.resolve(), stat.st_size, stat.st_mtime_ns))[:24]
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
+    with writing_to_cache(cache_dir), FileLock(target.with_suffix(".lock")):
         if not target.is_dir():
             for stale in target.parent.glob(f"{target.name}.partial*"):
                 shutil.rmtree(stale)

@@ -60,7 +60,7 @@ class ImageIndex:
         for first, second in pairwise(domain_names):
             if plain(first) == plain(second):
                 raise DataError(f"The folders {first!r} and {second!r} name one domain. Merge them, or rename one.")
-        class_names, labels = _number_classes({(file.domain, file.class_name) for file in ordered})
+        class_names, labels = _number_classes({(f"{file.domain}/{file.split}", file.class_name) for file in ordered})
         domains = {name: number for number, name in enumerate(domain_names)}
         return cls(
             names=[file.name for file in ordered],
@@ -88,13 +88,13 @@ class ImageIndex:
 
 
 def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str, int]]:
-    """From (domain, class) pairs: the class names in label order, and the label of every spelling.
+    """From (parent folder, class) pairs: the class names in label order, and the label of every spelling.
 
-    `Alarm Clock` in one domain is `alarm_clock` in another. But `a` and `A` side by side are two classes.
+    `Alarm Clock` in one folder is `alarm_clock` in another. But `a` and `A` side by side are two classes.
     """
     spellings = defaultdict(set)
-    for domain, name in classes:
-        spellings[domain, plain(name)].add(name)
+    for parent, name in classes:
+        spellings[parent, plain(name)].add(name)
     side_by_side = {key for (_, key), names in spellings.items() if len(names) > 1}
     keys = {name: (plain(name), name if plain(name) in side_by_side else "") for _, name in sorted(classes)}
     shown = dict(sorted((key, name) for name, key in keys.items()))

@@ -29,7 +29,7 @@ def scan_tree(root: Path, scan: FolderScan, domain: str | None = None) -> None:
     images = list(scan.walk(root))
     if not images:
         raise DataNotFound(f"There are no images in {root}. Set --data.root to the folder above the class folders.")
-    meaning = _interpret({parts for parts, _ in images})
+    meaning = _interpret(root, {parts for parts, _ in images})
     depths = Counter(len(meaning[parts][1]) for parts, _ in images)
     allowed = (1,) if domain else (1, 2)
     depth = max(allowed, key=depths.__getitem__)
@@ -54,9 +54,15 @@ def _children(folders: Iterable[Parts]) -> dict[Parts, set[str]]:
     return children
 
 
-def _interpret(folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
+def _interpret(root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]]:
     """For each folder with images: its split, if any, and the names in its path that are domains or classes."""
     children, meaning = _children(folders), {}
+    for parent_parts, below in children.items():
+        # Only folders of folders count here: a class may well be called train.
+        splits = {name for name in below if plain(name) in SPLIT_NAMES and (*parent_parts, name) in children}
+        if len(splits) > 1 and (others := sorted(below - splits)):
+            place = root.joinpath(*parent_parts)
+            raise DataError(f"{place} has split folders, and beside them {some(others)}. Move that elsewhere.")
     for parts in folders:
         split, names = "", []
         for depth, name in enumerate(parts):

@@ -31,13 +31,13 @@ class PACS(NamedDomainsDataModule):
 
     @cached_property
     def _lists_folder(self) -> Path | None:
-        for domain in self.domain_names:
-            if found := locate_file(self.lists or self.root, f"{domain}_train_kfold.txt", self.cache_dir):
-                return found.parent
+        name = f"{self.spec['sources'][0]}_train_kfold.txt"
+        if found := locate_file(self.lists or self.root, name, self.cache_dir):
+            return found.parent
         if self.lists is not None:
             raise DataError(
-                f"{self.lists} has no lists such as photo_train_kfold.txt. Set --data.lists to the folder "
-                "that holds them, or leave it out for a seeded split."
+                f"{self.lists} has no {name}. Set --data.lists to the folder "
+                "of the lists, or leave it out for a seeded split."
             )
         return None
 

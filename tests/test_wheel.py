@@ -14,7 +14,10 @@ def test_a_wheel_runs_its_presets_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert {name.partition("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"mnorm", "data_modules"}
+        assert {name.partition("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {
+            "mnorm",
+            "data_modules",
+        }
         assert "data_modules/domainnet_classes.yaml" in wheel.namelist()
     code = "import mnorm.cli.config_files as files, mnorm.cli.main as cli; print(files.PRESETS); cli.run()"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
@@ -24,6 +27,8 @@ def test_a_wheel_runs_its_presets_outside_the_checkout(tmp_path):
 
 
 def test_help_does_not_wait_for_torch():
-    imports = subprocess.run([sys.executable, "-X", "importtime", "-m", "mnorm", "--help"], capture_output=True, text=True)
+    imports = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "mnorm", "--help"], capture_output=True, text=True
+    )
     assert "fit" in imports.stdout
     assert "torch" not in imports.stderr

@@ -117,6 +117,8 @@ class MetaDataset(DataModule):
     def setup(self, stage: str) -> None:
         for split in SPLITS:
             self.sampler(split)
+        for source in self.sources.values():  # now, and not hours into a run
+            source.verify()
 
     @property
     def update_size(self) -> int:

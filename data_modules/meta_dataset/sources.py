@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torchvision
 from PIL import Image
+from tqdm import tqdm
 
 from data_modules.decoding import open_image
 from data_modules.errors import DataError, DataNotFound, some
@@ -53,6 +54,7 @@ class RecordSource(Source):
         }
         if missing := [file.path.name for file in self.files.values() if not file.path.is_file()]:
             raise DataError(f"{folder} lacks {some(missing)}. Copy them, or convert this source again.")
+        self._unverified = [file for file in self.files.values() if file.count]
 
     def images(self, class_id: int, numbers: np.ndarray) -> Iterator[Image.Image]:
         file = self.files[class_id]
@@ -68,9 +70,9 @@ class RecordSource(Source):
         return [*super().stamp(), *(file.path.stat().st_size for file in self.files.values())]
 
     def verify(self) -> None:
-        for file in self.files.values():
-            if file.count:
-                file.offsets()
+        for file in tqdm(self._unverified, desc="Indexing records", unit=" files", leave=False, delay=1):
+            file.offsets()
+        self._unverified = []
 
 
 class TorchvisionSource(Source):

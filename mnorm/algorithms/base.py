@@ -62,7 +62,7 @@ class Algorithm(pl.LightningModule):
         self,
         spec: DataSpec,
         norm: NormLike = "metanorm",
-        norm_options: dict[str, Any] | None = None,
+        norm_options: dict[str, bool | int | float | str] | None = None,
         kl_weight: float = 1e-3,
         backbone: str | None = None,
         pretrained: str | None = None,
@@ -122,6 +122,8 @@ class Algorithm(pl.LightningModule):
 
     def _convert(self, backbone: nn.Module, channels: int, size: int) -> NormalizedNetwork:
         options = {"domains": len(self.spec["sources"])} if self.norm.kind.needs_domains else {}
+        if options.keys() & self.norm.options.keys():
+            raise ConfigError("Leave out the norm option domains: it is the data's number of source domains.")
         # A norm that draws initial weights must not shift the draws of the layers built after it.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             network = convert(backbone, self.norm, **options)

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from mnorm.backbones.convnet import DESIGNS, ConvNet
 from mnorm.backbones.inputs import Standardize
 from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
-from mnorm.errors import ConfigError
+from mnorm.errors import ConfigError, first_line
 
 
 class Backbone(NamedTuple):
@@ -37,13 +38,13 @@ def create_backbone(
         convnet = ConvNet(DESIGNS[architecture], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
-        backbone = _timm_backbone(architecture, pretrained)
+        backbone = _timm_backbone(architecture, pretrained, image_size)
     if pretrained is not None:
         load_pretrained(backbone.network, architecture, pretrained)
     return backbone
 
 
-def _timm_backbone(architecture: str, pretrained: str | None) -> Backbone:
+def _timm_backbone(architecture: str, pretrained: str | None, image_size: int) -> Backbone:
     import timm  # slow to import
 
     # Registered names only: timm reads other strings as addresses to fetch from.
@@ -56,5 +57,12 @@ def _timm_backbone(architecture: str, pretrained: str | None) -> Backbone:
     inputs = network.pretrained_cfg
     if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
         inputs = vars(timm.models.get_pretrained_cfg(str(pretrained).removeprefix(TIMM_PREFIX)))
-    num_features = getattr(network, "head_hidden_size", network.num_features)
-    return Backbone(network, Standardize(inputs["mean"], inputs["std"]), num_features)
+    try:
+        with torch.no_grad():
+            num_features = network.eval()(torch.zeros(1, len(inputs["mean"]), image_size, image_size)).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(
+            f"{architecture} cannot take images of {image_size} px ({first_line(error)}). "
+            f"Set --data.image_size to its usual {inputs['input_size'][-1]}."
+        ) from error
+    return Backbone(network.train(), Standardize(inputs["mean"], inputs["std"]), num_features)

@@ -54,6 +54,9 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not YAML text in UTF-8. Save it as such.") from error
     if not isinstance(config, dict):
         raise ConfigError(f"{path} holds no settings. `mnorm fit --config PRESET --print_config` shows some.")
+    for section in ("model", "data", "trainer"):
+        if not isinstance(config.get(section), dict | None):
+            raise ConfigError(f"In {path}, {section} must hold indented `key: value` lines, without dashes.")
     check_format(path, config.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
     return {key: value for key, value in config.items() if value is not None}  # a section may be empty
 

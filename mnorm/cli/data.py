@@ -1,5 +1,6 @@
 """`mnorm data`: gets a data set, and checks a copy of it."""
 
+import json
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,5 +63,13 @@ def offering_download(config: dict[str, Any]) -> Iterator[None]:
             raise
         root = Path(config["data"]["root"])
         root = root.parent if root.name.lower().endswith(ARCHIVE_SUFFIXES) else root
-        command = f"mnorm data {config['dataset']} --data.root {shlex.quote(str(root))} --download"
+        words = ["mnorm", "data", config["dataset"], "--data.root", str(root), "--download"]
+        if config["data"].get("sources"):  # then only these domains are needed
+            words += [
+                "--data.target",
+                config["data"]["target"],
+                "--data.sources",
+                json.dumps(config["data"]["sources"]),
+            ]
+        command = shlex.join(map(str, words))
         raise DataError(f"{error} To download {what}:\n  {command}") from error

@@ -12,19 +12,11 @@ from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import describe_results, write_results
 from mnorm.runs.stopping import Stopped
 
-DATA_OPTIONS = [
-    "ways",
-    "shots",
-    "queries",
-    "val_episodes",
-    "test_episodes",
-    "eval_seed",
-    "eval_batch_size",
-    "image_size",
-    "target",
-    "skip_broken val_sources test_sources",
-]
-TRAINER_OPTIONS = ("precision", "limit_val_batches", "limit_test_batches")
+DATA_OPTIONS = (
+    *("ways", "shots", "queries", "val_episodes", "test_episodes", "eval_seed", "eval_batch_size"),
+    *("image_size", "skip_broken", "target", "val_sources", "test_sources"),
+)
+TRAINER_OPTIONS = ("precision", "limit_val_batches", "limit_test_batches", "accumulate_grad_batches")
 
 
 def test(args: list[str]) -> int:
@@ -51,7 +43,7 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
     advice = f"They were fixed by its training, so leave them out. `mnorm {stage}` needs no --config."
     refuse_changes(completed(checkpoint.record.config, checkpoint.path), parsed.as_dict(), allowed, advice)
     folder = None if command.run_dir is None else RunFolder(command.run_dir)
-    if folder is not None and (folder.config.exists() or folder.results.exists()):
+    if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):
         raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
 
     experiment = Experiment(parsed, command.run_dir)

@@ -16,16 +16,19 @@ from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import describe_results, write_results
 from mnorm.runs.saving import SaveCheckpoints
 from mnorm.runs.stopping import Stopped
-from mnorm.runs.tensorboard import LogFirstBatch, RunLogger
+from mnorm.runs.tensorboard import LogFirstBatch, RunLogger, quiet_writer_thread
 
 
 def fit(args: list[str]) -> int:
     command = CommandLine("fit", args)
-    folder, checkpoint = destination = Destination.of(command)
+    destination = Destination.of(command)
+    folder, checkpoint = destination.folder, destination.checkpoint
     if folder and not checkpoint and not command.config_files and folder.config.is_file():
         command.config_files = [folder.config]
     # With --config the command stands alone, as it did the first time, and is compared with the saved one.
-    experiment = Experiment(command.parse(None if command.config_files else checkpoint), folder and folder.path)
+    experiment = Experiment(
+        command.parse(None if command.config_files else checkpoint), folder.path if folder else None
+    )
     if experiment.config["trainer"].get("fast_dev_run"):
         return _try_one_batch(experiment)
     destination.refuse_other_experiment(experiment)
@@ -45,7 +48,7 @@ def fit(args: list[str]) -> int:
             stack.enter_context(folder.locked())
         move_in(experiment, folder, checkpoint)
         try:
-            with experiment.running():
+            with experiment.running(), quiet_writer_thread():
                 _train_and_test(experiment, folder, record, checkpoint)
         except Stopped as stopped:
             if experiment.trainer.is_global_zero:

@@ -187,4 +187,6 @@ def _without_stale_options(before: Any, after: Any) -> Any:
 def _gist(error: ArgumentError) -> str:
     """jsonargparse lists every type that it tried, a line each."""
     text = " ".join(line.strip() for line in str(error).splitlines())
-    return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "."
+    is_number_for_text = re.search(r'"data\.(target|sources)".*Given value: .*\d', text)
+    hint = " Put quotes around a name that looks like a number." if is_number_for_text else ""
+    return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "." + hint

@@ -22,7 +22,6 @@ FREE_TO_CHANGE = (
     "data.root",  # the data may move: its fingerprint tells whether it changed
     "data.lists",
     "data.num_workers",
-    "trainer.accumulate_grad_batches",  # like more devices, it splits the same update
     "trainer.log_every_n_steps",
 )
 

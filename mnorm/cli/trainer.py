@@ -6,7 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar, Timer
-from pytorch_lightning.plugins.environments import SLURMEnvironment
+from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.utilities import disable_possible_user_warnings
 
 from mnorm.errors import ConfigError, check_count, check_number
@@ -35,6 +35,7 @@ def check_trainer_settings(settings: dict[str, Any]) -> None:
             raise ConfigError(f"Leave out trainer.{key}. {reason}")
     for key in ("max_steps", "val_check_interval"):
         check_count(f"trainer.{key} (in updates)", settings.get(key))
+    check_number("trainer.min_steps", settings.get("min_steps", 0), maximum=settings["max_steps"])
     check_count("trainer.accumulate_grad_batches", settings.get("accumulate_grad_batches", 1))
     check_count("trainer.log_every_n_steps", settings.get("log_every_n_steps", 1))
     check_number("trainer.gradient_clip_val", settings.get("gradient_clip_val", 0))
@@ -52,10 +53,10 @@ def build_trainer(arguments: dict[str, Any]) -> tuple[pl.Trainer, StopRequest]:
     )
     if arguments["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(UpdatesBar())
-    if SLURMEnvironment.detect() and not arguments["plugins"]:
-        # Requeueing is the batch script's job. Lightning's would write and load checkpoints of its own.
-        plugins.append(SLURMEnvironment(auto_requeue=False))
     try:
+        if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect() and not arguments["plugins"]:
+            # Requeueing is the batch script's job. Lightning's would write and load checkpoints of its own.
+            plugins.append(SLURMEnvironment(auto_requeue=False))
         stop = StopRequest(None if max_time is None else Timer(max_time).time_remaining())
         ours = {
             "callbacks": [*callbacks, stop],
@@ -71,7 +72,7 @@ def build_trainer(arguments: dict[str, Any]) -> tuple[pl.Trainer, StopRequest]:
             "inference_mode": False,
         }
         return pl.Trainer(**arguments | ours), stop
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         raise ConfigError(f"The trainer's settings do not fit: {error}") from error
 
 

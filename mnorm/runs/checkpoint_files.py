@@ -1,5 +1,6 @@
 """Reads and writes checkpoints: tensors and plain values only, and never half a file."""
 
+import hashlib
 import io
 import zipfile
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class RunRecord:
         validation_due: Whether the run was stopped in the middle of this step's validation.
         seconds: Time spent training, over all starts.
         extensions: For each raise of max_steps, the step at which it came and the old and new value.
+        origin: The hash of the checkpoint from elsewhere with which this run's folder began, if any.
     """
 
     config: dict[str, Any]
@@ -36,6 +38,7 @@ class RunRecord:
     validation_due: bool = False
     seconds: float = 0.0
     extensions: list[dict[str, int]] = field(default_factory=list)
+    origin: str | None = None
 
 
 @dataclass
@@ -50,6 +53,10 @@ class SavedCheckpoint:
     def step(self) -> int:
         return int(self.content["global_step"])
 
+    def digest(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
 
 def read_checkpoint(path: Path) -> SavedCheckpoint:
     if not path.is_file():
@@ -63,8 +70,8 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
         raise
     except Exception as error:  # a damaged pickle can fail in any way
         raise ConfigError(
-            f"{path} is damaged, or is no checkpoint of tensors and plain values. Copy it again, or use the "
-            "run's other checkpoint."
+            f"{path} is damaged, or is no checkpoint of tensors and plain values. Copy it again. A run whose "
+            "last.ckpt is deleted goes on from its best.ckpt."
         ) from error
 
     foreign = ConfigError(f"{path} was not written by `mnorm fit`. Give a checkpoint from a run folder.")
@@ -79,11 +86,19 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
             *(record.config[k] for k in ("model", "data", "trainer")),
         ]
         is_whole = all(isinstance(part, dict) for part in parts) and isinstance(content["global_step"], int)
-    except (KeyError, TypeError):
+        # jsonargparse imports whatever a mapping's class_path names, so a setting must not be a mapping.
+        settings = [record.config["model"] | {"norm_options": None}, record.config["model"]["norm_options"] or {}]
+        settings += [record.config["data"], record.config["trainer"]]
+        is_whole = is_whole and all(_is_plain(value) for section in settings for value in section.values())
+    except (KeyError, TypeError, AttributeError):
         is_whole = False
     if not is_whole:
         raise foreign
     return SavedCheckpoint(path, content, record)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
 
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:

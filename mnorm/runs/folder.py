@@ -21,11 +21,16 @@ class RunFolder:
         self.last = path / "checkpoints" / "last.ckpt"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
+        self._first_seen = self._state()
+
+    def _state(self) -> list[int]:
+        files = (self.config, self.best, self.last, self.results)
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in files]
 
     @classmethod
     def create_in(cls, home: Path) -> "RunFolder":
         """The first free `version_N` in `home`. Making it claims it, even against a run started with it."""
-        with _writing(home):
+        with writing(home):
             home.mkdir(parents=True, exist_ok=True)
             for number in itertools.count():
                 try:
@@ -45,7 +50,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock when the process ends, however it ends."""
         lock = FileLock(self.path / ".lock", blocking=False)
-        with _writing(self.path):
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -54,13 +59,16 @@ class RunFolder:
                     f"Another process is using {self.path}. Wait for it to end, or choose another --run_dir."
                 ) from None
         try:
+            if self._state() != self._first_seen:  # what was read from it before the lock no longer holds
+                raise ConfigError(f"Another process wrote to {self.path} while this one was starting. Run it again.")
             yield
         finally:
             lock.release()
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into the error that ends a run."""
     try:
         yield
     except OSError as error:
@@ -73,7 +81,7 @@ def _writing(path: Path) -> Iterator[None]:
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     """Replaces a file in one step: whatever happens, it is the old one or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")  # beside it, since only there is a rename atomic
-    with _writing(path):
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:

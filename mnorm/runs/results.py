@@ -5,6 +5,7 @@ import os
 import platform
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -79,6 +80,13 @@ def write_results(folder: RunFolder, results: dict[str, Any], evaluation: Evalua
     write_whole(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
     # Last, since its presence says that the evaluation is finished.
     write_whole(folder.results, (json.dumps(results, indent=2) + "\n").encode())
+
+
+def set_results_aside(folder: RunFolder) -> None:
+    """Before an extension: results.json becomes results_<max_steps>.json, and scores.csv likewise."""
+    if (results := read_results(folder)) is not None:
+        for path in filter(Path.exists, (folder.results, folder.scores)):
+            path.replace(path.with_stem(f"{path.stem}_{results['config']['trainer']['max_steps']}"))
 
 
 def read_results(folder: RunFolder) -> dict[str, Any] | None:

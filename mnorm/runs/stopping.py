@@ -59,6 +59,8 @@ class StopRequest(pl.Callback):
             self._install(before)
 
     def _note(self, number: int, frame: Any) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
         self._signal = number
 
     @staticmethod

@@ -1,5 +1,8 @@
 """TensorBoard events in the run folder: one unbroken curve, and a picture of what the model is fed."""
 
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from data_modules.batches import Episode, ImageBatch
+from mnorm.runs.folder import writing
 
 ROWS, COLUMNS = 10, 16  # the most that a picture shows
 
@@ -21,12 +25,40 @@ class RunLogger(TensorBoardLogger):
     def __init__(self, folder: Path, resumed_step: int) -> None:
         purge_step = resumed_step + 1 if resumed_step else 0
         super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
+        self.folder = folder
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with writing(self.folder):  # Lightning's own would report a full disk as a value that cannot be logged
+            for tag, value in metrics.items():
+                self.experiment.add_scalar(tag, value, step)
 
     @rank_zero_only
     def save(self) -> None:
         # No hparams.yaml: config.yaml has it all. Flushing keeps the events level with the checkpoints.
-        if self._experiment is not None:
-            self._experiment.flush()
+        with writing(self.folder):
+            self.experiment.flush()
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        # After a failure, the error that caused it is the one to report.
+        with writing(self.folder), suppress(OSError) if status == "failed" else nullcontext():
+            super().finalize(status)
+
+
+@contextmanager
+def quiet_writer_thread() -> Iterator[None]:
+    """TensorBoard's writer thread prints a failed write's traceback, then raises it again in the run."""
+
+    def report(failure: Any) -> None:
+        if not (issubclass(failure.exc_type, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+            before(failure)
+
+    before, threading.excepthook = threading.excepthook, report
+    try:
+        yield
+    finally:
+        threading.excepthook = before
 
 
 class LogFirstBatch(pl.Callback):
@@ -38,7 +70,8 @@ class LogFirstBatch(pl.Callback):
         tag, picture = ("batch", _domains(batch)) if isinstance(batch, ImageBatch) else ("episode", _task(batch[0]))
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                logger.experiment.add_image(f"train/{tag}", picture, global_step=0)
+                with writing(Path(logger.log_dir)):
+                    logger.experiment.add_image(f"train/{tag}", picture, global_step=0)
 
 
 def _domains(batch: ImageBatch) -> Tensor:

@@ -78,6 +78,7 @@ def test_domainnet_downloads_only_the_domains_in_use(mnorm, server, domainnet_ro
         files = [archive, *(domainnet_root / f"{domain}_{part}.txt" for part in ("train", "test"))]
         server.files.update({file.name: (file.read_bytes(), file.stat().st_size) for file in files})
         monkeypatch.setitem(CHECKSUMS, domain, [hashlib.md5(file.read_bytes()).hexdigest() for file in files])
+    trees.tree(tmp_path / "data" / "PACS", ["art_painting", "real"])  # another data set's folder of that name
     out = mnorm(f"data domainnet --mirror {server.url} --data.sources [real] --data.queries 2 --data.image_size 8")
     assert out.count("Downloading") == 6
     assert "140 / 20 / 40 classes" in out

@@ -1,5 +1,6 @@
 """`mnorm test` and `mnorm validate`, and checkpoints from others as data."""
 
+import json
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
 from tests.data import trees
 
 BEST = "--ckpt_path run/checkpoints/best.ckpt"
+PLANTED = {"class_path": "planted.Thing", "init_args": {"size": 2}}
 
 
 def test_a_checkpoint_needs_nothing_else_and_the_run_stays_as_it_was(mnorm):
@@ -62,6 +64,30 @@ def test_testing_and_resuming_need_no_pretrained_weights(mnorm, resnet_weights):
     assert torch.equal(stored, torch.load(resnet_weights)["bn1.running_var"])
 
 
+def test_every_documented_override_is_accepted(mnorm, meta_dataset_root):
+    few = "--data.train_sources [dtd] --data.val_sources [dtd] --data.test_sources [dtd] --data.num_workers 0"
+    small = "--model.pretrained null --model.norm metabn --data.image_size 16"
+    one_task = "--data.batch_size 1 --trainer.accumulate_grad_batches 1 --trainer.max_steps 1 --run_dir records"
+    one_task += " --data.val_episodes 1 --data.test_episodes 1"
+    mnorm("fit --config metadataset_protonet.yaml --data.root", meta_dataset_root, few, small, one_task)
+    other_sources = "--data.test_sources [mnist,aircraft] --data.val_sources [mscoco] --run_dir other"
+    mnorm("test --ckpt_path records/checkpoints/best.ckpt", other_sources)
+    assert list(results("other")["sources"]) == ["aircraft", "mnist"]
+
+    mnorm("fit", DOMAINS, "--run_dir run")
+    mnorm("test", BEST, "--data.skip_broken true --data.eval_batch_size 5 --data.eval_seed 1 --data.image_size 20")
+
+
+def test_classes_that_chose_the_checkpoint_are_not_tested(mnorm, tmp_path):
+    for split, classes in (("train", "ab"), ("val", "cd"), ("test", "ef")):
+        trees.tree(tmp_path / "mine" / split, classes=list(classes), images=6)
+    small = "--model.pretrained null --data.image_size 16 --data.ways 2 --data.val_episodes 1 --data.test_episodes 1"
+    mnorm("fit --config folder_fewshot.yaml --data.root mine --trainer.max_steps 1 --run_dir run", small)
+    for old, new in (("val", "was"), ("test", "val"), ("was", "test")):
+        Path("mine", old).rename(Path("mine", new))
+    assert "split otherwise" in mnorm.refused("test", BEST)
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("executed",)
@@ -90,9 +116,9 @@ def test_bad_checkpoints_get_one_line_and_run_nothing(mnorm):
 
 @pytest.mark.parametrize(
     "key",
-    ["algorithm", "model.norm", "model.backbone", "trainer.callbacks", "trainer.precision", "config", "data.root"],
+    ["algorithm", "model.norm", "model.norm_options", "model.backbone", "trainer.callbacks", "config", "data.root"],
 )
-@pytest.mark.parametrize("value", ["planted.Thing", {"class_path": "planted.Thing"}])
+@pytest.mark.parametrize("value", ["planted.Thing", PLANTED, {"hidden": PLANTED}, {"hidden": json.dumps(PLANTED)}])
 def test_a_checkpoint_cannot_name_code_to_import(mnorm, tmp_path, monkeypatch, key, value):
     Path("planted.py").write_text("import os\nos.mkdir('executed')\nclass Thing: ...")
     monkeypatch.syspath_prepend(tmp_path)

@@ -21,6 +21,11 @@ REFUSALS = [
     (f"{DOMAINS} --data.target skech", "chalk, ink, neon, paint"),
     (f"{DOMAINS} --data.sources [paint,ink]", "other than the target"),
     (f"{DOMAINS} --data.batch_size 4", "two images from each"),
+    (f"{DOMAINS} --trainer.accumulate_grad_batches 4", "Set it to 24 or more"),
+    (f"{DOMAINS} --data.sources [2021,2022]", "Put quotes around"),
+    (f"{DOMAINS} --model.norm dsbn --model.norm_options.domains 9", "Leave out the norm option domains"),
+    (f"{DOMAINS} --model.backbone inception_v3", "cannot take images of 16 px"),
+    (f"{FEW_SHOT} --trainer.min_steps 10", "trainer.min_steps"),
     (f"{FEW_SHOT} --data.ways 5", "has 4 classes, too few for 5 ways"),
     (f"{FEW_SHOT} --data.shots 15", "has 16 images and needs 17"),
     (f"{FEW_SHOT} --data.shots 0", "data.shots must be at least 1"),
@@ -40,6 +45,7 @@ REFUSALS = [
     (f"{FEW_SHOT} --trainer.precision 12", "trainer.precision"),
     (f"{FEW_SHOT} --trainer.accelerator abacus", "abacus"),
     (f"{FEW_SHOT} --trainer.accelerator cpu --trainer.devices 2", "--data.batch_size to a multiple of 2"),
+    (f"{FEW_SHOT} --data.cache_dir /dev/null/cache", "set --data.cache_dir"),
     (f"{FEW_SHOT} --ckpt_path nowhere.ckpt", "no checkpoint at nowhere.ckpt"),
 ]
 
@@ -69,6 +75,7 @@ def test_configs_as_people_save_them(mnorm, encoded):
         (CONFIG.replace("  lr", "\tlr"), "line 4"),
         (CONFIG + "format_version: 2\n", "Upgrade"),
         (CONFIG.replace("protonet", "os.system"), "Choose one of: protonet"),
+        (CONFIG + "data:\n  - shots: 2\n", "data must hold"),
         ("", "holds no settings"),
     ],
 )

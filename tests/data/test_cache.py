@@ -1,3 +1,4 @@
+import errno
 import io
 import pickle
 import struct
@@ -133,6 +134,17 @@ def test_an_interrupted_or_cut_cache_is_built_again(tmp_path):
     rebuilt = ImageCache(source.index, Preprocessing(8), tmp_path)
     assert rebuilt.pixel_hash == ImageCache(Counting(600).index, Preprocessing(8), tmp_path / "other").pixel_hash
     assert np.array_equal(rebuilt[np.array([599])][0].permute(1, 2, 0), trees.picture("c/00599"))
+
+
+def test_a_failed_read_is_tried_again_and_floats_are_refused(tmp_path):
+    def failing(name):
+        raise OSError(errno.EIO, "Input/output error")
+
+    index = Counting(1).index
+    assert ImageCache(replace(index, open=failing), Preprocessing(8), tmp_path).broken == {0: "Input/output error"}
+    assert ImageCache(index, Preprocessing(8), tmp_path).broken == {}
+    with pytest.raises(ValueError, match="floats"):
+        decoded(Image.new("F", (4, 4), 0.5), "TIFF")
 
 
 def test_a_changed_file_is_noticed(tmp_path):

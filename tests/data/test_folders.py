@@ -107,9 +107,22 @@ def test_split_folders_are_used(tmp_path):
     assert len(FolderFewShot(tmp_path, split_folders=False).class_names("train")) == 4
 
 
+def test_a_folder_beside_the_split_folders_is_refused(tmp_path):
+    trees.tree(tmp_path, ["train", "val", "test", "unlabeled"])
+    with pytest.raises(DataError, match="beside them unlabeled"):
+        FolderFewShot(tmp_path).scan()
+    classes = ["car", "test", "train"]
+    assert FolderFewShot(trees.tree(tmp_path / "things", classes=classes)).scan().class_names == classes
+
+
 def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
-    trees.tree(tmp_path, "abc", rename=lambda path: path.replace("/", "/val/" if "0.png" in path else "/train/", 1))
+    trees.tree(
+        tmp_path,
+        "abc",
+        rename=lambda path: path.replace("/class ", "/val/Class_" if "0.png" in path else "/train/class ", 1),
+    )
     data = FolderDomains(tmp_path, target="a", image_size=8)
+    assert len(data.spec["classes"]) == 4
     assert data.protocol()["images"] == {"train": 16, "val": 8, "test": 12}
     assert all(data.index.names[number].endswith("0.png") for number in data.images_by_split()["val"])
 

@@ -119,6 +119,15 @@ def test_two_nodes_on_loopback(mnorm, launcher):
     assert_close_runs("two", "one")
 
 
+@slow
+def test_two_ranks_extend_another_runs_checkpoint(mnorm):
+    mnorm(EPISODES, "--run_dir first")
+    extend = "fit --ckpt_path first/checkpoints/best.ckpt --trainer.accelerator cpu --trainer.max_steps 6"
+    mnorm(extend, "--run_dir one")
+    run_process(extend, "--trainer.devices 2")
+    assert_close_runs(next(Path("lightning_logs").glob("*/*")), "one")
+
+
 def test_several_nodes_need_a_run_dir(mnorm):
     assert "--run_dir" in mnorm.refused(EPISODES, "--trainer.num_nodes 2")
 

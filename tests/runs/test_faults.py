@@ -61,16 +61,19 @@ def test_twenty_kills_at_random_moments(mnorm):
     assert_same_run("run", "unbroken")
 
 
-def test_a_write_that_fails_halfway_leaves_the_earlier_checkpoint(mnorm):
+@pytest.mark.parametrize("first_to_fail", ["checkpoint", "events"])
+def test_a_write_that_fails_halfway_leaves_the_earlier_checkpoint(mnorm, first_to_fail):
     mnorm(FIT, "--run_dir run")
     before = {path: path.read_bytes() for path in Path("run/checkpoints").iterdir()}
-    limit = len(before[Path("run/checkpoints/last.ckpt")]) // 2
+    limit = len(before[Path("run/checkpoints/last.ckpt")]) // 2 if first_to_fail == "checkpoint" else 1500
 
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    output = run_process("fit --run_dir run --trainer.max_steps 9", status=1, preexec_fn=no_room)
-    assert "mnorm: error: Cannot write run/checkpoints/" in output
+    output = run_process(
+        "fit --run_dir run --trainer.max_steps 19 --trainer.log_every_n_steps 1", status=1, preexec_fn=no_room
+    )
+    assert "mnorm: error: Cannot write run" in output
     assert "Traceback" not in output
     assert {path: path.read_bytes() for path in Path("run/checkpoints").iterdir()} == before
     assert not Path("run/results.json").exists()

@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from mnorm.algorithms.optimization import rate_factor
+from mnorm.cli.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
 from tests.data import trees
@@ -107,6 +108,48 @@ def test_any_other_checkpoint_goes_on_in_a_new_folder(mnorm):
     assert "would overwrite" in mnorm.refused("fit --ckpt_path alone.ckpt --run_dir unbroken")
 
 
+def test_a_command_that_names_a_checkpoint_can_be_run_again(mnorm):
+    mnorm(SAMPLING, "--run_dir first")
+    branch = "fit --ckpt_path first/checkpoints/last.ckpt --trainer.max_steps 12 --run_dir"
+    mnorm(branch, "unbroken")
+    mnorm.run(branch, "run", fault("Signal", step=9))
+    assert "resumed at step 10" in mnorm(branch, "run")
+    assert_same_run("run", "unbroken")
+
+
+def test_without_last_the_run_goes_on_from_best(mnorm):
+    mnorm(SAMPLING, "--run_dir unbroken")
+    mnorm.run(SAMPLING, "--run_dir run", fault("Signal", step=4))
+    Path("run/checkpoints/last.ckpt").write_bytes(b"damaged")
+    assert "goes on from its best.ckpt" in mnorm.refused(SAMPLING, "--run_dir run")
+    Path("run/checkpoints/last.ckpt").unlink()
+    assert "resumed at step 3" in mnorm(SAMPLING, "--run_dir run")
+    assert_same_run("run", "unbroken")
+
+
+def test_an_extension_keeps_the_earlier_result_and_can_be_shortened(mnorm):
+    mnorm(SAMPLING, "--run_dir run")
+    first = Path("run/results.json").read_text()
+    mnorm.run("fit --run_dir run --trainer.max_steps 9000", fault("Signal", step=7))
+    assert Path("run/results_7.json").read_text() == first
+    assert "9000 -> 8" in mnorm.refused("fit --run_dir run --trainer.max_steps 8")
+    mnorm("fit --run_dir run --trainer.max_steps 9")
+    assert checkpoint("run")["global_step"] == 9
+
+
+def test_a_run_that_came_and_went_during_the_start_is_not_overwritten(mnorm, monkeypatch):
+    prepare = Experiment.prepare
+
+    def slowly(experiment, *args):
+        monkeypatch.setattr(Experiment, "prepare", prepare)
+        mnorm(SAMPLING, "--run_dir run --model.norm cbn")
+        prepare(experiment, *args)
+
+    monkeypatch.setattr(Experiment, "prepare", slowly)
+    assert "while this one was starting" in mnorm.refused(SAMPLING, "--run_dir run")
+    assert results("run")["config"]["model"]["norm"] == "cbn"
+
+
 def test_a_saved_config_repeats_the_run(mnorm):
     mnorm(SAMPLING, "--run_dir run --seed_everything true")
     mnorm("fit --config run/config.yaml --run_dir again")
@@ -127,11 +170,12 @@ def test_a_folder_in_use_is_refused(mnorm):
         assert "Another process is using run" in mnorm.refused(SAMPLING, "--run_dir run")
 
 
-def test_a_folder_of_other_files_is_not_overwritten(mnorm):
-    Path("mine").mkdir()
-    Path("mine/config.yaml").write_text("precious: true\n")
-    assert "mine/config.yaml" in mnorm.refused(SAMPLING, "--run_dir mine")
-    assert Path("mine/config.yaml").read_text() == "precious: true\n"
+@pytest.mark.parametrize("name", ["config.yaml", "scores.csv", "checkpoints/best.ckpt"])
+def test_a_folder_of_other_files_is_not_overwritten(mnorm, name):
+    Path("mine/checkpoints").mkdir(parents=True)
+    Path("mine", name).write_text("precious: true\n")
+    assert f"mine/{name}" in mnorm.refused(SAMPLING, "--run_dir mine")
+    assert Path("mine", name).read_text() == "precious: true\n"
 
 
 def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch):

@@ -1,0 +1,51 @@
+"""Every pairing of norm and algorithm learns generated glyphs through the real command, or is refused."""
+
+from statistics import fmean
+
+import pytest
+
+from mnorm.algorithms import ALGORITHMS
+from mnorm.norms import NORMS
+from tests.algorithms.tasks import is_refused
+from tests.command import curve
+
+CHANCE = 1 / 3
+# With one source, validation has unseen classes in the training domain.
+EPISODES = (
+    "--config generated_fewshot_domains.yaml --data.target chalk --data.sources [neon] --data.classes 60 "
+    "--data.ways 3 --data.shots 2 --data.queries 4 --data.train_queries 3 --data.val_episodes 50"
+)
+SMALL = "--model.backbone conv4 --model.filters 16 --data.image_size 16"
+RECIPES = {
+    "protonet": f"{EPISODES} {SMALL} --trainer.max_steps 150",
+    "maml": f"{EPISODES} {SMALL} --trainer.max_steps 300 --model.first_order false --model.inner_lr 0.1 "
+    "--model.inner_steps 2 --model.test_inner_steps 2",
+    "versa": f"{EPISODES} {SMALL} --trainer.max_steps 400 --model.lr 2e-3 --model.hypernet_lr 1e-4",
+    "cnaps": f"{EPISODES} --data.image_size 64 --trainer.max_steps 60 --model.lr 5e-4",
+    "domain_generalization": f"--config generated_domains.yaml {SMALL} --data.classes 3 --data.batch_size 12 "
+    "--trainer.max_steps 150",
+}
+WITH_RUNNING_MOMENTS = ("cbn", "brn", "sn", "ibn_a", "ibn_b")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_pairing(mnorm, algorithm, norm):
+    command = f"fit {RECIPES[algorithm]} --algorithm {algorithm} --model.norm {norm} --run_dir run"
+    if is_refused(algorithm, norm):
+        assert f"The norm {norm}" in mnorm.refused(command)
+        return
+    if norm.startswith("metanorm"):
+        command += " --model.norm_options.hidden 16"
+    if norm.startswith("ibn") and algorithm != "cnaps":
+        command += " --model.backbone test_resnet --data.image_size 32"
+    command += " --trainer.val_check_interval 1000 --trainer.log_every_n_steps 1 --trainer.limit_test_batches 1"
+    mnorm(command, "--trainer.gradient_clip_val 5")
+
+    # Random features beat chance too, so the loss has to fall as well.
+    losses = [loss for _, loss in curve("run", "train/cross_entropy")]
+    assert fmean(losses[-len(losses) // 4 :]) < 0.9 * fmean(losses[:10])
+    # Under MAML these learn their training tasks, and then fail at test with the running moments, as published.
+    if not (algorithm == "maml" and norm in WITH_RUNNING_MOMENTS):
+        assert curve("run", "val/accuracy_low")[-1][1] > CHANCE + 0.05
