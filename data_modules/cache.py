@@ -29,7 +29,7 @@ class ImageCache:
 
     Attributes:
         broken: Why each image that could not be decoded could not, by its number. Its pixels are zero.
-        pixel_hash: A hash of all pixels.
+        fingerprint: A hash of the images' contents and their preprocessing.
     """
 
     def __init__(self, index: ImageIndex, preprocessing: Preprocessing, cache_dir: Path) -> None:
@@ -40,7 +40,7 @@ class ImageCache:
 
         with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
             record = self._read_record() or self._build(index, preprocessing)
-        self.pixel_hash: str = record["pixel_hash"]
+        self.fingerprint: str = record["fingerprint"]
         self.broken = {int(number): str(reason) for number, reason in record["broken"].items()}
 
     def __getitem__(self, images: np.ndarray) -> Tensor:
@@ -64,16 +64,16 @@ class ImageCache:
         broken: dict[int, str] = {}
         failed_reads: list[bool] = []
 
-        def decode(number: int) -> bytes:
+        def decode(number: int) -> tuple[bytes, str]:
             try:
                 with index.open(index.sources[number]) as image:
-                    return preprocessing(image).tobytes()
+                    return preprocessing(image).tobytes(), index.identify(index.sources[number])
             except MemoryError:
                 raise  # no fault of the file's, so it must not be recorded as one
             except Exception as error:  # each of Pillow's decoders fails in its own way
                 broken[number] = getattr(error, "strerror", None) or str(error)
                 failed_reads.append(getattr(error, "errno", None) not in (None, errno.ENOENT))
-                return bytes(int(np.prod(self.shape[1:])))
+                return bytes(int(np.prod(self.shape[1:]))), "broken"
 
         self.path.with_suffix(".json").unlink(missing_ok=True)
         hasher, partial, count = hashlib.sha256(), self.path.with_suffix(".partial"), self.shape[0]
@@ -86,16 +86,19 @@ class ImageCache:
                 pixel_limit(),
             ):
                 for start in range(0, count, CHUNK):
-                    for pixels in pool.map(decode, range(start, min(start + CHUNK, count))):
+                    for pixels, content in pool.map(decode, range(start, min(start + CHUNK, count))):
                         file.write(pixels)
-                        hasher.update(pixels)
+                        hasher.update(content.encode())
                         progress.update()
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
-        record = {"pixel_hash": hasher.hexdigest(), "broken": dict(sorted(broken.items()))}
+        record = {
+            "fingerprint": digest((hasher.hexdigest(), *astuple(preprocessing))),
+            "broken": dict(sorted(broken.items())),
+        }
         if not any(failed_reads):  # a read may succeed the next time, without the file having changed
             self.path.with_suffix(".json").write_text(json.dumps(record))
         return record

@@ -11,6 +11,10 @@ CANVAS = 64
 STYLES = ("chalk", "ink", "neon", "paint")
 
 
+def identify(name: str) -> str:
+    return f"{VERSION}/{name}"
+
+
 def draw(name: str) -> Image.Image:
     """The image `<style>/<class>/<number>`, the same every time."""
     style, class_name, _ = name.split("/")

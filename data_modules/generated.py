@@ -36,7 +36,7 @@ class Generated(ImageDataModule):
             for class_name in (f"glyph{label:03}" for label in range(self.class_count)):
                 for name in (f"{style}/{class_name}/{number:03}" for number in range(self.images_per_class)):
                     files.append(ImageFile(style, class_name, name, source=name, stamp=drawing.VERSION))
-        return ImageIndex.of(files, open=drawing.draw)
+        return ImageIndex.of(files, open=drawing.draw, identify=drawing.identify)
 
 
 class GeneratedFewShot(Generated, FewShotDataModule):

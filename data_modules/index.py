@@ -1,5 +1,6 @@
 """The index: which images a data set has, and the class and domain of each."""
 
+import hashlib
 import os
 import unicodedata
 from collections import defaultdict
@@ -16,6 +17,11 @@ from data_modules.decoding import IMAGE_SUFFIXES, open_image
 from data_modules.errors import DataError
 from data_modules.files import canonical, entries, plain
 from data_modules.seeding import digest
+
+
+def file_hash(source: str) -> str:
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class ImageFile(NamedTuple):
@@ -49,11 +55,16 @@ class ImageIndex:
     domain_names: list[str]
     stamp: str
     open: Callable[[str], Image.Image]
+    identify: Callable[[str], str]  # a source's content, wherever it lies and whichever library decodes it
     ignored_files: int = 0
 
     @classmethod
     def of(
-        cls, files: Iterable[ImageFile], open: Callable[[str], Image.Image] = open_image, ignored_files: int = 0
+        cls,
+        files: Iterable[ImageFile],
+        open: Callable[[str], Image.Image] = open_image,
+        identify: Callable[[str], str] = file_hash,
+        ignored_files: int = 0,
     ) -> "ImageIndex":
         ordered = sorted(files, key=lambda file: (canonical(file.name), file.name))
         domain_names = sorted({file.domain for file in ordered}, key=lambda name: (plain(name), name))
@@ -72,6 +83,7 @@ class ImageIndex:
             domain_names=domain_names,
             stamp=digest((file.source, file.stamp) for file in ordered),
             open=open,
+            identify=identify,
             ignored_files=ignored_files,
         )
 

@@ -70,7 +70,7 @@ class ImageDataModule(DataModule):
         index = self.index
         return {
             "setting": self.setting,
-            "fingerprint": digest((self.cache.pixel_hash, *index.labels.tolist(), *index.domains.tolist()))[:16],
+            "fingerprint": digest((self.cache.fingerprint, *index.labels.tolist(), *index.domains.tolist()))[:16],
             "preprocessing": asdict(self.preprocessing),
             "split_rule": self.split_rule,
             "eval_seed": self.eval_seed,

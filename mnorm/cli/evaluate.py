@@ -49,7 +49,7 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
     experiment = Experiment(parsed, command.run_dir)
     experiment.prepare(stage, checkpoint)
     if experiment.data.protocol()["fingerprint"] != checkpoint.record.protocol.get("fingerprint"):
-        experiment.say("Note: these pixels are not those of the checkpoint's run (another copy or image size).")
+        experiment.say("Note: these images are not those of the checkpoint's run (other files, sources or size).")
     folder = folder if experiment.trainer.is_global_zero else None
     with folder.locked() if folder else nullcontext():
         try:

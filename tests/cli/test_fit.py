@@ -12,8 +12,11 @@ from scipy import stats
 
 from data_modules import GeneratedDomains
 from mnorm.algorithms import DomainGeneralization
-from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve, events, results
+from mnorm.norms import NORMS
+from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, events, results
 from tests.data import trees
+
+FOR_TASKS = [name for name, norm in NORMS.items() if not norm.needs_domains and not name.startswith("ibn")]
 
 
 def scores(run):
@@ -81,6 +84,16 @@ def test_transduction_is_measured_and_printed(mnorm):
     assert "tbn, inductive, 3-way 1-shot, one example at a time" in mnorm(test, "example")
     assert "tbn, transductive" in mnorm(test, "class")
     assert "tbn, transductive" in mnorm("fit", DOMAINS, "--model.norm tbn")
+
+
+@pytest.mark.parametrize("algorithm", ["protonet", "maml"])
+@pytest.mark.parametrize("norm", [*FOR_TASKS, "metanorm --model.norm_options.scope example"])
+def test_few_shot_across_domains(mnorm, algorithm, norm):
+    steps = "--trainer.max_steps 2 --model.inner_lr 0.01 --model.test_inner_steps 1" if algorithm == "maml" else ""
+    out = mnorm("fit", FEW_SHOT_DOMAINS, f"--algorithm {algorithm} --model.norm {norm} --run_dir run", steps)
+    assert "Sources: chalk, ink, neon. Target: paint" in out
+    assert results("run")["transductive"] == (norm == "tbn")
+    assert ("train/kl" in events("run").Tags()["scalars"]) == norm.startswith("metanorm")
 
 
 def test_tasknorm_logs_its_alpha(mnorm):

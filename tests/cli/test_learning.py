@@ -49,3 +49,13 @@ def test_pairing(mnorm, algorithm, norm):
     # Under MAML these learn their training tasks, and then fail at test with the running moments, as published.
     if not (algorithm == "maml" and norm in WITH_RUNNING_MOMENTS):
         assert curve("run", "val/accuracy_low")[-1][1] > CHANCE + 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scope", ["support", "example"])
+@pytest.mark.parametrize("algorithm", ["protonet", "maml"])
+def test_both_scopes_learn_from_several_domains(mnorm, algorithm, scope):
+    flags = "--data.sources [neon,chalk] --data.target ink --trainer.val_check_interval 1000 --data.test_episodes 1"
+    options = f"--model.norm_options.scope {scope} --model.norm_options.hidden 16 --trainer.gradient_clip_val 5"
+    mnorm(f"fit {RECIPES[algorithm]} --algorithm {algorithm} --run_dir run", flags, options)
+    assert curve("run", "val/accuracy_low")[-1][1] > CHANCE + 0.2

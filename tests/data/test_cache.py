@@ -103,7 +103,7 @@ class Counting:
     def __init__(self, count, fail_at=None):
         self.opened, self.fail_at = 0, fail_at
         files = (ImageFile("", "c", f"c/{n:05}", f"c/{n:05}", 0) for n in range(count))
-        self.index = ImageIndex.of(files, open=self.open)
+        self.index = ImageIndex.of(files, open=self.open, identify=str)
 
     def open(self, name):
         self.opened += 1
@@ -121,7 +121,9 @@ def test_pixels_are_decoded_once_even_by_two_at_a_time(tmp_path):
     assert len(pickle.dumps(second)) < 1000  # a worker gets the path, not the pixels
     other_filter = ImageCache(source.index, Preprocessing(5, resample="lanczos"), tmp_path)
     assert (
-        other_filter.pixel_hash != ImageCache(source.index, Preprocessing(5), tmp_path).pixel_hash != first.pixel_hash
+        other_filter.fingerprint
+        != ImageCache(source.index, Preprocessing(5), tmp_path).fingerprint
+        != first.fingerprint
     )
 
 
@@ -132,7 +134,8 @@ def test_an_interrupted_or_cut_cache_is_built_again(tmp_path):
     cache = ImageCache(source.index, Preprocessing(8), tmp_path)
     cache.path.write_bytes(b"cut")
     rebuilt = ImageCache(source.index, Preprocessing(8), tmp_path)
-    assert rebuilt.pixel_hash == ImageCache(Counting(600).index, Preprocessing(8), tmp_path / "other").pixel_hash
+    unbroken = ImageCache(Counting(600).index, Preprocessing(8), tmp_path / "other")
+    assert rebuilt.path.read_bytes() == unbroken.path.read_bytes()
     assert np.array_equal(rebuilt[np.array([599])][0].permute(1, 2, 0), trees.picture("c/00599"))
 
 
