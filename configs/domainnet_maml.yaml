@@ -1,5 +1,5 @@
 # First-order MAML with MetaNorm on Few-shot DomainNet, with the settings of miniImageNet.
-# For the paper's Eq. 11 add: --model.norm_options.scope example
+# For the paper's Eq. 11 add: --model.norm_options.scope example --model.inner_lr 0.02
 algorithm: maml
 dataset: domainnet
 seed_everything: 0
