@@ -1,7 +1,7 @@
 # First-order MAML with MetaNorm on Omniglot, as in Appendix D of the MetaNorm paper.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
-# With --model.norm metanorm_direct, also add: --model.first_order false --model.lr 3.0e-3 --trainer.gradient_clip_val 5
+# For --model.norm metanorm_direct, see docs/results.md: these settings do not train it.
 algorithm: maml
 dataset: omniglot
 seed_everything: 0
