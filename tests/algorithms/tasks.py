@@ -53,7 +53,8 @@ def model_for(algorithm, norm, **options):
         def prepare_backbone(self, backbone):
             return super().prepare_backbone(used(backbone))
 
-    size = 64 if options["backbone"] == "test_resnet" else None
+    # At less, a ResNet's last map is 1×1, which instance norm erases.
+    size = 64 if options["backbone"] == "test_resnet" or (algorithm, norm) == ("cnaps", "in") else None
     return shake(Used(spec_for(algorithm, size), norm=norm, **options).double(), 0.002)
 
 
