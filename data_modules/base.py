@@ -14,6 +14,7 @@ from data_modules.batches import DataSpec, Setting, Split
 from data_modules.decoding import Preprocessing
 from data_modules.errors import DataError, check_at_least
 from data_modules.loading import EvaluationBatches, Part, TrainingStream, leave_signals_to_parent
+from data_modules.transfer import copy_beside_compute
 
 
 class DataModule(pl.LightningDataModule):
@@ -119,6 +120,11 @@ class DataModule(pl.LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("test")
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if device.type == "cuda":
+            return copy_beside_compute(batch, device)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _evaluation_loader(self, split: Split) -> DataLoader[Any]:
         batches = self.evaluation_batches(split)

@@ -115,7 +115,7 @@ class EpisodeSampler:
             support.append(np.concatenate([drawn[domain][:shots] for domain in layout.support]))
             query.append(drawn[layout.query][-queries:])
 
-        domains = torch.arange(len(layout.support)).repeat_interleave(shots).repeat(ways)
+        domains = torch.from_numpy(np.tile(np.arange(len(layout.support)).repeat(shots), ways))
         return Episode(
             *self._labelled(classes, support),
             *self._labelled(classes, query),
@@ -126,12 +126,12 @@ class EpisodeSampler:
         )
 
     def _labelled(self, classes: list[TaskClass], images: list[np.ndarray]) -> tuple[Tensor, Tensor]:
-        counts = torch.tensor([len(of_class) for of_class in images])
         pixels = self.cache[np.concatenate(images)]
-        turns = torch.tensor([task_class.quarter_turns for task_class in classes]).repeat_interleave(counts)
-        for turn in {task_class.quarter_turns for task_class in classes} - {0}:
-            pixels[turns == turn] = pixels[turns == turn].rot90(turn, (2, 3))
-        return pixels, torch.arange(len(classes)).repeat_interleave(counts)
+        by_class = pixels.numpy().reshape(len(classes), -1, *pixels.shape[1:])  # a view; NumPy has less overhead
+        for task_class, of_class in zip(classes, by_class, strict=True):
+            if task_class.quarter_turns:
+                of_class[:] = np.rot90(of_class, task_class.quarter_turns, (2, 3))
+        return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
 
 
 def _images_by_class_and_domain(index: ImageIndex) -> dict[tuple[int, int], np.ndarray]:

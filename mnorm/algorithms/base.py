@@ -4,7 +4,9 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import Precision
 from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities import GradClipAlgorithmType
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
@@ -49,6 +51,7 @@ class Algorithm(pl.LightningModule):
         weight_decay: Decoupled decay of all weights but biases and the norms' own.
         schedule: How the rates change over trainer.max_steps.
         halve_every: Updates between halvings, under the halving schedule.
+        compile: Whether the backbone runs through torch.compile. It is not saved, and changes only rounding.
     """
 
     settings: ClassVar[tuple[Setting, ...]]
@@ -73,6 +76,7 @@ class Algorithm(pl.LightningModule):
         weight_decay: float = 0.0,
         schedule: Schedule = "constant",
         halve_every: int = 2000,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.norm = NormFactory(norm, **(norm_options or {}))
@@ -89,7 +93,7 @@ class Algorithm(pl.LightningModule):
         check_count("model.filters", filters)
         check_count("model.halve_every", halve_every)
         check_choice("model.schedule", schedule, SCHEDULES)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters(ignore="compile", logger=False)
         # Checkpoints hold plain values only, whatever form the norm was given in.
         self.hparams.update(norm=self.norm.name, norm_options=self.norm.options)
 
@@ -101,6 +105,8 @@ class Algorithm(pl.LightningModule):
         self.standardize = built.standardize
         self.num_features = built.num_features
         self.network = self._convert(self.prepare_backbone(built.network), channels, size)
+        if compile:
+            self.network.backbone.compile()
 
         self.metric = AccuracyWithInterval(self.unit)
         self.evaluation: Evaluation | None = None  # of the latest validation or test
@@ -214,9 +220,18 @@ class Algorithm(pl.LightningModule):
         self.log_dict(named | {"step": float(self.global_step)}, rank_zero_only=True)  # the ranks already agree
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = torch.optim.AdamW(parameter_groups(self, self.network, self.rates, self.hparams["weight_decay"]))
+        groups = parameter_groups(self, self.network, self.rates, self.hparams["weight_decay"])
+        # With float16's loss scaling, a fused step would unscale the gradients only after they were clipped.
+        optimizer = torch.optim.AdamW(groups, fused=getattr(self.trainer.precision_plugin, "scaler", None) is None)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate_factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        # Under bfloat16 nothing is scaled, but Lightning's mixed precision refuses a fused optimizer all the same.
+        by = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
+        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, by)
 
     def _rate_factor(self, step: int) -> float:
         return rate_factor(step, self.hparams["schedule"], self.trainer.max_steps, self.hparams["halve_every"])

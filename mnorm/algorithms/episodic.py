@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, Episode, Setting
 from mnorm.algorithms.base import Algorithm, Losses
@@ -18,6 +18,7 @@ from mnorm.norms.moments import at_least_float32
 from mnorm.norms.tasknorm import TaskNorm
 
 Task = TypeVar("Task")
+STREAMED = 100  # queries in memory at a time, at evaluation, if the norm lets them come apart
 
 
 class Prediction(NamedTuple):
@@ -36,7 +37,7 @@ def class_means(features: Tensor, labels: Tensor, ways: int) -> Tensor:
     """(S, D) -> (ways, D), for any number of shots in each class."""
     features = at_least_float32(features)
     sums = features.new_zeros(ways, features.shape[1]).index_add(0, labels, features)
-    return sums / one_hot(labels, ways).sum(0).unsqueeze(1)
+    return sums / (labels == torch.arange(ways, device=labels.device)[:, None]).sum(1, keepdim=True)
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -61,6 +62,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         super().__init__(spec, **kwargs)
         check_choice("model.query_mode", query_mode, ("all", "example", "class"))
         self.query_mode = query_mode
+        self.domain_count = len(spec["sources"]) or None
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
@@ -80,7 +82,8 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         raise NotImplementedError
 
     def embed_support(self, images: Tensor, domains: Tensor | None, **inputs: Any) -> Output:
-        return self.network.support(self.standardize(images), domains, with_kl=self.kl_weight > 0, **inputs)
+        options: dict[str, Any] = {"with_kl": self.kl_weight > 0, "domain_count": self.domain_count}
+        return self.network.support(self.standardize(images), domains, **options | inputs)
 
     def embed_queries(self, images: Tensor, support: Output, **inputs: Any) -> Output:
         return self.network.query(self.standardize(images), support, with_kl=self.kl_weight > 0, **inputs)
@@ -94,8 +97,10 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
 
     def _feed(self, images: Tensor, labels: Tensor, task: Task) -> Prediction:
         """Classifies queries in the groups that `query_mode` makes. Only `class` looks at the labels."""
-        if self.training or self.query_mode == "all":
+        if self.training or (self.query_mode == "all" and self.network.transductive):
             return self.classify(images, task)
+        if self.query_mode == "all":
+            return Prediction(torch.cat([self.classify(part, task).logits for part in images.split(STREAMED)]), {})
         groups = labels if self.query_mode == "class" else torch.arange(len(labels), device=labels.device)
         members = [(groups == group).nonzero().flatten() for group in groups.unique()]
         logits = torch.cat([self.classify(images[group], task).logits for group in members])
@@ -113,9 +118,12 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         size, layers = len(batch[0].support_labels), self.network.layers()
         return {f"alpha/{name}": layer.alpha(size) for name, layer in layers.items() if isinstance(layer, TaskNorm)}
 
+    def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
+        """Episodes run one by one, so that their moments never mix."""
+        return [self(episode) for episode in batch]
+
     def losses(self, batch: list[Episode]) -> Losses:
-        # Episodes run one by one, so that their moments never mix.
-        predictions = [self(episode) for episode in batch]
+        predictions = self.training_predictions(batch)
         scores = _scores(batch, predictions)
         layer_kl = {
             layer: torch.stack([prediction.layer_kl[layer] for prediction in predictions]).mean()

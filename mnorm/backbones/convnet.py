@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from mnorm.backbones.task_layers import MaxPool, TaskConv2d
 from mnorm.errors import ConfigError
+from mnorm.norms import Norm
 
 
 class Design(NamedTuple):
@@ -48,21 +50,29 @@ class ConvNet(nn.Sequential):
         self.num_features = filters if design.spatial_mean else filters * side * side
 
 
+class PoolingBlock(nn.Sequential):
+    """Convolution, norm, pooling and ReLU. One of mnorm's norms is handed the pooling, and may do it first."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        conv, norm, pool, relu = self
+        return relu(norm(conv(maps), pool) if isinstance(norm, Norm) else pool(norm(conv(maps))))
+
+
 def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
     # A batch's moments would only remove a bias, and β does its work.
-    conv = nn.Conv2d(channels, filters, 3, stride=2 if design.strided else 1, padding=1, bias=False)
+    conv = TaskConv2d(channels, filters, stride=2 if design.strided else 1)
     norm = nn.BatchNorm2d(filters, design.eps)
     if design.tensorflow:
         nn.init.xavier_normal_(conv.weight)
         norm.register_parameter("weight", None)
 
-    block = nn.Sequential()
+    block = nn.Sequential() if design.dropout or design.strided else PoolingBlock()
     block.add_module("conv", conv)
     block.add_module("norm", norm)
     if design.dropout:
         block.add_module("dropout", nn.Dropout(design.dropout))
     if not design.strided:
-        block.add_module("pool", nn.MaxPool2d(2, ceil_mode=design.round_up))
+        block.add_module("pool", MaxPool(design.round_up))
     # ReLU commutes with dropout and pooling, and after them has a quarter of the work.
-    block.add_module("relu", nn.ReLU())
+    block.add_module("relu", nn.ReLU(inplace=True))
     return block

@@ -18,6 +18,7 @@ class Standardize(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        scaled = images.to(self.mean.dtype) / (255 if images.dtype == torch.uint8 else 1)
+        scale = 1 / (self.std * (255 if images.dtype == torch.uint8 else 1))
         # Broadcasting repeats a grey image over a colour backbone's channels.
-        return ((scaled - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        standardized = torch.addcmul(-self.mean / self.std, images.to(self.mean.dtype), scale)
+        return standardized.contiguous(memory_format=torch.channels_last)

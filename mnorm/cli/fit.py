@@ -16,7 +16,7 @@ from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import describe_results, write_results
 from mnorm.runs.saving import SaveCheckpoints
 from mnorm.runs.stopping import Stopped
-from mnorm.runs.tensorboard import LogFirstBatch, RunLogger, quiet_writer_thread
+from mnorm.runs.tensorboard import LogDataWait, LogFirstBatch, RunLogger, quiet_writer_thread
 
 
 def fit(args: list[str]) -> int:
@@ -89,7 +89,7 @@ def _train_and_test(
     trainer, model, data, config = experiment.trainer, experiment.model, experiment.data, experiment.config
     step = checkpoint.step if checkpoint else 0
     saver = SaveCheckpoints(folder, record, checkpoint, experiment.stop, 60 * config["save_minutes"])
-    trainer.callbacks += [LogFirstBatch(), saver]  # type: ignore[attr-defined]
+    trainer.callbacks += [LogFirstBatch(), saver, LogDataWait()]  # type: ignore[attr-defined]
     if config["trainer"].get("logger") is not False:
         trainer.loggers = [RunLogger(folder.path, step), *trainer.loggers]
 

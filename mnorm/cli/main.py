@@ -57,11 +57,11 @@ def _run_command(command: str, args: list[str]) -> int:
 
 def run() -> None:
     """The program. Unlike `main`, it owns its process."""
-    _keep_freed_memory()
+    keep_freed_memory()
     sys.exit(main())
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor's pages back when it is freed, and faults them in again the next step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h

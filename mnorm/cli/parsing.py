@@ -169,7 +169,7 @@ class ParsedConfig(LightningCLI):
 
 def completed(saved: dict[str, Any], source: Path) -> dict[str, Any]:
     """A saved config, checked, and with the defaults of any keys that have been added since."""
-    layer = experiment_of({"data": {}, "trainer": {}} | saved)
+    layer = experiment_of({"model": {}, "data": {}, "trainer": {}} | saved)
     names = {key: layer.pop(key) for key in ("algorithm", "dataset")}
     with isolate_rng(include_cuda=False):  # LightningCLI seeds as it parses
         return ParsedConfig("fit", names, {str(source): layer}, []).as_dict()

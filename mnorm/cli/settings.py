@@ -30,8 +30,9 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
     """The part of a config that a checkpoint carries. Nothing in it can name a class or a place to write."""
     trainer = {key: value for key, value in config["trainer"].items() if key in SAVED_TRAINER_KEYS}
     data = {key: value for key, value in config["data"].items() if key != "cache_dir"}
-    top = {key: config.get(key) for key in ("algorithm", "dataset", "seed_everything", "model")}
-    return top | {"data": data, "trainer": trainer}
+    model = {key: value for key, value in config["model"].items() if key != "compile"}
+    top = {key: config.get(key) for key in ("algorithm", "dataset", "seed_everything")}
+    return top | {"model": model, "data": data, "trainer": trainer}
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

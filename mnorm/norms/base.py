@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mnorm.norms.frame import Channel, Context
 from mnorm.norms.moments import Moments, at_least_float32, batch_moments
+from mnorm.norms.passes import MaxPool, affine, affine_and_pool
 
 
 def per_channel(values: Tensor) -> Tensor:
@@ -14,11 +15,15 @@ def per_channel(values: Tensor) -> Tensor:
     return at_least_float32(values).view(1, -1, 1, 1)
 
 
-def scale_and_shift(activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """γ·(a − μ)/√v + β, in one pass over the activations."""
+def scale_and_shift(
+    activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
+) -> Tensor:
+    """γ·(a − μ)/√v + β, in one pass over the activations, and then the pooling, if any."""
     scale = moments.var.rsqrt() if weight is None else weight * moments.var.rsqrt()
     shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
-    return torch.addcmul(shift, activations, scale)
+    return (
+        affine(activations, scale, shift) if max_pool is None else affine_and_pool(activations, scale, shift, max_pool)
+    )
 
 
 class Norm(nn.Module):
@@ -59,39 +64,49 @@ class Norm(nn.Module):
     def arrange(cls, backbone: nn.Module) -> None:
         """Called once, after all layers are in place, for a norm that depends on the network's structure."""
 
+    def is_channelwise(self) -> bool:
+        """Whether, on a task, it treats all channels alike and apart, and moves no running statistics.
+
+        MAML may then run an update's tasks side by side as channels. False is always safe.
+        """
+        return False
+
     def moments(self, activations: Tensor, context: Context) -> Moments:
         """The moments with which to normalize `activations`: (B, C, H, W), in float32 or wider."""
         raise NotImplementedError
 
-    def forward(self, activations: Tensor) -> Tensor:
-        """(B, C, H, W) -> the same."""
+    def forward(self, activations: Tensor, max_pool: MaxPool | None = None) -> Tensor:
+        """(B, C, H, W) -> the same. A backbone may hand over the pooling that follows, which saves work."""
         context = self.channel.context(self.name)
-        output = self.transform(at_least_float32(activations), context).to(activations.dtype)
+        output = self.transform(at_least_float32(activations), context, max_pool).to(activations.dtype)
         return output if self.fused is None else self.fused(output)
 
-    def transform(self, activations: Tensor, context: Context) -> Tensor:
+    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
         moments = self.moments(activations, context)
         weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
-        return scale_and_shift(activations, moments if self.moments_hold_eps else moments.widen(self.eps), weight, bias)
+        moments = moments if self.moments_hold_eps else moments.widen(self.eps)
+        return scale_and_shift(activations, moments, weight, bias, max_pool)
 
     def conventional(self, activations: Tensor) -> Moments:
         """Conventional BN's moments: the batch's in training, the running ones at test."""
         return self.track(activations) if self.training else self.stored_moments()
 
     def stored_moments(self) -> Moments:
-        """The running statistics: (1, C, 1, 1). Copies, which a later update leaves alone."""
+        """The running statistics: (1, C, 1, 1). A later `track` leaves these values alone."""
         return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
 
     def track(self, activations: Tensor) -> Moments:
         """Returns the batch's moments, and moves the running statistics toward them as torch's layer does."""
         moments = batch_moments(activations)
         count = activations.numel() // self.num_features
+        # New tensors, since a compiled backward pass may read the old ones again, and not notice a change in place.
         with torch.no_grad():
-            self.num_batches_tracked += 1
+            self.num_batches_tracked = self.num_batches_tracked + 1
             rate = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
             unbiased_var = moments.var * (count / max(count - 1, 1))
-            self.running_mean += rate * (moments.mean.flatten() - self.running_mean)
-            self.running_var += rate * (unbiased_var.flatten() - self.running_var)
+            mean, var = self.running_mean, self.running_var
+            self.running_mean = (mean + rate * (moments.mean.flatten() - mean)).to(mean.dtype)
+            self.running_var = (var + rate * (unbiased_var.flatten() - var)).to(var.dtype)
         return moments
 
     def extra_repr(self) -> str:

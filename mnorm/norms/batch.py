@@ -26,6 +26,9 @@ class TransductiveBatchNorm(Norm):
 
     transductive = True
 
+    def is_channelwise(self) -> bool:
+        return True
+
     def moments(self, activations: Tensor, context: Context) -> Moments:
         return batch_moments(activations)
 
@@ -34,6 +37,9 @@ class MetaBatchNorm(Norm):
     """The support set's moments, for support and queries alike."""
 
     needs_support = True
+
+    def is_channelwise(self) -> bool:
+        return True
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if context.role is Role.QUERY:

@@ -7,6 +7,7 @@ from mnorm.errors import check_count
 from mnorm.norms.base import Norm, scale_and_shift
 from mnorm.norms.frame import Context, Role
 from mnorm.norms.moments import Moments, at_least_float32, instance_moments, mix
+from mnorm.norms.passes import MaxPool
 
 
 class DomainSpecificBatchNorm(Norm):
@@ -27,9 +28,9 @@ class DomainSpecificBatchNorm(Norm):
             is_parameter = isinstance(value, nn.Parameter)
             setattr(self, name, nn.Parameter(copies, value.requires_grad) if is_parameter else copies)
 
-    def transform(self, activations: Tensor, context: Context) -> Tensor:
+    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
         weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
-        return scale_and_shift(activations, self.moments(activations, context).widen(self.eps), weight, bias)
+        return scale_and_shift(activations, self.moments(activations, context).widen(self.eps), weight, bias, max_pool)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if self.training and context.role is Role.DOMAINS:

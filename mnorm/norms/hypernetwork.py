@@ -1,9 +1,12 @@
 """MetaNorm's inference functions f_μ and f_σ (Du et al., ICLR 2021, Tables 9 and 10)."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+LOG2_E = math.log2(math.e)
 
 
 class Hypernetwork(nn.Module):
@@ -22,7 +25,7 @@ class Hypernetwork(nn.Module):
 
     @property
     def inputs(self) -> int | None:
-        return None if nn.parameter.is_lazy(self.first.weight) else self.first.weight.shape[1]
+        return None if isinstance(self.first.weight, nn.UninitializedParameter) else self.first.weight.shape[1]
 
     def _start_at_zero(self) -> None:
         nn.init.zeros_(self.last.weight)
@@ -45,7 +48,7 @@ class Hypernetwork(nn.Module):
 
 
 def elu(values: Tensor) -> Tensor:
-    """On a CPU, torch's ELU takes longer than all of a ResNet's convolutions, for its use of expm1."""
+    """On a CPU, torch's ELU takes longer than all of a ResNet's convolutions, for its use of expm1. exp2 is quick."""
     if values.is_cpu and values.dtype in (torch.float32, torch.float64) and not torch.compiler.is_compiling():
         return _EluThroughExp.apply(values)
     return nn.functional.elu(values)
@@ -56,7 +59,7 @@ class _EluThroughExp(torch.autograd.Function):
 
     @staticmethod
     def forward(values: Tensor) -> Tensor:
-        return values.clamp(max=0).exp_().sub_(1).clamp_min_(values)
+        return values.clamp(max=0).mul_(LOG2_E).exp2_().sub_(1).clamp_min_(values)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Tensor) -> None:

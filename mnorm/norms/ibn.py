@@ -7,6 +7,7 @@ from mnorm.errors import ConfigError
 from mnorm.norms.base import Norm
 from mnorm.norms.frame import Context
 from mnorm.norms.moments import Moments, instance_moments
+from mnorm.norms.passes import MaxPool
 
 
 class InstanceBatchNorm(Norm):
@@ -58,8 +59,10 @@ class IBNb(InstanceBatchNorm):
             extra.fused = block.get_submodule(name)
             block.add_module(name, extra)
 
-    def transform(self, activations: Tensor, context: Context) -> Tensor:
-        return activations if context.visit <= self.visits_to_skip else super().transform(activations, context)
+    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
+        return (
+            activations if context.visit <= self.visits_to_skip else super().transform(activations, context, max_pool)
+        )
 
 
 _NOT_A_RESNET = "IBN is defined by places in a ResNet, and this network is none. Use a ResNet, such as resnet18."

@@ -45,6 +45,9 @@ class InferredNorm(Norm):
         """Eq. 6 and 7, for each example alone or for the whole set."""
         raise NotImplementedError
 
+    def is_channelwise(self) -> bool:
+        return self.scope == "support"  # the hypernetworks are shared by the channels, and the KL is their mean
+
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if self.scope == "support" and context.role in (Role.SUPPORT, Role.QUERY):
             return self._support_scope(activations, context)

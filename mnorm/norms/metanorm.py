@@ -4,18 +4,31 @@ This parametrization is the project's own. The paper's is in metanorm_direct.py,
 KL term included, is in inferred.py.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
+from mnorm.norms.cells import GRID, cell_means
 from mnorm.norms.hypernetwork import Hypernetwork
 from mnorm.norms.inferred import InferredNorm
-from mnorm.norms.moments import Moments, batch_moments
+from mnorm.norms.moments import Moments
+from mnorm.norms.passes import mean_over
 
-GRID = 4  # maps are pooled to GRID × GRID cells, so that one set of weights serves any image size
 LOG_FLOOR = 0.1  # keeps the logarithm of a flat cell finite
+
+
+class Anchored(NamedTuple):
+    """The anchor (μ₀, σ₀²), and z = (a − μ₀)/σ₀ and z², each averaged over the cells: (B, C, GRID²)."""
+
+    anchor: Moments
+    z: Tensor
+    z_squared: Tensor
+
+    @classmethod
+    def of(cls, anchor: Moments, centred: Tensor, squared: Tensor) -> "Anchored":
+        var = anchor.var.squeeze(-1)
+        return cls(anchor, centred * var.rsqrt(), squared / var)
 
 
 class MetaNorm(InferredNorm):
@@ -37,22 +50,25 @@ class MetaNorm(InferredNorm):
 
     def infer(self, activations: Tensor, per_example: bool) -> Moments:
         """(B, C, H, W) -> (B, C, 1, 1) if `per_example`, else (1, C, 1, 1)."""
-        anchor = self._anchor(activations, per_example).widen(self.eps)
-        centred = activations - anchor.mean
-        sigma = anchor.var.sqrt()
-        z = adaptive_avg_pool2d(centred, GRID) / sigma
-        z_squared = adaptive_avg_pool2d(centred.square(), GRID) / anchor.var
-
-        delta = self.f_mu(z.flatten(2), per_example).tanh().unsqueeze(-1)
+        anchor, z, z_squared = (self._stored_anchor if per_example else self._computed_anchor)(activations)
+        delta = self.f_mu(z, per_example).tanh()
         # Pooled (z − δ)², from the two pooled maps. Only rounding can make it negative.
-        spread = (z_squared - 2 * delta * z + delta.square()).clamp(min=0)
-        s = self.f_sigma((spread + LOG_FLOOR).log().flatten(2), per_example).tanh().unsqueeze(-1)
-        return Moments(anchor.mean + sigma * delta, anchor.var * (2 * s).exp())
+        spread = (z_squared - delta * (2 * z - delta)).clamp(min=0)
+        s = self.f_sigma((spread + LOG_FLOOR).log(), per_example).tanh()
+        return Moments(anchor.mean + anchor.var.sqrt() * delta[..., None], anchor.var * (2 * s[..., None]).exp())
 
-    def _anchor(self, activations: Tensor, per_example: bool) -> Moments:
-        if not per_example:
-            return batch_moments(activations)
-        stored = self.stored_moments()
+    def _stored_anchor(self, activations: Tensor) -> Anchored:
+        anchor = self.stored_moments().widen(self.eps)
         if self.training and self._from_scratch:
             self.track(activations.detach())
-        return stored
+        cells = cell_means(activations, anchor.mean)
+        return Anchored.of(anchor, cells.first, cells.second)
+
+    def _computed_anchor(self, activations: Tensor) -> Anchored:
+        centre = mean_over(activations.detach(), (0, 2, 3))
+        cells = cell_means(activations, centre)
+        # μ₀ − centre is zero but for rounding. It is here to carry μ₀'s gradient.
+        offset = cells.whole_first.mean(0, keepdim=True)
+        var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)
+        anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)
+        return Anchored.of(anchor, cells.first - offset, cells.second - offset * (2 * cells.first - offset))

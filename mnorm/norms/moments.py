@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mnorm.norms.passes import mean_and_var
+
 
 class Moments(NamedTuple):
     """A mean and a variance that broadcast against activations of shape (B, C, H, W)."""
@@ -25,24 +27,25 @@ def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _moments_over(activations: Tensor, dims: tuple[int, ...]) -> Moments:
-    mean = activations.mean(dims, keepdim=True)
-    return Moments(mean, (activations - mean).square().mean(dims, keepdim=True))
-
-
 def batch_moments(activations: Tensor) -> Moments:
     """(B, C, H, W) -> (1, C, 1, 1)."""
-    return _moments_over(activations, (0, 2, 3))
+    return Moments(*mean_and_var(activations, (0, 2, 3)))
 
 
 def instance_moments(activations: Tensor) -> Moments:
     """(B, C, H, W) -> (B, C, 1, 1)."""
-    return _moments_over(activations, (2, 3))
+    return Moments(*mean_and_var(activations, (2, 3)))
 
 
 def layer_moments(activations: Tensor) -> Moments:
     """(B, C, H, W) -> (B, 1, 1, 1)."""
-    return _moments_over(activations, (1, 2, 3))
+    return Moments(*mean_and_var(activations, (1, 2, 3)))
+
+
+def merge(instance: Moments, dim: int) -> Moments:
+    """From instance moments, the batch's (`dim` 0) or each example's layer moments (1), without reading the map."""
+    mean, spread_of_means = mean_and_var(instance.mean, (dim,))
+    return Moments(mean, instance.var.mean(dim, keepdim=True) + spread_of_means)
 
 
 def mix(sources: Sequence[Moments], mean_logits: Tensor, var_logits: Tensor) -> Moments:

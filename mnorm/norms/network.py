@@ -46,7 +46,13 @@ class NormalizedNetwork(nn.Module):
         return torch.stack([self._run(images, Frame(Role.PLAIN, branch=b)).features for b in branches]).mean(0)
 
     def support(
-        self, images: Tensor, domain_ids: Tensor | None = None, *, with_kl: bool = True, **inputs: Any
+        self,
+        images: Tensor,
+        domain_ids: Tensor | None = None,
+        *,
+        with_kl: bool = True,
+        domain_count: int | None = None,
+        **inputs: Any,
     ) -> Output:
         """Runs a task's support set, and returns its features and the task's moments.
 
@@ -54,6 +60,7 @@ class NormalizedNetwork(nn.Module):
             images: The whole support set.
             domain_ids: (B,) the images' domains, if they come from several.
             with_kl: Whether to compute the KL term. In evaluation mode it never is.
+            domain_count: More than any of `domain_ids`. Giving it saves reading them from the device.
             inputs: Further keyword arguments of the backbone, here and in `query`.
         """
         if self.norm.kind.needs_domains:
@@ -61,7 +68,7 @@ class NormalizedNetwork(nn.Module):
         if domain_ids is None:
             domains = Domains(torch.zeros(images.shape[0], dtype=torch.long, device=images.device), count=1)
         else:
-            domains = _labelled(images, domain_ids, count=None)
+            domains = _labelled(images, domain_ids, domain_count)
         return self._run(images, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), **inputs)
 
     def query(self, images: Tensor, support: Output, *, with_kl: bool = True, **inputs: Any) -> Output:

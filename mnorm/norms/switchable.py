@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mnorm.norms.base import Norm
 from mnorm.norms.frame import Context
-from mnorm.norms.moments import Moments, instance_moments, layer_moments, mix
+from mnorm.norms.moments import Moments, instance_moments, merge, mix
 
 
 class SwitchableNorm(Norm):
@@ -17,5 +17,6 @@ class SwitchableNorm(Norm):
         self.var_logits = nn.Parameter(torch.zeros(3))
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
-        sources = [instance_moments(activations), layer_moments(activations), self.conventional(activations)]
+        instance = instance_moments(activations)
+        sources = [instance, merge(instance, dim=1), self.conventional(activations)]
         return mix(sources, self.mean_logits, self.var_logits)

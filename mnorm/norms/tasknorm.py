@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mnorm.norms.base import Norm
 from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, layer_moments, pool
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, merge, pool
 
 
 class TaskNorm(Norm):
@@ -21,29 +21,34 @@ class TaskNorm(Norm):
     def alpha(self, support_size: int) -> Tensor:
         return torch.sigmoid(at_least_float32(self.scale) * support_size + self.offset)
 
-    def secondary_moments(self, activations: Tensor) -> Moments:
+    def secondary_moments(self, instance: Moments) -> Moments:
+        """The second source, given each example's instance moments."""
         raise NotImplementedError
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
+        instance = instance_moments(activations)
         if context.role is Role.QUERY:
             support, size = context.support, context.support_size
         else:
-            support, size = context.keep(batch_moments(activations)), activations.shape[0]
-        return pool(support, self.secondary_moments(activations), self.alpha(size))
+            support, size = context.keep(merge(instance, dim=0)), activations.shape[0]
+        return pool(support, self.secondary_moments(instance), self.alpha(size))
 
 
 class TaskNormI(TaskNorm):
     """The support set's moments, pooled with each example's instance moments."""
 
-    def secondary_moments(self, activations: Tensor) -> Moments:
-        return instance_moments(activations)
+    def is_channelwise(self) -> bool:
+        return True
+
+    def secondary_moments(self, instance: Moments) -> Moments:
+        return instance
 
 
 class TaskNormL(TaskNorm):
     """The support set's moments, pooled with each example's layer moments."""
 
-    def secondary_moments(self, activations: Tensor) -> Moments:
-        return layer_moments(activations)
+    def secondary_moments(self, instance: Moments) -> Moments:
+        return merge(instance, dim=1)
 
 
 class TaskNormR(TaskNorm):

@@ -1,10 +1,11 @@
 """TensorBoard events in the run folder: one unbroken curve, and a picture of what the model is fed."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytorch_lightning as pl
 import torch
@@ -72,6 +73,37 @@ class LogFirstBatch(pl.Callback):
             if isinstance(logger, TensorBoardLogger):
                 with writing(Path(logger.log_dir)):
                     logger.experiment.add_image(f"train/{tag}", picture, global_step=0)
+
+
+class LogDataWait(pl.Callback):
+    """Logs the share of training time between one batch's end and the next one's start, validation left out."""
+
+    def __init__(self) -> None:
+        self._waited = self._worked = 0.0
+        self._since = time.perf_counter()
+
+    def _lap(self, *args: Any) -> float:
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
+
+    def on_train_start(self, *args: Any) -> None:
+        self._lap()
+
+    def on_validation_end(self, *args: Any) -> None:
+        self._lap()
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        self._waited += self._lap()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        self._worked += self._lap()
+        every = cast(Any, trainer).log_every_n_steps
+        if (index + 1) % trainer.accumulate_grad_batches == 0 and trainer.global_step % every == 0:
+            for logger in trainer.loggers:
+                logger.log_metrics(
+                    {"time/data_wait": self._waited / (self._waited + self._worked)}, trainer.global_step
+                )
+            self._waited = self._worked = 0.0
 
 
 def _domains(batch: ImageBatch) -> Tensor:

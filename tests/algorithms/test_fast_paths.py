@@ -1,0 +1,129 @@
+"""What makes training and evaluation quick changes none of their numbers."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import conv2d, max_pool2d
+from torch.testing import assert_close
+
+from data_modules.transfer import copy_beside_compute
+from mnorm.algorithms import ALGORITHMS, episodic
+from mnorm.algorithms.side_by_side import fit_side_by_side
+from mnorm.backbones.task_layers import MaxPool, TaskConv2d
+from tests.algorithms.tasks import batch_for, episode, image_size, is_episodic, loss_of, model_for, pairings
+from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
+from tests.gradients import assert_same_to_second_order
+
+SIDE_BY_SIDE = ("tbn", "metabn", "tasknorm_i", "metanorm", "metanorm_direct")
+
+
+@pytest.mark.parametrize(("stride", "size"), [(1, (5, 4)), (2, (5, 4))])
+def test_tasks_side_by_side_are_convolved_as_each_alone(stride, size):
+    layer = TaskConv2d(2, 3, stride)
+
+    def plain(maps, weight):
+        tasks = zip(maps.chunk(4, dim=1), weight.chunk(4), strict=True)
+        return [torch.cat([conv2d(*task, stride=stride, padding=1) for task in tasks], dim=1)]
+
+    assert_same_to_second_order(
+        lambda maps, weight: [torch.func.functional_call(layer, {"weight": weight}, maps)],
+        plain,
+        *(torch.randn(2, 8, *size).double(), torch.randn(12, 2, 3, 3).double()),
+    )
+
+
+@pytest.mark.parametrize("round_up", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pooling_is_torchs(round_up, layout):
+    maps = torch.randn(2, 3, 5, 6).double().contiguous(memory_format=layout)
+    assert_same_to_second_order(
+        lambda maps: [MaxPool(round_up)(maps)], lambda maps: [max_pool2d(maps, 2, ceil_mode=round_up)], maps
+    )
+
+
+@pytest.mark.parametrize("norm", [norm for algorithm, norm in pairings() if algorithm == "maml" and "ibn" not in norm])
+@pytest.mark.parametrize(("backbone", "first_order"), [("conv4", False), ("conv4", True), ("conv4_finn", False)])
+def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order):
+    model = model_for("maml", norm, backbone="conv4", filters=4, first_order=first_order, inner_steps=2).train()
+    if backbone != "conv4":
+        model = ALGORITHMS["maml"](**model.hparams | {"backbone": backbone}).double()
+    looped, batch = copy.deepcopy(model), [episode(shots=shots) for shots in ((1, 3, 2), (2, 2, 2), (4, 1, 1))]
+    assert fit_side_by_side(model.network, batch) == (norm in SIDE_BY_SIDE)
+    losses = [loss_of(model, batch), sum(loss_of(looped, [task]) for task in batch) / 3]
+    assert_close(*losses)
+    assert_close(
+        *(torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, (model, looped), strict=True))
+    )
+
+
+@pytest.mark.parametrize("algorithm", [algorithm for algorithm in ALGORITHMS if is_episodic(algorithm)])
+@pytest.mark.parametrize(("norm", "most_at_once"), [("metanorm", 4), ("tbn", 6)])
+def test_evaluation_streams_the_queries_unless_they_must_see_each_other(algorithm, norm, most_at_once, monkeypatch):
+    model, task = model_for(algorithm, norm).eval(), episode(image_size(algorithm), shots=(1, 1, 1))
+    with torch.no_grad():
+        together, sizes = model(task).logits, []
+        monkeypatch.setattr(episodic, "STREAMED", 4)
+        model.network.backbone.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        assert_close(model(task).logits, together)
+    assert max(sizes) == most_at_once
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "norm"),
+    [pair for pair in pairings() if pair[0] in ("protonet", "domain_generalization") or pair[1] == "metanorm"],
+)
+def test_a_step_reads_nothing_back_from_the_device(algorithm, norm, monkeypatch):
+    """Tensors on the meta device have no values, so any read raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it does not know that device
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    options = {"norm_options": {"scope": "example", "hidden": 4}} if (algorithm, norm) == ("versa", "metanorm") else {}
+    model = model_for(algorithm, norm, **options).train().to("meta")
+    batch = batch_for(model)
+    if is_episodic(algorithm):
+        batch = [batch[0]._replace(support_domains=torch.arange(6) % 3)] * 2
+    loss_of(model, model.transfer_batch_to_device(batch, model.device, 0)).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
+def test_the_optimizer_is_fused_and_gradients_are_clipped(mnorm, precision):
+    flags = "--trainer.max_steps 1 --trainer.gradient_clip_val 1.0e-3 --run_dir run --trainer.precision"
+    mnorm("fit", DOMAINS, flags, precision)
+    (optimizer,) = checkpoint("run")["optimizer_states"]
+    assert all(group["fused"] for group in optimizer["param_groups"])
+    # After one step, Adam's mean is a tenth of the gradient.
+    means = torch.cat([state["exp_avg"].flatten() for state in optimizer["state"].values()])
+    assert float(10 * means.norm()) == pytest.approx(1e-3, rel=1e-2)
+
+
+def test_the_wait_for_data_is_logged(mnorm):
+    mnorm("fit", FEW_SHOT, "--trainer.log_every_n_steps 2 --run_dir run")
+    assert [(step, 0 < share < 1) for step, share in curve("run", "time/data_wait")] == [(2, True), (4, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [FEW_SHOT, DOMAINS], ids=["few_shot", "domains"])
+def test_a_compiled_run_is_the_plain_one_and_resumes_without_it(mnorm, flags):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    for name in ("true", "false"):
+        mnorm("fit", flags, f"--trainer.precision 64 --model.compile {name} --run_dir {name}")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert_close(checkpoint("true")["state_dict"], checkpoint("false")["state_dict"], rtol=1e-5, atol=1e-6)
+    assert "resumed at step 4" in mnorm("fit --run_dir true --trainer.max_steps 5")
+
+
+def test_second_order_maml_cannot_be_compiled(mnorm):
+    flags = "--algorithm maml --model.first_order false --model.compile true"
+    assert "--model.compile false" in mnorm.refused("fit", FEW_SHOT, flags)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_batch_arrives_whole_on_a_gpu():
+    task = episode()
+    (moved,) = copy_beside_compute([task], torch.device("cuda", 0))
+    assert moved.query_images.is_cuda
+    assert torch.equal(moved.query_images.cpu(), task.query_images)

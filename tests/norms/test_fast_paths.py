@@ -1,0 +1,88 @@
+"""Each hand-written pass against plain torch in float64: values, gradients and second derivatives."""
+
+import pytest
+import torch
+from torch.nn.functional import adaptive_avg_pool2d, elu, max_pool2d
+from torch.testing import assert_close
+
+from mnorm.norms import NORMS, cells, hypernetwork, passes
+from tests.gradients import assert_same_to_second_order
+from tests.norms.networks import DOMAINS, converted
+
+
+def maps(*shape):
+    return (torch.randn(shape, dtype=torch.float64) + 1).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("dims", [(0, 2, 3), (2, 3), (1, 2, 3), (0,)])
+def test_mean_and_var(dims):
+    def plain(values):
+        return values.mean(dims, keepdim=True), values.var(dims, keepdim=True, correction=0)
+
+    assert_same_to_second_order(lambda values: passes.mean_and_var(values, dims), plain, maps(3, 4, 5, 2))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 1), (3, 4, 1, 1), (1, 4, 5, 6), (1, 1, 1, 1)])
+@pytest.mark.parametrize("signs", ["positive", "mixed"])
+def test_affine_with_and_without_pooling(shape, signs):
+    def pool(values):
+        return max_pool2d(values, 2)
+
+    scale = maps(*shape).abs()
+    scale[:, 0] *= 1 if signs == "positive" else -1
+    assert_same_to_second_order(
+        lambda *inputs: (passes.affine(*inputs), passes.affine_and_pool(*inputs, pool)),
+        lambda values, scale, shift: (values * scale + shift, pool(values * scale + shift)),
+        *(maps(3, 4, 5, 6), scale, maps(*shape)),
+    )
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (7, 7), (10, 21), (28, 5)])
+def test_cell_means(size):
+    centre = maps(1, 3, 1, 1)
+
+    def plain(values):
+        powers = (values - centre, (values - centre) ** 2)
+        return [adaptive_avg_pool2d(power, grid).flatten(2) for grid in (4, 1) for power in powers]
+
+    assert_same_to_second_order(lambda values: cells.cell_means(values, centre), plain, maps(2, 3, *size))
+
+
+def test_elu():
+    assert_same_to_second_order(lambda x: [hypernetwork.elu(x)], lambda x: [elu(x)], 5 * maps(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("name", ["tbn", "tasknorm_i", "metanorm"])
+def test_torch_func_gives_the_gradients_of_a_loop_over_tasks(name):
+    network, tasks = converted(name, size=(5, 5)).train(), torch.randn(2, 4, 3, 5, 5, dtype=torch.float64)
+
+    def loss(images):
+        query = network.query(images[2:], network.support(images[:2]))
+        return query.features.square().mean() + query.kl
+
+    looped = [torch.autograd.grad(loss(images), images)[0] for images in tasks.clone().requires_grad_()]
+    assert_close(torch.func.vmap(torch.func.grad(loss))(tasks), torch.stack(looped))
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_every_norm_compiles_to_one_graph_and_gives_the_same(name):
+    torch.compiler.reset()
+    support, queries, outcomes = maps(4, 3, 5, 5), maps(6, 3, 5, 5).requires_grad_(), []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        backbone = None if name.startswith("ibn") else torch.nn.BatchNorm2d(3)
+        network = converted(name, backbone, (5, 5), **{"ramp": 0} if name == "brn" else {}).train()
+        if name == "metanorm":  # like brn and tasknorm_r, it then reads running statistics and moves them
+            network.load_state_dict({"backbone.from_scratch": torch.tensor(True)}, strict=False)
+        if compiled:
+            network.backbone.compile(fullgraph=True, backend="eager" if backbone is None else "aot_eager")
+        if NORMS[name].needs_support:
+            outputs = [network.query(queries, network.support(support))]
+        else:
+            outputs = [network.domains(queries, torch.arange(6) % DOMAINS, meta_target=0)]
+        if name.startswith("metanorm"):
+            outputs.append(network.query(queries, network.support(support)))
+        loss = sum(output.features.sin().sum() + output.kl for output in outputs)
+        gradients = torch.autograd.grad(loss, [queries, *network.parameters()], materialize_grads=True)
+        outcomes.append((loss, gradients, network.state_dict()))
+    assert_close(*outcomes)
