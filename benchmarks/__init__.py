@@ -1,0 +1,1 @@
+"""Times mnorm beside its peers: python -m benchmarks --help."""

@@ -1,0 +1,77 @@
+"""Times mnorm beside its peers, on the same network, data and threads, and prints a Markdown table."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import timeit
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from benchmarks.measuring import Machine, Sample, measure
+from benchmarks.work import GROUPS, Comparison
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--data", type=Path, default="data", help="A folder above miniImageNet, Omniglot and PACS.")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3, help="Fresh processes for each contestant, taken in turn.")
+    options = parser.parse_args()
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1.")
+
+    comparisons = [comparison for group in options.only for comparison in GROUPS[group]]
+    contestants = {repr(side): side for row in comparisons for side in (row.measured, row.reference)}
+    samples: dict[str, list[Sample]] = defaultdict(list)
+    with TemporaryDirectory() as scratch:
+        machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
+        for _ in range(options.rounds):
+            for name, contestant in contestants.items():
+                samples[name].append(measure(contestant, machine))
+
+    print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Ratio | Target |")
+    print("| --- " * 6 + "|")
+    for row in comparisons:
+        print(_row(row, samples[repr(row.measured)], samples[repr(row.reference)]))
+    ours = [rounds for name, rounds in samples.items() if contestants[name].function == "ours:training"]
+    if ours:
+        print(f"\nmnorm's longest wait for data: {max(map(_waiting_share, ours)):.1%} of a step.")
+    print(f"`mnorm --help`: {_help_seconds():.2f} s.")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
+    print(f"{options.device}, {options.threads} threads, {platform.machine()}; {libraries}.")
+
+
+def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]) -> str:
+    sides = (measured, reference)
+    times = [1000 * median(seconds for sample in side for seconds in sample.seconds) for side in sides]
+    peaks = [median(sample.peak_bytes for sample in side) / 1e6 for side in sides]
+    by_round = [median(ours.seconds) / median(theirs.seconds) for ours, theirs in zip(*sides, strict=True)]
+    cells = (
+        comparison.title,
+        f"{times[0]:,.0f} / {times[1]:,.0f}",
+        f"{times[0] / times[1]:.2f} ({min(by_round):.2f} to {max(by_round):.2f})",
+        f"{peaks[0]:,.0f} / {peaks[1]:,.0f}",
+        f"{peaks[0] / peaks[1]:.2f}",
+        comparison.target,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _waiting_share(rounds: list[Sample]) -> float:
+    return sum(sum(sample.waiting) for sample in rounds) / sum(sum(sample.seconds) for sample in rounds)
+
+
+def _help_seconds() -> float:
+    command = [sys.executable, "-m", "mnorm", "--help"]
+    return median(timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=5))
+
+
+if __name__ == "__main__":
+    main()

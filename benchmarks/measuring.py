@@ -1,0 +1,86 @@
+"""Runs one contestant in a process of its own, so that its allocator and its peak memory are its own."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+
+class Machine(NamedTuple):
+    """What all contestants share."""
+
+    data: Path
+    scratch: Path
+    device: str
+    threads: int
+
+
+class Contestant(NamedTuple):
+    """`function`, as module:name, is called with the machine and `arguments`, and returns its `Stopwatch`."""
+
+    function: str
+    arguments: dict[str, Any]
+    keeps_pages: bool = True  # the allocator's setting under the mnorm command
+
+
+class Sample(NamedTuple):
+    seconds: list[float]  # each step, its data included
+    waiting: list[float]  # the part of each step before its batch was at hand
+    peak_bytes: int
+
+
+@dataclass
+class Stopwatch:
+    """Times steps from the end of one to the end of the next, after `warm_up` of them."""
+
+    device: str
+    warm_up: int = 0
+    seconds: list[float] = field(default_factory=list)
+    waiting: list[float] = field(default_factory=list)
+    _last: float = field(default_factory=time.perf_counter)
+    _waited: float = 0.0
+
+    def restart(self) -> None:
+        self._last = time.perf_counter()
+
+    def batch_arrived(self) -> None:
+        self._waited = time.perf_counter() - self._last
+
+    def step_ended(self) -> None:
+        if self.device == "cuda":
+            import torch
+
+            torch.cuda.synchronize()
+        before, self._last = self._last, time.perf_counter()
+        self.warm_up -= 1
+        if self.warm_up < 0:
+            self.seconds.append(self._last - before)
+            self.waiting.append(self._waited)
+
+
+def measure(contestant: Contestant, machine: Machine) -> Sample:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_in_own_process, contestant, machine).result()
+
+
+def _in_own_process(contestant: Contestant, machine: Machine) -> Sample:
+    os.environ["MNORM_CACHE_DIR"] = str(machine.scratch / "cache")
+    if contestant.keeps_pages:
+        from mnorm.cli.main import keep_freed_memory
+
+        keep_freed_memory()
+    import torch
+
+    torch.set_num_threads(machine.threads)
+    with redirect_stdout(sys.stderr):
+        stopwatch = resolve_name(f"benchmarks.{contestant.function}")(machine, **contestant.arguments)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if machine.device == "cuda" else resident
+    return Sample(stopwatch.seconds, stopwatch.waiting, peak)
