@@ -41,20 +41,18 @@ def open_image(source: str | BinaryIO) -> Image.Image:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How images are brought to one size.
+    """How images are brought to one size. The whole image is stretched to the square.
 
     Attributes:
         size: The side of the square, in pixels.
         channels: 1 for grey, 3 for colour.
         resample: Pillow's filter, or Meta-Dataset's: bilinear, with aligned corners and no antialiasing.
-        fit: `stretch` the whole image to the square, or `crop` its centre.
         invert: Whether dark ink on white becomes light on black.
     """
 
     size: int
     channels: int = 3
     resample: Literal["bilinear", "bicubic", "lanczos", "aligned_bilinear"] = "bicubic"
-    fit: Literal["stretch", "crop"] = "stretch"
     invert: bool = False
 
     def __call__(self, image: Image.Image) -> np.ndarray:
@@ -78,5 +76,4 @@ class Preprocessing:
             planes = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None].float()
             planes = torch.nn.functional.interpolate(planes, square, mode="bilinear", align_corners=True)
             return planes[0].permute(1, 2, 0).round().to(torch.uint8).numpy()
-        resample = Image.Resampling[self.resample.upper()]
-        return np.array(ImageOps.fit(image, square, resample) if self.fit == "crop" else image.resize(square, resample))
+        return np.array(image.resize(square, Image.Resampling[self.resample.upper()]))

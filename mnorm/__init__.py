@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mnorm.errors import ConfigError
+    from mnorm.inference.classifier import Classifier
     from mnorm.norms import NormalizedNetwork, convert
 
-__all__ = ["ConfigError", "NormalizedNetwork", "convert"]
+__all__ = ["Classifier", "ConfigError", "NormalizedNetwork", "convert"]
 __version__ = "0.1.0"
 
-_HOMES = {"ConfigError": "mnorm.errors", "NormalizedNetwork": "mnorm.norms", "convert": "mnorm.norms"}
+_HOMES = {"Classifier": "mnorm.inference.classifier", "ConfigError": "mnorm.errors", "NormalizedNetwork": "mnorm.norms", "convert": "mnorm.norms"}
 
 
 def __getattr__(name: str) -> Any:

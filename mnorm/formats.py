@@ -4,8 +4,9 @@ from typing import Any
 
 from mnorm.errors import ConfigError
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 1  # configs and sweeps
 RESULTS_FORMAT = 1  # results.json and scores.csv
+EXPORT_FORMAT = 1  # the description inside an exported model
 CHECKPOINT_FORMAT = 1
 CHECKPOINT_FORMAT_KEY = "mnorm_format_version"
 

@@ -13,19 +13,30 @@ from mnorm.formats import CONFIG_FORMAT, check_format
 _PACKAGE = Path(mnorm.__file__).parent
 # A wheel carries configs/ inside the package. A checkout has it beside the package.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+SWEEPS = PRESETS / "sweeps"
 
 
-def presets() -> dict[str, Path]:
-    return {path.name: path for path in sorted(PRESETS.glob("*.yaml"))}
+def presets(folder: Path = PRESETS) -> dict[str, Path]:
+    return {path.name: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def find_config(name: str) -> Path:
     """A file, or else the shipped preset of that name."""
+    if path := _file_or_shipped(name, PRESETS):
+        return path
+    raise ConfigError(f"--config {name} is neither a file nor a preset. The presets are: {', '.join(presets())}.")
+
+
+def find_sweep(name: str) -> Path:
+    if path := _file_or_shipped(name, SWEEPS):
+        return path
+    raise ConfigError(f"{name} is neither a file nor a shipped sweep. Those are: {', '.join(presets(SWEEPS))}.")
+
+
+def _file_or_shipped(name: str, folder: Path) -> Path | None:
     if (path := Path(name).expanduser()).is_file():
         return path
-    if preset := presets().get(name.removeprefix("configs/").removesuffix(".yaml") + ".yaml"):
-        return preset
-    raise ConfigError(f"--config {name} is neither a file nor a preset. The presets are: {', '.join(presets())}.")
+    return presets(folder).get(name.removeprefix("configs/").removeprefix("sweeps/").removesuffix(".yaml") + ".yaml")
 
 
 class _Loader(yaml.SafeLoader):

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from data_modules.batches import Split
 from mnorm.cli.experiment import Experiment
 from mnorm.cli.parsing import CommandLine, completed
-from mnorm.cli.settings import refuse_changes
+from mnorm.cli.settings import changes, refuse_changes
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import read_checkpoint
 from mnorm.runs.folder import RunFolder
@@ -41,7 +41,8 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
         *(f"model.{key}" for key in parsed.algorithm.test_options),
     ]
     advice = f"They were fixed by its training, so leave them out. `mnorm {stage}` needs no --config."
-    refuse_changes(completed(checkpoint.record.config, checkpoint.path), parsed.as_dict(), allowed, advice)
+    saved = completed(checkpoint.record.config, checkpoint.path)
+    refuse_changes(saved, parsed.as_dict(), allowed, advice)
     folder = None if command.run_dir is None else RunFolder(command.run_dir)
     if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):
         raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
@@ -57,6 +58,7 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
                 results = experiment.evaluate(split, checkpoint.record, checkpoint.step)
         except Stopped as stopped:
             return stopped.status
+        results["trained_with"] = {key: old for key, (old, _) in changes(saved, experiment.config).items()}
         if folder is not None and experiment.model.evaluation is not None:
             write_results(folder, results, experiment.model.evaluation)
     experiment.say(*describe_results(results))

@@ -10,6 +10,7 @@ from typing import Any
 
 from data_modules.batches import Split
 from mnorm.algorithms import Algorithm
+from mnorm.analysis.layers import describe_layers
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.cli.data import offering_download
 from mnorm.cli.parsing import ParsedConfig
@@ -115,4 +116,6 @@ class Experiment:
         protocol = self.data.protocol() | {"pretraining_saw_test_classes": self.saw_test_classes}
         record = replace(record, config=experiment_of(self.config), protocol=protocol)
         results = collect_results(split, self.model, self.trainer, record, step, time.monotonic() - started)
-        return results | source_results(self.model.evaluation, self.data.parts(split))
+        results |= source_results(self.model.evaluation, self.data.parts(split))
+        model = self.model.to(self.trainer.strategy.root_device).eval()
+        return results | {"layers": describe_layers(model, self.data.evaluation_batches(split))}

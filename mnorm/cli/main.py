@@ -13,8 +13,12 @@ COMMANDS = {
     "fit": ("fit:fit", "train, then test the best checkpoint"),
     "test": ("evaluate:test", "score a checkpoint on the test split"),
     "validate": ("evaluate:validate", "score a checkpoint on the validation split"),
+    "sweep": ("sweep:sweep", "run a grid of experiments, or go on with one"),
+    "report": ("report:report", "turn runs into tables and figures"),
+    "predict": ("inference:predict", "classify images into a CSV file"),
+    "export": ("inference:export", "write a classifier as ONNX or torch.export"),
     "data": ("data:data", "download a data set, or check a copy of it"),
-    "list": ("listing:show", "show the presets, norms, algorithms and data sets"),
+    "list": ("listing:show", "show the presets, sweeps, norms, algorithms and data sets"),
 }
 
 

@@ -36,10 +36,14 @@ class StrictParser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. --help shows the options.")
 
 
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _add_command_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", action="append", help="A file or a preset's name. Later ones override.")
-    parser.add_argument("--ckpt_path", help="The checkpoint to resume from, or to evaluate.")
-    parser.add_argument("--run_dir", help="The run's folder. If it holds a run, fit goes on with it.")
+    parser.add_argument("--ckpt_path", type=user_path, help="The checkpoint to resume from, or to evaluate.")
+    parser.add_argument("--run_dir", type=user_path, help="The run's folder. If it holds a run, fit goes on with it.")
     parser.add_argument("--algorithm", help=f"One of {', '.join(ALGORITHMS)}. A preset sets it.")
     parser.add_argument("--dataset", help=f"One of {', '.join(DATASETS)}. A preset sets it.")
     parser.add_argument("--print_config", action="store_true", help="Show all settings, and do nothing else.")
@@ -54,8 +58,8 @@ class CommandLine:
         _add_command_options(self._parser)
         self._options, self.overrides = self._parser.parse_known_args(args)
         self.config_files = [find_config(name) for name in self._options.config or []]
-        self.ckpt_path = None if self._options.ckpt_path is None else Path(self._options.ckpt_path).expanduser()
-        self.run_dir = None if self._options.run_dir is None else Path(self._options.run_dir).expanduser()
+        self.ckpt_path: Path | None = self._options.ckpt_path
+        self.run_dir: Path | None = self._options.run_dir
         self.wants_help = bool({"-h", "--help"} & set(self.overrides))
 
     def parse(self, checkpoint: SavedCheckpoint | None = None) -> "ParsedConfig":

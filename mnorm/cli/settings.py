@@ -35,23 +35,25 @@ def experiment_of(config: dict[str, Any]) -> dict[str, Any]:
     return top | {"model": model, "data": data, "trainer": trainer}
 
 
-def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"data": {"shots": 5}}` -> `{"data.shots": 5}`."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
-def refuse_changes(saved: dict[str, Any], config: dict[str, Any], allowed: Collection[str], advice: str) -> None:
-    """Raises, showing each key in which `config` describes another experiment than `saved` does.
+def changes(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key in which `config` describes another experiment than `saved` does.
 
     Both must have been through the parser, so that a key which a release has added has its default in each.
     """
-    before, after = _flat(experiment_of(saved)), _flat(experiment_of(config))
-    changes = [
-        f"  {key}: {before.get(key)} -> {after.get(key)}"
-        for key in before | after
-        if before.get(key) != after.get(key) and key not in (*allowed, *FREE_TO_CHANGE)
-    ]
-    if changes:
-        raise ConfigError("\n".join([f"These settings differ from the saved run's. {advice}", *changes]))
+    before, after = dotted(experiment_of(saved)), dotted(experiment_of(config))
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after if key not in FREE_TO_CHANGE}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def refuse_changes(saved: dict[str, Any], config: dict[str, Any], allowed: Collection[str], advice: str) -> None:
+    lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changes(saved, config).items() if key not in allowed]
+    if lines:
+        raise ConfigError("\n".join([f"These settings differ from the saved run's. {advice}", *lines]))

@@ -85,6 +85,7 @@ class Norm(nn.Module):
         moments = self.moments(activations, context)
         weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
         moments = moments if self.moments_hold_eps else moments.widen(self.eps)
+        context.show(activations, moments)
         return scale_and_shift(activations, moments, weight, bias, max_pool)
 
     def conventional(self, activations: Tensor) -> Moments:

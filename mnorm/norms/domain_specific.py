@@ -30,7 +30,9 @@ class DomainSpecificBatchNorm(Norm):
 
     def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
         weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
-        return scale_and_shift(activations, self.moments(activations, context).widen(self.eps), weight, bias, max_pool)
+        moments = self.moments(activations, context).widen(self.eps)
+        context.show(activations, moments)
+        return scale_and_shift(activations, moments, weight, bias, max_pool)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if self.training and context.role is Role.DOMAINS:

@@ -5,6 +5,7 @@ frame that belongs to one network and lives for one call.
 """
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,10 +56,15 @@ class Frame:
     visits: dict[str, int] = field(default_factory=dict)
 
 
+Observer = Callable[["Context", Tensor, Moments], None]
+
+
 class Context:
     """One layer's view of the running call."""
 
-    def __init__(self, frame: Frame, layer: str) -> None:
+    def __init__(self, frame: Frame, layer: str, observer: Observer | None = None) -> None:
+        self.layer = layer
+        self._observer = observer
         # A layer that runs twice in one call sees two different inputs, so each visit has its own entry.
         self.visit = frame.visits[layer] = frame.visits.get(layer, 0) + 1
         self._key = layer if self.visit == 1 else f"{layer}#{self.visit}"
@@ -96,12 +102,18 @@ class Context:
         """Reports this layer's KL term, a scalar."""
         self._frame.layer_kl[self._key] = kl
 
+    def show(self, activations: Tensor, moments: Moments) -> None:
+        """Lets an observer, if there is one, see the moments that these activations are about to get."""
+        if self._observer is not None:
+            self._observer(self, activations, moments)
+
 
 class Channel:
     """The slot for the running call's frame, shared by a network and its layers."""
 
     def __init__(self) -> None:
         self.frame: Frame | None = None
+        self.observer: Observer | None = None
 
     def context(self, layer: str) -> Context:
         if self.frame is None:
@@ -109,4 +121,4 @@ class Channel:
                 f"The norm layer {layer!r} ran outside a call of its network. Call the network that "
                 "mnorm.convert returned, not its backbone, and leave activation checkpointing off."
             )
-        return Context(self.frame, layer)
+        return Context(self.frame, layer, self.observer)

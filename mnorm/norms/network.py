@@ -1,5 +1,7 @@
 """A converted network, and the four ways to call it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from mnorm.errors import ConfigError
 from mnorm.norms.base import Norm
 from mnorm.norms.domains import Domains
 from mnorm.norms.factory import NormFactory
-from mnorm.norms.frame import Channel, Frame, Output, Role
+from mnorm.norms.frame import Channel, Frame, Observer, Output, Role
 
 
 class NormalizedNetwork(nn.Module):
@@ -36,6 +38,15 @@ class NormalizedNetwork(nn.Module):
     def layers(self) -> dict[str, Norm]:
         """The norm layers, by their names in the backbone."""
         return {name: layer for name, layer in self.backbone.named_modules() if isinstance(layer, Norm)}
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Inside, each layer shows `observer` its activations and the moments that it gives them, ε included."""
+        self._channel.observer = observer
+        try:
+            yield
+        finally:
+            self._channel.observer = None
 
     def forward(self, images: Tensor) -> Tensor:
         """The backbone's output, for norms that need no support set."""

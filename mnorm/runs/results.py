@@ -47,6 +47,7 @@ def collect_results(
         },
         "protocol": record.protocol,
         "config": record.config,
+        "trained_with": {},
         "extensions": record.extensions,
         "versions": {"mnorm": mnorm.__version__, "python": platform.python_version()}
         | {library: version(library) for library in LIBRARIES},

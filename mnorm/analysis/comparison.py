@@ -1,0 +1,68 @@
+"""Scores of several training seeds on one test set: their summary, paired differences, and means over test sets."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from mnorm.analysis.accuracy import Unit
+from mnorm.analysis.intervals import student_interval, wilson_interval
+
+BySeed = dict[int, np.ndarray]  # each seed's accuracy on each episode or image, in one order
+
+
+class Summary(NamedTuple):
+    """A mean, with half the width of two 95% intervals that are never merged in what is shown.
+
+    Attributes:
+        ci95: Over episodes or images, for these trained models.
+        by_seed: Each training seed's own mean.
+    """
+
+    mean: float
+    ci95: float | None
+    by_seed: dict[int, float]
+
+    @property
+    def seed_ci95(self) -> float | None:
+        return student_interval(list(self.by_seed.values())).ci95 if self.by_seed else None
+
+    @property
+    def margin(self) -> float:
+        """What ties are judged by: both spreads, taken as independent."""
+        return math.hypot(self.ci95 or 0, self.seed_ci95 or 0)
+
+
+def summarize(scores: BySeed, unit: Unit) -> Summary:
+    # Seeds share their episodes, so they are averaged within each, and add nothing to n.
+    shares = _over_seeds(scores)
+    is_binomial = unit == "image" and len(scores) == 1
+    estimate = wilson_interval(round(shares.sum()), len(shares)) if is_binomial else student_interval(shares.tolist())
+    return Summary(estimate.mean, estimate.ci95, {seed: float(own.mean()) for seed, own in scores.items()})
+
+
+def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:
+    """Episode by episode, or image by image. Seeds are paired too, if both have the same ones."""
+    estimate = student_interval((_over_seeds(scores) - _over_seeds(baseline)).tolist())
+    seeds = scores if scores.keys() == baseline.keys() else ()
+    by_seed = {seed: float((scores[seed] - baseline[seed]).mean()) for seed in seeds}
+    return Summary(estimate.mean, estimate.ci95, by_seed)
+
+
+def mean_over_test_sets(summaries: Sequence[Summary | None]) -> Summary | None:
+    """Each test set counts equally. There is no mean unless every seed has been run on every one."""
+    present = [summary for summary in summaries if summary is not None]
+    if len(present) < len(summaries) or any(s.by_seed.keys() != present[0].by_seed.keys() for s in present):
+        return None
+    margins = [summary.ci95 for summary in present if summary.ci95 is not None]
+    return Summary(
+        fmean(summary.mean for summary in present),
+        math.hypot(*margins) / len(present) if len(margins) == len(present) else None,
+        {seed: fmean(summary.by_seed[seed] for summary in present) for seed in present[0].by_seed},
+    )
+
+
+def _over_seeds(scores: BySeed) -> np.ndarray:
+    return np.mean(list(scores.values()), axis=0)

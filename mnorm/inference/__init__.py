@@ -1,0 +1,1 @@
+"""From a checkpoint to a classifier of image files, and to one that runs without mnorm."""

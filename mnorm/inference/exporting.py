@@ -1,0 +1,76 @@
+"""Writes a classifier as ONNX or as a torch.export program, each with its description inside."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from data_modules.decoding import Preprocessing
+from mnorm.errors import ConfigError, RunError
+from mnorm.formats import EXPORT_FORMAT
+from mnorm.runs.folder import write_whole
+
+TOLERANCE = 1e-3  # of a probability
+Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and the model read back from it
+
+
+def check_export_path(path: Path) -> None:
+    if path.suffix.lower() not in WRITERS:
+        raise ConfigError(f"{path} must end in .onnx, for ONNX, or in .pt2, for torch.export.")
+
+
+def export_classifier(module: nn.Module, classes: list[str], preprocessing: Preprocessing, path: Path) -> None:
+    """`module` maps (B, C, S, S) uint8 to probabilities. Nothing is written unless the export gives the same."""
+    check_export_path(path)
+    description = {
+        "format_version": EXPORT_FORMAT,
+        "classes": classes,
+        "preprocessing": {key: getattr(preprocessing, key) for key in ("size", "channels", "resample")},
+    }
+    # From flat to noisy, so that the check meets more than one kind of input.
+    noise = torch.rand(4, preprocessing.channels, *[preprocessing.size] * 2, generator=torch.Generator().manual_seed(0))
+    images = (255 * (1 - noise * torch.linspace(0.1, 1, 4).view(-1, 1, 1, 1))).to(next(module.parameters()).device)
+    images = images.to(torch.uint8)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the exporters' are about their own internals
+        batch = torch.export.Dim("batch", min=1)
+        program = torch.export.export(module, (images[:2].clone(),), dynamic_shapes=({0: batch},))
+        content, exported = WRITERS[path.suffix.lower()](program, json.dumps(description))
+        gap = torch.cat([exported(part).cpu() - module(part).cpu() for part in images.split([1, 3])]).abs().max()
+    if not gap <= TOLERANCE:
+        raise RunError(
+            f"The exported model's probabilities differ from the checkpoint's by {gap:.2g}, so {path} was not "
+            "written. Try the other format."
+        )
+    write_whole(path, content)
+
+
+def _as_pt2(program: ExportedProgram, description: str) -> Serialized:
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer, extra_files={"mnorm": description})
+    return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
+
+
+def _as_onnx(program: ExportedProgram, description: str) -> Serialized:
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise ConfigError("ONNX needs more packages: pip install onnx onnxruntime onnxscript") from error
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    converted = torch.onnx.export(
+        program, input_names=["images"], output_names=["probabilities"], dynamic_shapes=({0: "batch"},), verbose=False
+    )
+    assert converted is not None
+    converted.model.metadata_props["mnorm"] = description
+    content = converted.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda images: torch.from_numpy(session.run(None, {"images": images.cpu().numpy()})[0])
+
+
+WRITERS = {".onnx": _as_onnx, ".pt2": _as_pt2}
