@@ -27,25 +27,30 @@ def main() -> None:
     if min(options.rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be at least 1.")
 
-    comparisons = [comparison for group in options.only for comparison in GROUPS[group]]
-    contestants = {repr(side): side for row in comparisons for side in (row.measured, row.reference)}
-    samples: dict[str, list[Sample]] = defaultdict(list)
-    with TemporaryDirectory() as scratch:
-        machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
-        for _ in range(options.rounds):
-            for name, contestant in contestants.items():
-                samples[name].append(measure(contestant, machine))
-
     print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Ratio | Target |")
     print("| --- " * 6 + "|")
-    for row in comparisons:
-        print(_row(row, samples[repr(row.measured)], samples[repr(row.reference)]))
-    ours = [rounds for name, rounds in samples.items() if contestants[name].function == "ours:training"]
-    if ours:
-        print(f"\nmnorm's longest wait for data: {max(map(_waiting_share, ours)):.1%} of a step.")
+    waits = []
+    with TemporaryDirectory() as scratch:
+        machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
+        for group in options.only:
+            waits += _compare(GROUPS[group], machine, options.rounds)
+    if waits:
+        print(f"\nmnorm's longest wait for data: {max(waits):.1%} of a step.")
     print(f"`mnorm --help`: {_help_seconds():.2f} s.")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
     print(f"{options.device}, {options.threads} threads, {platform.machine()}; {libraries}.")
+
+
+def _compare(comparisons: list[Comparison], machine: Machine, rounds: int) -> list[float]:
+    """Prints their rows. Returns the share of each of mnorm's trainings that was spent waiting for data."""
+    contestants = {repr(side): side for row in comparisons for side in (row.measured, row.reference)}
+    samples: dict[str, list[Sample]] = defaultdict(list)
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            samples[name].append(measure(contestant, machine))
+    for row in comparisons:
+        print(_row(row, samples[repr(row.measured)], samples[repr(row.reference)]), flush=True)
+    return [_waiting_share(own) for name, own in samples.items() if contestants[name].function == "ours:training"]
 
 
 def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]) -> str:

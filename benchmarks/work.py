@@ -7,7 +7,7 @@ from benchmarks.measuring import Contestant
 PROTONET = "--config miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
 MAML = "--config omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 PACS = "--config pacs_metanorm.yaml --data.image_size 224"
-GLYPHS = "--config generated_fewshot.yaml --data.image_size 84 --data.classes 20"
+GLYPHS = "--config generated_fewshot.yaml --data.image_size 84 --data.classes 25"
 GLYPH_DOMAINS = "--config generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
 SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 3, "warm_up": 2}
 

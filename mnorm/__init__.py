@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 __all__ = ["Classifier", "ConfigError", "NormalizedNetwork", "convert"]
 __version__ = "0.1.0"
 
-_HOMES = {"Classifier": "mnorm.inference.classifier", "ConfigError": "mnorm.errors", "NormalizedNetwork": "mnorm.norms", "convert": "mnorm.norms"}
+_HOMES = {
+    "Classifier": "mnorm.inference.classifier",
+    "ConfigError": "mnorm.errors",
+    "NormalizedNetwork": "mnorm.norms",
+    "convert": "mnorm.norms",
+}
 
 
 def __getattr__(name: str) -> Any:

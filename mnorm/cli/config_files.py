@@ -20,9 +20,9 @@ def presets(folder: Path = PRESETS) -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def find_config(name: str) -> Path:
-    """A file, or else the shipped preset of that name."""
-    if path := _file_or_shipped(name, PRESETS):
+def find_config(name: str, but: Path | None = None) -> Path:
+    """A file other than `but`, or else the shipped preset of that name."""
+    if path := _file_or_shipped(name, PRESETS, but):
         return path
     raise ConfigError(f"--config {name} is neither a file nor a preset. The presets are: {', '.join(presets())}.")
 
@@ -33,8 +33,8 @@ def find_sweep(name: str) -> Path:
     raise ConfigError(f"{name} is neither a file nor a shipped sweep. Those are: {', '.join(presets(SWEEPS))}.")
 
 
-def _file_or_shipped(name: str, folder: Path) -> Path | None:
-    if (path := Path(name).expanduser()).is_file():
+def _file_or_shipped(name: str, folder: Path, but: Path | None = None) -> Path | None:
+    if (path := Path(name).expanduser()).is_file() and not (but and path.samefile(but)):
         return path
     return presets(folder).get(name.removeprefix("configs/").removeprefix("sweeps/").removesuffix(".yaml") + ".yaml")
 
@@ -70,6 +70,14 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ConfigError(f"In {path}, {section} must hold indented `key: value` lines, without dashes.")
     check_format(path, config.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
     return {key: value for key, value in config.items() if value is not None}  # a section may be empty
+
+
+def read_value(text: str) -> Any:
+    """A flag's value, typed as it would be in a file."""
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{text} is neither a value nor a list such as [1,5].") from error
 
 
 def is_written_by_a_run(path: Path) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mnorm.norms.moments import at_least_float32
+
 LOG2_E = math.log2(math.e)
 
 
@@ -49,7 +51,7 @@ class Hypernetwork(nn.Module):
 
 def elu(values: Tensor) -> Tensor:
     """On a CPU, torch's ELU takes longer than all of a ResNet's convolutions, for its use of expm1. exp2 is quick."""
-    if values.is_cpu and values.dtype in (torch.float32, torch.float64) and not torch.compiler.is_compiling():
+    if values.is_cpu and not torch.compiler.is_compiling():
         return _EluThroughExp.apply(values)
     return nn.functional.elu(values)
 
@@ -59,7 +61,8 @@ class _EluThroughExp(torch.autograd.Function):
 
     @staticmethod
     def forward(values: Tensor) -> Tensor:
-        return values.clamp(max=0).mul_(LOG2_E).exp2_().sub_(1).clamp_min_(values)
+        negative = at_least_float32(values.clamp(max=0))  # in bfloat16, exp(x) − 1 would lose every small x
+        return negative.mul_(LOG2_E).exp2_().sub_(1).to(values.dtype).clamp_min_(values)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Tensor) -> None:

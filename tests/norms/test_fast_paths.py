@@ -50,6 +50,8 @@ def test_cell_means(size):
 
 def test_elu():
     assert_same_to_second_order(lambda x: [hypernetwork.elu(x)], lambda x: [elu(x)], 5 * maps(2, 3, 4, 5))
+    halves = torch.cat([-torch.logspace(-3, 1, 50), torch.rand(5)]).bfloat16()
+    assert_close(hypernetwork.elu(halves), elu(halves.double()).bfloat16(), rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("name", ["tbn", "tasknorm_i", "metanorm"])

@@ -1,0 +1,73 @@
+"""What is left to do in a cell of a sweep, judged from its folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.utilities.seed import isolate_rng
+
+from mnorm.cli.parsing import CommandLine, completed
+from mnorm.cli.settings import FREE_TO_CHANGE, changes, dotted, experiment_of
+from mnorm.cli.sweep_files import Cell, as_flags
+from mnorm.errors import ConfigError
+from mnorm.runs.folder import RunFolder
+from mnorm.runs.results import read_results, set_results_aside
+
+
+class Job:
+    """A cell, its folder, and its checked config or else the reason why it was refused."""
+
+    def __init__(self, index: int, cell: Cell, home: Path) -> None:
+        self.index, self.cell = index, cell
+        self.folder = RunFolder(home / cell.name)
+        self.refusal: str | None = None
+        try:
+            self.config = _parsed(cell.settings)
+            tested = [(test, _parsed(cell.settings | test.settings)) for test in cell.tests]
+            self.tests = [test for test, config in tested if changes(self.config, config)]  # fit does the others
+            self.state()
+        except ConfigError as error:
+            self.refusal = str(error)
+
+    def state(self) -> str:
+        if self.refusal is not None:
+            return "refused"
+        if self._results() is None:
+            return "resume" if self.folder.config.exists() else "new"
+        return "done" if all(map(self._is_tested, self.tests)) else "test"
+
+    def commands(self) -> Iterator[list[str]]:
+        """The arguments of each mnorm command still needed. Run one before asking for the next."""
+        if self._results() is None:
+            yield ["fit", *as_flags(self.cell.settings), f"--run_dir={self.folder.path}"]
+        # The checkpoint brings the experiment, but not the machine.
+        saved = dotted(experiment_of(self.config)).keys() - FREE_TO_CHANGE
+        machine = {key: value for key, value in dotted(self.config).items() if key not in saved}
+        for test in self.tests:
+            if not self._is_tested(test):
+                folder = self._test_folder(test)
+                set_results_aside(folder)  # those of weights that an extension has bettered
+                folder.scores.unlink(missing_ok=True)  # left by a kill between the two writes
+                places = [f"--ckpt_path={self.folder.best}", f"--run_dir={folder.path}"]
+                yield ["test", *as_flags(machine | test.settings), *places]
+
+    def _results(self) -> dict[str, Any] | None:
+        """None for those of other settings too: fit then extends the run, or shows the difference."""
+        results = read_results(self.folder)
+        is_current = results and not changes(completed(results["config"], self.folder.results), self.config)
+        return results if is_current else None
+
+    def _test_folder(self, test: Cell) -> RunFolder:
+        return RunFolder(self.folder.path / "tests" / test.name)
+
+    def _is_tested(self, test: Cell) -> bool:
+        own, of_run = read_results(self._test_folder(test)), read_results(self.folder)
+        if own is None or of_run is None or own["checkpoint"]["step"] != of_run["checkpoint"]["step"]:
+            return False
+        saved = dotted(own["config"])
+        return all(saved.get(key, value) == value for key, value in test.settings.items())
+
+
+def _parsed(settings: dict[str, Any]) -> dict[str, Any]:
+    with isolate_rng(include_cuda=False):  # LightningCLI seeds as it parses
+        return CommandLine("fit", as_flags(settings)).parse().as_dict()

@@ -1,0 +1,75 @@
+"""The papers' figures, for the records whose protocol is the published one."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import yaml
+
+from mnorm.reports.records import Record
+
+OMNIGLOT_SPLITS = ([4400, 400, 1692], [4112, 688, 1692])  # 1,100/100/423 characters, and Vinyals', each in 4 rotations
+NOT_IN_THE_NAME = {"model.norm_options.hidden": 128, "model.norm_options.kl_target": "inferred"}
+
+
+class Published(NamedTuple):
+    """In percent, as printed."""
+
+    accuracy: float
+    ci95: float | None
+    source: str
+
+
+def published_for(record: Record) -> Published | None:
+    config, protocol = record.results["config"], record.protocol
+    column = "{ways}-way {shots}-shot".format(**protocol) if "ways" in protocol else protocol.get("target")
+    for table in _tables():
+        is_about = (table["dataset"], table["algorithm"]) == (config["dataset"], config["algorithm"])
+        if is_about and column in table["columns"] and _has_protocol(record, table):
+            row = next((table["rows"][name] for name in _names(record) if name in table["rows"]), None)
+            if row is not None:
+                accuracy, _, margin = str(row[table["columns"].index(column)]).partition("±")
+                return Published(float(accuracy), float(margin) if margin else None, table["source"])
+    return None
+
+
+@cache
+def _tables() -> list[dict[str, Any]]:
+    return list(yaml.safe_load(files("mnorm.reports").joinpath("published.yaml").read_bytes()))
+
+
+def _has_protocol(record: Record, table: dict[str, Any]) -> bool:
+    """The same images, split, image size and kind of backbone. Not the same length of training."""
+    protocol, settings = record.protocol, record.settings
+    if record.results["split"] != "test" or protocol["pretraining_saw_test_classes"]:
+        return False
+    if protocol["preprocessing"]["size"] != table["image_size"] or settings.keys() & {"data.train_image_size"}:
+        return False
+    backbone = f"{settings.get('model.backbone', '')} {settings.get('model.pretrained', '')}"
+    if protocol["setting"] == "domains":
+        is_resnet18 = "resnet18" in backbone or ("model.backbone" not in settings and "timm/" not in backbone)
+        is_whole = len(record.ids) == table["images"][table["columns"].index(protocol["target"])]
+        return "model.pretrained" in settings and is_resnet18 and is_whole and len(protocol["sources"]) == 3
+    if "model.pretrained" in settings or not settings.get("model.backbone", "conv").startswith("conv"):
+        return False
+    if record.results["transductive"] and protocol["queries"] != table.get("queries", protocol["shots"]):
+        return False  # a transductive norm gains from more queries
+    if table["dataset"] == "omniglot":
+        return [protocol["classes"][split] for split in ("train", "val", "test")] in OMNIGLOT_SPLITS
+    is_split = protocol["split_rule"].partition(".")[0] == table["split_rule"]
+    return is_split and protocol.get("target") == table.get("target")
+
+
+def _names(record: Record) -> list[str]:
+    """The row that would be this model's, with and without the size of its target set."""
+    settings = record.settings
+    words = [record.norm.removesuffix("_direct")]
+    if settings.get("model.kl_weight") == 0:
+        words.append("kl_weight=0")
+    for key, value in settings.items():
+        is_option = key.startswith("model.norm_options.") and NOT_IN_THE_NAME.get(key) != value
+        is_either_scope = key.endswith(".scope") and (value == "support" or "target" in record.protocol)
+        if key == "model.query_mode" or (is_option and not is_either_scope):
+            words.append(f"{key.rpartition('.')[2]}={value}")
+    queries = settings.get("data.train_queries", record.protocol.get("queries"))
+    return [" ".join([*words, f"train_queries={queries}"]), " ".join(words)]

@@ -1,0 +1,153 @@
+"""What a table says, as text that any format can lay out."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_difference, summarize
+from mnorm.analysis.ranks import average_ranks, tied_with_best
+from mnorm.reports.published import published_for
+from mnorm.reports.records import Record
+from mnorm.reports.tables import Table, spelled
+
+MISSING = "–"
+MARKS = {
+    "†": "† Transductive: a prediction depends on the other test images.",
+    "‡": "‡ The pretrained weights may have seen the test classes.",
+}
+RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", "trainer.precision")
+
+
+class Entry(NamedTuple):
+    text: str
+    is_bold: bool = False
+
+
+class Sheet(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[Entry]]
+    notes: list[str]
+
+
+def accuracy(table: Table, row: str, column: str) -> Summary | None:
+    scores = table.scores(row, column)
+    return summarize(scores, table.records[0].results["unit"]) if scores else None
+
+
+def difference(table: Table, row: str, column: str, baseline: str) -> Summary | None:
+    ours, theirs = table.scores(row, column), table.scores(baseline, column)
+    return paired_difference(ours, theirs) if ours and theirs and row != baseline else None
+
+
+def accuracy_sheet(table: Table) -> Sheet:
+    grid = {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
+    best = [_best(list(column)) for column in zip(*grid.values(), strict=True)]
+    ranks = _ranks({row: summaries[: len(table.columns)] for row, summaries in grid.items()})
+    rows, sources = [], set()
+    for number, (row, summaries) in enumerate(grid.items()):
+        figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
+        rows.append([_name(table, row), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
+        if any(published := _published(table, row, sources)):
+            rows.append([Entry(f"{row} (published)"), *map(Entry, published), *[Entry("")] * bool(ranks)])
+
+    notes = [f"Accuracy in %, {_intervals(table)}"]
+    if any(best):
+        notes.append("Bold: the best, and those that tie with it within their intervals.")
+    if ranks:
+        notes.append("Rank: the mean over the columns, with ties shared.")
+    notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
+    notes += [f"Published: from {source}. Its training differs from these runs'." for source in sorted(sources)]
+    return Sheet(table.title, [*_header(table), *["Rank"] * bool(ranks)], rows, [*notes, _recipe(table)])
+
+
+def difference_sheet(table: Table, baseline: str) -> Sheet:
+    rows = []
+    for row in table.rows:
+        if row != baseline:
+            gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
+            rows.append([_name(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
+    notes = [f"Points of accuracy, paired on identical {table.records[0].results['unit']}s, {_intervals(table)}"]
+    return Sheet(f"{table.title}: difference from {baseline}", _header(table), rows, notes)
+
+
+def validation_sheet(table: Table) -> Sheet:
+    """The figure by which each run chose its checkpoint. It shows no test score, so it may choose settings too."""
+
+    def chosen(records: list[Record]) -> Summary | None:
+        by_seed = {record.seed: record.results["checkpoint"]["val_accuracy"] for record in records}
+        return Summary(fmean(by_seed.values()), None, by_seed) if by_seed and None not in by_seed.values() else None
+
+    rows = []
+    for row in table.rows:
+        summaries = _with_mean(table, [chosen(table.cells.get((row, column), [])) for column in table.columns])
+        rows.append([_name(table, row), *(Entry(_figure(summary)) for summary in summaries)])
+    note = "Each run's best accuracy in % on its own validation data: held-out classes, or the source domains."
+    header = ["Norm", *table.columns, *["Mean"] * table.has_mean]
+    return Sheet(f"{table.title}: validation", header, rows, [note, _recipe(table)])
+
+
+def _with_mean(table: Table, summaries: list[Summary | None]) -> list[Summary | None]:
+    return [*summaries, mean_over_test_sets(summaries)] if table.has_mean else summaries
+
+
+def _header(table: Table) -> list[str]:
+    sizes = [len(next(iter(table.in_column(column).values()))[0].ids) for column in table.columns]
+    columns = [f"{column} (n = {n:,})" for column, n in zip(table.columns, sizes, strict=True)]
+    return ["Norm", *columns, *["Mean"] * table.has_mean]
+
+
+def _marks(record: Record) -> str:
+    return "†" * record.results["transductive"] + "‡" * record.protocol["pretraining_saw_test_classes"]
+
+
+def _name(table: Table, row: str) -> Entry:
+    marks = {mark for record in table.in_row(row) for mark in _marks(record)}
+    return Entry(" ".join([row, *sorted(marks)]))
+
+
+def _figure(summary: Summary | None, sign: str = "") -> str:
+    if summary is None:
+        return MISSING
+    text = f"{100 * summary.mean:{sign}.2f}" + ("" if summary.ci95 is None else f" ± {100 * summary.ci95:.2f}")
+    seeds = summary.seed_ci95
+    return text if seeds is None else f"{text} ({len(summary.by_seed)} seeds: ± {100 * seeds:.2f})"
+
+
+def _best(column: list[Summary | None]) -> list[int]:
+    figures = {number: (summary.mean, summary.margin) for number, summary in enumerate(column) if summary}
+    return tied_with_best(figures) if len(figures) > 1 else []
+
+
+def _ranks(grid: dict[str, list[Summary | None]]) -> dict[str, str]:
+    """Among the rows that have every column."""
+    complete = {row: [(s.mean, s.margin) for s in own if s] for row, own in grid.items() if all(own) and len(own) > 1}
+    if len(complete) < 2:
+        return {}
+    return {row: f"{rank:.2f}" for row, rank in zip(complete, average_ranks(list(complete.values())), strict=True)}
+
+
+def _published(table: Table, row: str, sources: set[str]) -> list[str]:
+    """Adds the sources that it quotes to `sources`."""
+    figures = [published_for(own[0]) if (own := table.cells.get((row, column))) else None for column in table.columns]
+    found = [figure for figure in figures if figure]
+    sources.update(figure.source for figure in found)
+    texts = [
+        "" if f is None else f"{f.accuracy:.2f}" if f.ci95 is None else f"{f.accuracy} ± {f.ci95}" for f in figures
+    ]
+    mean = f"{fmean(figure.accuracy for figure in found):.2f}" if len(found) == len(figures) else ""
+    return [*texts, *[mean] * table.has_mean]
+
+
+def _intervals(table: Table) -> str:
+    over = f"± the 95% interval over the n {table.records[0].results['unit']}s."
+    if all(len(cell) == 1 for cell in table.cells.values()):
+        return f"{over} One training seed each, so the spread over seeds is not known."
+    return f"{over} In brackets, that over training seeds, where there are several."
+
+
+def _recipe(table: Table) -> str:
+    first, *others = table.records
+    shared = [key for key in RECIPE if all(other.settings.get(key) == first.settings.get(key) for other in others)]
+    facts = [spelled(key, first.settings[key]) for key in shared if key in first.settings]
+    splits = sorted({record.protocol["split_rule"] for record in table.records})
+    return f"Split: {'; or '.join(splits)}." + (f" All runs: {', '.join(facts)}." if facts else "")

@@ -1,0 +1,159 @@
+"""Sorts records into tables: a column for each test set, and a row for each kind of model."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mnorm.analysis.comparison import BySeed
+from mnorm.errors import ConfigError
+from mnorm.norms import NORMS
+from mnorm.reports.records import OF_METANORM, Record
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Table:
+    """The records of one algorithm on one copy of a data set.
+
+    Attributes:
+        cells: By row and column, one record for each seed.
+        row_keys: The settings in which the rows differ.
+        has_mean: Whether the columns differ in nothing but the target domain or source.
+    """
+
+    title: str
+    rows: list[str]
+    columns: list[str]
+    cells: dict[tuple[str, str], list[Record]]
+    row_keys: list[str]
+    has_mean: bool
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for cell in self.cells.values() for record in cell]
+
+    def in_row(self, row: str) -> list[Record]:
+        return [record for column in self.columns for record in self.cells.get((row, column), [])]
+
+    def in_column(self, column: str) -> dict[str, list[Record]]:
+        return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}
+
+    def scores(self, row: str, column: str) -> BySeed:
+        return {record.seed: record.scores for record in self.cells.get((row, column), [])}
+
+    def label(self, record: Record, without: Collection[str] = ()) -> str:
+        """Its norm, and the settings that tell it from the others."""
+        return _label(record, [key for key in self.row_keys if key not in without])
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return dict(groups)
+
+
+def spelled(key: str, value: Any) -> str:
+    text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    return f"{key.rpartition('.')[2]}={text.removesuffix('.0') if isinstance(value, float) else text}"
+
+
+def build_tables(records: list[Record]) -> list[Table]:
+    by_data = grouped(records, lambda record: (_title(record), record.protocol["fingerprint"]))
+    titles = [title for title, _ in by_data]
+    return [
+        _table(title if titles.count(title) == 1 else f"{title}, data {fingerprint[:8]}", of_data)
+        for (title, fingerprint), of_data in sorted(by_data.items())
+    ]
+
+
+def _title(record: Record) -> str:
+    config, split = record.results["config"], record.results["split"]
+    title = f"{config['dataset']} at {record.protocol['preprocessing']['size']} px, {config['algorithm']}"
+    return title if split == "test" else f"{title}, validation split"
+
+
+def _table(title: str, records: list[Record]) -> Table:
+    test_sets = sorted(grouped(records, lambda record: record.test_set).values(), key=lambda own: _order(own[0]))
+    varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
+    varying = [key for key in varying if key != "model.norm"]
+    # A setting that goes with the test set, as the rate does with the shots, would only split every row.
+    column_keys = [key for key in varying if all(len(_values(own, key)) <= 1 for own in test_sets)]
+    row_keys = [key for key in varying if key not in column_keys]
+    carried = [
+        [spelled(key, json.loads(value)) for key in column_keys for value in _values(own, key) if value != "null"]
+        for own in test_sets
+    ]
+    columns = _column_titles([own[0] for own in test_sets], carried)
+
+    cells: dict[tuple[str, str], list[Record]] = {}
+    places = {}
+    for column, own in zip(columns, test_sets, strict=True):
+        for row, of_row in grouped(own, lambda record: _label(record, row_keys)).items():
+            cells[row, column] = _one_for_each_seed(of_row)
+            places[row] = _place(of_row[0], row_keys)
+    shapes = {(_shape(own[0]), *settings) for own, settings in zip(test_sets, carried, strict=True)}
+    has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
+    return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
+
+
+def _values(records: list[Record], key: str) -> set[str]:
+    """A norm's own setting counts only among the norms that were given it."""
+    if key in OF_METANORM or key.startswith("model.norm_options."):
+        norms = {record.norm for record in records if key in record.settings}
+        records = [record for record in records if record.norm in norms]
+    return {json.dumps(record.settings.get(key)) for record in records}
+
+
+def _label(record: Record, keys: list[str]) -> str:
+    return ", ".join([record.norm, *(spelled(key, record.settings[key]) for key in keys if key in record.settings)])
+
+
+def _place(record: Record, keys: list[str]) -> tuple[Any, ...]:
+    """Norms in the order of `mnorm list`, and numbers by their size."""
+    values = [record.settings.get(key, "") for key in keys]
+    order = [(value, "") if isinstance(value, int | float) else (-np.inf, str(value)) for value in values]
+    return [*NORMS, record.norm].index(record.norm), order
+
+
+def _one_for_each_seed(records: list[Record]) -> list[Record]:
+    by_seed = grouped(records, lambda record: record.seed)
+    for first, *repeats in by_seed.values():
+        if other := next((repeat for repeat in repeats if not np.array_equal(repeat.scores, first.scores)), None):
+            raise ConfigError(
+                f"{first.folder} and {other.folder} have the same settings and seed, but other scores. They are "
+                "not two seeds: give only one of the folders."
+            )
+    return [by_seed[seed][0] for seed in sorted(by_seed)]
+
+
+def _order(record: Record) -> tuple[Any, ...]:
+    protocol = record.protocol
+    return protocol.get("target", ""), protocol.get("ways", 0), protocol.get("shots", 0), record.ids[0]
+
+
+def _domain(record: Record) -> str:
+    if record.results["split"] != "test" and "target" in record.protocol:
+        return f"sources without {record.protocol['target']}"
+    return record.source or record.protocol.get("target", "")
+
+
+def _shape(record: Record) -> str:
+    return "{ways}-way {shots}-shot".format(**record.protocol) if "ways" in record.protocol else ""
+
+
+def _column_titles(records: list[Record], carried: list[list[str]]) -> list[str]:
+    """One record of each test set. Titles that would be equal say what else differs."""
+    parts = [[_domain(record), _shape(record), *own] for record, own in zip(records, carried, strict=True)]
+    facts = [record.protocol | {"n": len(record.ids), "test set": number + 1} for number, record in enumerate(records)]
+    for key in ("queries", "sources", "eval_seed", "training_split", "n", "test set"):
+        namesakes = [[other for other, theirs in enumerate(parts) if theirs == own] for own in parts]
+        for own, fact, others in zip(parts, facts, namesakes, strict=True):
+            if any(facts[other].get(key) != fact.get(key) for other in others):
+                own.append(spelled(key, fact.get(key)))
+    return [", ".join(filter(None, own)) for own in parts]
