@@ -5,6 +5,7 @@ import pytest
 import torch
 import torchvision
 
+from mnorm.cli.main import main
 from tests.command import Command
 from tests.data import trees
 
@@ -37,6 +38,14 @@ def mnorm(tmp_path, monkeypatch, capsys):
     """The real command, in this process, in an empty working directory."""
     monkeypatch.chdir(tmp_path)
     return Command(capsys)
+
+
+@pytest.fixture
+def sweeps_in_process(monkeypatch):
+    """Spares each command of a sweep the start of a new Python. Gives the list of those that have run."""
+    commands = []
+    monkeypatch.setattr("mnorm.cli.sweep._call", lambda command, _: commands.append(command) or main(command))
+    return commands
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """`mnorm test` and `mnorm validate`: score a checkpoint, which brings its own settings."""
 
 from contextlib import nullcontext
+from typing import Any
 
 from data_modules.batches import Split
+from mnorm.algorithms import ALGORITHMS
 from mnorm.cli.experiment import Experiment
 from mnorm.cli.parsing import CommandLine, completed
 from mnorm.cli.settings import changes, refuse_changes
@@ -17,6 +19,15 @@ DATA_OPTIONS = (
     *("image_size", "skip_broken", "target", "val_sources", "test_sources"),
 )
 TRAINER_OPTIONS = ("precision", "limit_val_batches", "limit_test_batches", "accumulate_grad_batches")
+
+
+def options_of_a_test(config: dict[str, Any]) -> list[str]:
+    """The keys in which a test may differ from training."""
+    return [
+        *(f"data.{key}" for key in DATA_OPTIONS),
+        *(f"trainer.{key}" for key in TRAINER_OPTIONS),
+        *(f"model.{key}" for key in ALGORITHMS[config["algorithm"]].test_options),
+    ]
 
 
 def test(args: list[str]) -> int:
@@ -35,14 +46,9 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
         raise ConfigError(f"mnorm {stage} needs trained weights: give --ckpt_path <run>/checkpoints/best.ckpt.")
     checkpoint = read_checkpoint(command.ckpt_path)
     parsed = command.parse(checkpoint)
-    allowed = [
-        *(f"data.{key}" for key in DATA_OPTIONS),
-        *(f"trainer.{key}" for key in TRAINER_OPTIONS),
-        *(f"model.{key}" for key in parsed.algorithm.test_options),
-    ]
     advice = f"They were fixed by its training, so leave them out. `mnorm {stage}` needs no --config."
     saved = completed(checkpoint.record.config, checkpoint.path)
-    refuse_changes(saved, parsed.as_dict(), allowed, advice)
+    refuse_changes(saved, parsed.as_dict(), options_of_a_test(saved), advice)
     folder = None if command.run_dir is None else RunFolder(command.run_dir)
     if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):
         raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from data_modules import DATASETS
 from data_modules.batches import Split
-from mnorm.algorithms import Algorithm
+from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.analysis.layers import describe_layers
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.cli.data import offering_download
@@ -23,6 +24,13 @@ from mnorm.runs.results import collect_results, source_results
 from mnorm.runs.stopping import Stopped
 
 
+def check_config(config: dict[str, Any]) -> None:
+    """Refuses what no data and no machine could make work."""
+    norm = NormFactory(config["model"]["norm"], **(config["model"]["norm_options"] or {}))
+    ALGORITHMS[config["algorithm"]].check_pairing(norm, DATASETS[config["dataset"]].setting)
+    check_trainer_settings(config["trainer"])
+
+
 class Experiment:
     """Reads no data and writes nothing until `prepare`."""
 
@@ -31,11 +39,9 @@ class Experiment:
     def __init__(self, parsed: ParsedConfig, run_dir: Path | None) -> None:
         self.config = config = parsed.as_dict()
         self.algorithm = parsed.algorithm
-        norm = NormFactory(config["model"]["norm"], **(config["model"]["norm_options"] or {}))
-        self.algorithm.check_pairing(norm, parsed.dataset.setting)
-        check_trainer_settings(config["trainer"])
+        check_config(config)
         self.data = parsed.dataset(**config["data"], seed=config["seed_everything"])
-        name = f"{config['dataset']}_{config['algorithm']}_{norm.name}"
+        name = f"{config['dataset']}_{config['algorithm']}_{config['model']['norm']}"
         self.home = Path(config["trainer"].get("default_root_dir", "lightning_logs")) / name  # of new run folders
         # Under SLURM, Lightning loads any hpc checkpoint in its root directory unasked, so that must be ours.
         arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.home}

@@ -6,8 +6,10 @@ from typing import Any
 
 from pytorch_lightning.utilities.seed import isolate_rng
 
+from mnorm.cli.evaluate import options_of_a_test
+from mnorm.cli.experiment import check_config
 from mnorm.cli.parsing import CommandLine, completed
-from mnorm.cli.settings import FREE_TO_CHANGE, changes, dotted, experiment_of
+from mnorm.cli.settings import FREE_TO_CHANGE, changes, dotted, experiment_of, refuse_changes
 from mnorm.cli.sweep_files import Cell, as_flags
 from mnorm.errors import ConfigError
 from mnorm.runs.folder import RunFolder
@@ -23,7 +25,10 @@ class Job:
         self.refusal: str | None = None
         try:
             self.config = _parsed(cell.settings)
+            check_config(self.config)
             tested = [(test, _parsed(cell.settings | test.settings)) for test in cell.tests]
+            for _, config in tested:
+                refuse_changes(self.config, config, options_of_a_test(config), "Move them from tests to grid.")
             self.tests = [test for test, config in tested if changes(self.config, config)]  # fit does the others
             self.state()
         except ConfigError as error:

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+import mnorm as library
+from tests.algorithms.tasks import is_episodic, pairings
+from tests.command import DOMAINS, FEW_SHOT
+from tests.data import trees
+
+BEST = "run/checkpoints/best.ckpt"
+QUICK = [("maml", "metanorm"), ("versa", "tasknorm_i"), ("domain_generalization", "dson")]
+# Every norm in both kinds of call, and every algorithm with the norms that hand it the most state.
+OTHERS = [
+    (algorithm, norm)
+    for algorithm, norm in pairings()
+    if (algorithm in ("protonet", "domain_generalization") or norm in ("metanorm", "tasknorm_i"))
+    and norm != "tbn"
+    and (algorithm, norm) not in QUICK
+]
+WITHOUT_MNORM = """
+import sys
+sys.modules["mnorm"] = sys.modules["data_modules"] = None  # importing either is now an error
+import torch
+print(torch.export.load("model.pt2").module()(torch.load("images.pt")).max().item())
+"""
+
+
+def resized(files, size, channels, resample):
+    images = [Image.open(file).convert("RGB" if channels == 3 else "L") for file in files]
+    pixels = np.stack([image.resize((size, size), Image.Resampling[resample.upper()]) for image in images])
+    return pixels.reshape(-1, size, size, channels).transpose(0, 3, 1, 2)
+
+
+def assert_onnx_matches(classifier, folder):
+    classifier.export("model.onnx")
+    session, rows = onnxruntime.InferenceSession("model.onnx"), classifier.predict(folder)
+    about = json.loads(session.get_modelmeta().custom_metadata_map["mnorm"])
+    assert about["classes"] == classifier.classes
+    images = resized([row.path for row in rows], **about["preprocessing"])
+    for count in (1, len(rows)):
+        (probabilities,) = session.run(["probabilities"], {"images": images[:count]})
+        assert probabilities.max(1) == pytest.approx([row.probability for row in rows[:count]], abs=2e-4)
+    return images, rows
+
+
+@pytest.mark.parametrize(("algorithm", "norm"), QUICK + [pytest.param(*p, marks=pytest.mark.slow) for p in OTHERS])
+def test_onnxruntime_gives_the_predictions(mnorm, resnet_weights, algorithm, norm):
+    flags = [FEW_SHOT if is_episodic(algorithm) else DOMAINS, f"--algorithm {algorithm} --model.norm {norm}"]
+    if algorithm == "cnaps" or norm.startswith("ibn"):
+        flags += ["--data.image_size 32 --model.lr 1e-5 --model.backbone resnet18 --model.pretrained", resnet_weights]
+    mnorm("fit", *flags, "--run_dir run")
+    folder = trees.tree(Path("support"), classes=3, images=2)
+    assert_onnx_matches(library.Classifier(BEST, folder if is_episodic(algorithm) else None), folder)
+
+
+def test_omniglots_inversion_is_inside_and_the_program_runs_without_mnorm(mnorm, real_data):
+    small = "--trainer.max_steps 1 --data.train_ways 5 --data.val_episodes 1 --data.test_episodes 1 --model.norm metabn"
+    mnorm("fit --config omniglot_protonet.yaml --run_dir run --data.root", real_data, small)
+    folder = trees.tree(Path("support"), classes=3, images=2)
+    classifier = library.Classifier(BEST, folder)
+    images, rows = assert_onnx_matches(classifier, folder)
+
+    model = library.algorithms.ProtoNet.load_from_checkpoint(BEST).eval()
+    inverted = [ImageOps.invert(Image.fromarray(image[0])) for image in images]
+    inverted = torch.from_numpy(np.stack(inverted))[:, None]
+    logits = model.classify(inverted, model.adapt(inverted, torch.arange(6) // 2, 3)).logits
+    assert logits.softmax(1).amax(1).tolist() == pytest.approx([row.probability for row in rows], abs=1e-4)
+
+    mnorm(f"export --ckpt_path {BEST} --support support --output model.pt2")
+    torch.save(torch.from_numpy(images[:1].copy()), "images.pt")
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_MNORM], text=True)
+    assert float(printed) == pytest.approx(rows[0].probability, abs=1e-4)
+
+
+def test_a_wrong_suffix_is_refused_first(mnorm):
+    assert ".onnx" in mnorm.refused("export --ckpt_path absent.ckpt --output model.pth")

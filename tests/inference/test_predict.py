@@ -1,0 +1,95 @@
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import mnorm as library
+from data_modules import FolderDomains
+from mnorm.algorithms import DomainGeneralization
+from tests.command import DOMAINS, FEW_SHOT
+from tests.data import trees
+
+BEST = "run/checkpoints/best.ckpt"
+PREDICT = f"predict --ckpt_path {BEST} --output out.csv"
+
+
+def support(sizes):
+    for name, count in sizes.items():
+        trees.tree(Path("support"), classes=[name], images=count)
+    return "--support support"
+
+
+def written():
+    return list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa"])
+def test_uneven_classes_and_one_query_give_names_and_match_the_call(mnorm, algorithm):
+    mnorm("fit", FEW_SHOT, f"--algorithm {algorithm} --run_dir run")
+    flag, query = support({"owl": 1, "fox": 2, "élan": 5}), "support/owl/0.png"
+    mnorm(PREDICT, flag, query)
+    classifier = library.Classifier(BEST, "support")
+    (row,), (alone,) = written(), classifier.predict(query)
+    assert classifier.classes == ["fox", "owl", "élan"]
+    assert (row["path"], row["label"]) == (query, alone.label)
+    assert float(row["probability"]) == pytest.approx(alone.probability, abs=1e-6)
+    among = next(other for other in classifier.predict("support", batch_size=3) if other.path == alone.path)
+    assert among.probability == pytest.approx(alone.probability, abs=1e-5)
+    if algorithm == "protonet":
+        assert alone.label == "owl"  # it is its class's prototype
+    if algorithm == "maml":
+        assert "ways" in mnorm.refused(PREDICT, support({"fourth": 1}), query)
+
+
+def test_predictions_are_those_of_the_runs_own_test(mnorm):
+    trees.tree(Path("images"), ["a", "b", "c"], classes=["=cat", "dog"], images=5)
+    small = "--model.pretrained null --model.backbone conv4 --data.image_size 16 --trainer.max_steps 2"
+    mnorm("fit --config folder_domains.yaml --data.root images --data.target c --run_dir run", small)
+    mnorm(PREDICT, "images/c --batch_size 4")
+    data = FolderDomains(root="images", target="c", image_size=16)
+    with torch.no_grad():
+        best = DomainGeneralization.load_from_checkpoint(BEST).eval()(data.evaluation_batches("test")[0].images)
+    best = best.softmax(1).max(1)
+    expected = sorted(zip(best.values.tolist(), [["'=cat", "dog"][label] for label in best.indices], strict=True))
+    got = sorted((float(row["probability"]), row["label"]) for row in written())
+    assert [probability for probability, _ in got] == pytest.approx([p for p, _ in expected], abs=1e-5)
+    assert sorted(label for _, label in got) == sorted(label for _, label in expected)
+    assert "Leave out --support" in mnorm.refused(PREDICT, "images --support images/a")
+
+
+def test_folders_as_users_save_them_and_refusals(mnorm):
+    mnorm("fit", FEW_SHOT, "--run_dir run")
+    flag = support({"a": 1, "b": 2})
+    trees.save(Path("new/one.png"))
+    mnorm(PREDICT, flag, "new")
+    clean = written()
+
+    shutil.copytree("support", "unzipped/support")
+    for litter in ("new/.DS_Store", "new/notes.txt", "unzipped/support/a/._0.png", "unzipped/support/Thumbs.db"):
+        Path(litter).write_text("litter")
+    Image.open("new/one.png").convert("RGBA").save("new/one.png")
+    mnorm(PREDICT, "--support unzipped new new/one.png")
+    assert written() == clean
+
+    Path("new/broken.jpg").write_text("<html>")
+    Path("support/empty").mkdir()
+    assert "new/broken.jpg" in mnorm.refused(PREDICT, "--support unzipped new")
+    assert "empty" in mnorm.refused(PREDICT, flag, "new")
+    assert "Give --support" in mnorm.refused(PREDICT, "new")
+    assert "does not exist" in mnorm.refused(PREDICT, "--support unzipped absent")
+    assert "other than predictions" in mnorm.refused(PREDICT, "--support unzipped new --output run/scores.csv")
+    assert written() == clean
+    assert "broken.jpg" in mnorm.run(PREDICT, "--support unzipped new --skip_broken").err
+    assert written() == clean
+
+
+def test_a_transductive_norm_warns_and_is_not_exported(mnorm):
+    mnorm("fit", DOMAINS, "--model.norm tbn --run_dir run")
+    trees.tree(Path("new"))
+    assert "transductive" in mnorm.run(PREDICT, "new").err
+    assert len(written()) == 12
+    assert "transductive" in mnorm.refused("export --output model.onnx --ckpt_path", BEST)
+    assert not Path("model.onnx").exists()

@@ -1,0 +1,167 @@
+"""What `mnorm report` pools, keeps apart and says, on made-up scores."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.reports.runs import markdown_rows
+
+OMNIGLOT = {
+    "config__dataset": "omniglot",
+    "protocol__ways": 5,
+    "protocol__queries": 15,
+    "protocol__preprocessing__size": 28,
+    "protocol__classes": {"train": 4400, "val": 400, "test": 1692},
+}
+PACS = {
+    "config__dataset": "pacs",
+    "config__model__backbone": None,
+    "config__model__pretrained": "timm/resnet18.a1_in1k",
+    "protocol__target": "photo",
+    "protocol__preprocessing__size": 224,
+}
+
+
+def table(mnorm):
+    mnorm("report . --output table.md")
+    return markdown_rows(Path("table.md").read_text())
+
+
+def lines(mnorm, flags=""):
+    mnorm("report . --output table.csv", flags)
+    return list(csv.DictReader(Path("table.csv").read_text().splitlines()))
+
+
+def test_seeds_ties_and_marks(mnorm, few_shot_run):
+    for seed, count in enumerate((5, 6, 7)):
+        few_shot_run(f"seed{seed}", [count] * 4, config__seed_everything=seed)
+    few_shot_run("tbn", [7, 7, 7, 7], config__model__norm="tbn", transductive=True)
+    few_shot_run("cbn", [2, 2, 2, 3], config__model__norm="cbn")
+    rows = table(mnorm)
+    assert rows["Norm"] == ["3-way 1-shot (n = 4)"]
+    assert rows["metanorm"] == ["**60.00 ± 0.00 (3 seeds: ± 24.84)**"]
+    assert rows["tbn †"] == ["**70.00 ± 0.00**"]
+    assert rows["cbn"] == ["22.50 ± 7.96"]  # t(3) = 3.182, and the standard error is 2.5
+
+
+def test_mean_and_rank_are_for_complete_rows(mnorm, domain_run):
+    for norm, target, right in [("cbn", "a", 20), ("cbn", "b", 90), ("ln", "a", 80), ("ln", "b", 89), ("gn", "a", 99)]:
+        scores = [1] * right + [0] * (100 - right)
+        domain_run(norm + target, scores, config__model__norm=norm, protocol__target=target)
+    rows = table(mnorm)
+    assert rows["Norm"] == ["a (n = 100)", "b (n = 100)", "Mean", "Rank"]
+    assert (rows["cbn"][2][:5], rows["cbn"][3], rows["ln"][3]) == ("55.00", "1.75", "1.25")
+    assert rows["gn"][1:] == ["–"] * 3
+
+
+def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_run):
+    few_shot_run("a", [2, 5, 8, 3], config__model__norm="metabn")
+    few_shot_run("b", [3, 6, 9, 5])
+    _, ours = lines(mnorm, "--baseline metabn")
+    assert (float(ours["difference"]), float(ours["difference_ci95"])) == pytest.approx((0.125, 0.0796), abs=1e-4)
+    assert "+12.50 ± 7.96" in mnorm("report . --baseline metabn")
+    assert "The rows are: metabn; metanorm" in mnorm.refused("report . --baseline cbn")
+
+
+@pytest.mark.parametrize(
+    ("change", "differs"),
+    [
+        ({"protocol__fingerprint": "other"}, "table"),
+        ({"config__algorithm": "maml"}, "table"),
+        ({"split": "val"}, "table"),
+        ({"protocol__eval_seed": 5}, "column"),
+        ({"protocol__queries": 9}, "column"),
+        ({"protocol__training_split": "other"}, "column"),
+        ({"protocol__skipped_images": ["one"]}, "column"),
+        ({"config__model__lr": 0.5}, "row"),
+        ({"config__model__norm_options": {"hidden": 3}}, "row"),
+        ({"config__trainer__precision": "bf16-mixed"}, "row"),
+        ({"trained_with": {"data.shots": 5}}, "row"),
+        ({"extensions": [{"step": 2, "from": 2, "to": 4}]}, "row"),
+    ],
+)
+def test_other_data_protocols_and_settings_are_never_pooled(mnorm, few_shot_run, change, differs):
+    few_shot_run("a", [1, 2])
+    few_shot_run("b", [3, 4], config__seed_everything=1, **change)
+    one, other = lines(mnorm)
+    assert [key for key in ("table", "row", "column") if one[key] != other[key]] == [differs]
+
+
+def test_a_setting_that_goes_with_the_column_is_in_its_title(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2], config__model__lr=0.1)
+    few_shot_run("b", [3, 4], config__model__lr=0.2, protocol__shots=5)
+    assert table(mnorm)["Norm"] == ["3-way 1-shot, lr=0.1 (n = 2)", "3-way 5-shot, lr=0.2 (n = 2)"]
+
+
+def test_a_copy_is_no_second_seed(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2])
+    shutil.copytree("a", "copy")
+    Path("loop").symlink_to(".")
+    assert lines(mnorm)[0]["seeds"] == "1"
+    few_shot_run("b", [3, 4])
+    assert "same settings and seed" in mnorm.refused("report .")
+
+
+def test_each_source_is_a_column(mnorm, few_shot_run):
+    sources = {"dtd": {"first_id": 0, "n": 3}, "fungi": {"first_id": 3, "n": 2}}
+    few_shot_run("a", [1, 2, 3, 8, 8], sources=sources)
+    assert [cell[:5] for cell in table(mnorm)["metanorm"]] == ["20.00", "80.00", "50.00"]
+
+
+@pytest.mark.parametrize(
+    ("change", "published"),
+    [
+        ({}, "0.989"),
+        ({"protocol__ways": 20, "protocol__shots": 5, "config__model__norm": "tasknorm_l"}, "0.987"),
+        ({"config__model__norm": "tbn", "config__model__query_mode": "class", "protocol__ways": 20}, "0.942"),
+        ({"config__model__norm": "tbn", "transductive": True, "protocol__queries": 5}, ""),
+        ({"config__model__kl_weight": 0}, ""),
+        ({"config__model__norm_options": {"scope": "example"}}, ""),
+        ({"config__model__pretrained": "timm/resnet18.a1_in1k"}, ""),
+        ({"protocol__preprocessing__size": 32}, ""),
+        ({"protocol__classes": {"train": 40, "val": 40, "test": 40}}, ""),
+        ({"split": "val"}, ""),
+    ],
+)
+def test_a_published_few_shot_figure_needs_the_published_protocol(mnorm, few_shot_run, change, published):
+    few_shot_run("a", [9, 10], **OMNIGLOT | change)
+    assert lines(mnorm)[0]["published"] == published
+    assert ("(published)" in mnorm("report .")) == bool(published)
+
+
+@pytest.mark.parametrize(
+    ("images", "change", "published"),
+    [
+        (1670, {}, "0.9599"),
+        (1670, {"config__model__kl_weight": 0}, "0.8896"),
+        (1000, {}, ""),
+        (1670, {"protocol__preprocessing__size": 112}, ""),
+        (1670, {"config__model__pretrained": "timm/resnet50.a1_in1k"}, ""),
+        (1670, {"protocol__sources": ["cartoon"]}, ""),
+    ],
+)
+def test_a_published_domain_figure_needs_the_published_protocol(mnorm, domain_run, images, change, published):
+    domain_run("a", [1] * images, **PACS | change)
+    assert lines(mnorm)[0]["published"] == published
+
+
+def test_validation_shows_no_test_score(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2], checkpoint__val_accuracy=0.4321)
+    out = mnorm("report . --validation")
+    assert "43.21" in out
+    assert "15.00" not in out
+
+
+def test_refusals_lose_nothing(mnorm, few_shot_run):
+    assert "No results" in mnorm.refused("report .")
+    assert "not a folder" in mnorm.refused("report absent")
+    few_shot_run("a", [1, 2])
+    assert ".html" in mnorm.refused("report . --output table.pdf")
+    Path("README.md").write_text("mine")
+    for taken in ("a/scores.csv", "README.md"):
+        assert "something other than a report" in mnorm.refused("report . --output", taken)
+    assert Path("README.md").read_text() == "mine"
+    Path("a/scores.csv").write_text("id,correct,total,cross_entropy\n0,1,10,1\n")
+    assert "does not agree" in mnorm.refused("report .")
