@@ -8,7 +8,7 @@ import yaml
 
 from mnorm.reports.records import Record
 
-OMNIGLOT_SPLITS = ([4400, 400, 1692], [4112, 688, 1692])  # 1,100/100/423 characters, and Vinyals', each in 4 rotations
+OMNIGLOT_SPLITS = ([1100, 100, 423], [1028, 172, 423])  # characters: the paper's, and Vinyals' lists
 NOT_IN_THE_NAME = {"model.norm_options.hidden": 128, "model.norm_options.kl_target": "inferred"}
 
 

@@ -43,7 +43,8 @@ def accuracy_sheet(table: Table) -> Sheet:
     grid = {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
     best = [_best(list(column)) for column in zip(*grid.values(), strict=True)]
     ranks = _ranks({row: summaries[: len(table.columns)] for row, summaries in grid.items()})
-    rows, sources = [], set()
+    rows = []
+    sources: set[str] = set()
     for number, (row, summaries) in enumerate(grid.items()):
         figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
         rows.append([_name(table, row), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])

@@ -105,7 +105,7 @@ def test_a_config_is_found_beside_the_sweep(mnorm):
         ("grid: {x: {a: {}}}", "--x b", "one or a list of: a"),
         ("grid: {model.nrom: [tbn]}", "", "nrom"),
         ("grid: {model.norm: [dson]}", "", "dson"),
-        (NORMS + "test: {data.shots: [1]}", "", "test is neither"),
+        (NORMS + "test: {data.shots: [1]}", "", "test.data.shots is neither"),
         (NORMS + "tests: {model.lr: [1]}", "", "model.lr"),
         (NORMS, "--index 2", "from 0 to 1"),
         (NORMS, "--run_dir x", "--sweep_dir"),

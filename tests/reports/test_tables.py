@@ -13,7 +13,7 @@ OMNIGLOT = {
     "protocol__ways": 5,
     "protocol__queries": 15,
     "protocol__preprocessing__size": 28,
-    "protocol__classes": {"train": 4400, "val": 400, "test": 1692},
+    "protocol__classes": {"train": 1100, "val": 100, "test": 423},
 }
 PACS = {
     "config__dataset": "pacs",
