@@ -44,13 +44,13 @@ def test_the_walk_through_a_run(mnorm):
     assert "hidden: 64" in mnorm("fit --config shown.yaml --print_config")
 
 
-def test_the_walk_from_photos_to_predictions_and_onnx(mnorm, resnet_weights):
+def test_the_walk_from_photos_to_predictions_and_onnx(mnorm):
     trees.tree(Path("photos"), classes=20, images=6)
     trees.tree(Path("examples"), classes=["cat", "dog"], images=2)
     trees.save(Path("new_photos", "one.jpg"))
     fit, *others = commands(PREDICTING)
     small = "--trainer.max_steps 1 --data.image_size 32 --data.val_episodes 1 --data.test_episodes 1"
-    mnorm(*map(Path, fit), small, "--model.norm_options.hidden 4 --model.pretrained", resnet_weights)
+    mnorm(*map(Path, fit), small, "--model.pretrained null --model.backbone conv4 --model.filters 4")
     for command in others:
         mnorm(*map(Path, command))
     names = {}
@@ -90,7 +90,8 @@ def test_every_shipped_sweep_command_parses(mnorm):
     shown = [command for page in PAGES for command in commands(page) if command[0] == "sweep"]
     for command in shown:
         if "shots.yaml" not in command:
-            assert "1 new" in mnorm(*map(Path, command), "--index 0 --dry_run")
+            words = [Path(word.replace("$SLURM_ARRAY_TASK_ID", "0")) for word in command]
+            assert "1 new" in mnorm(*words, "--index 0 --dry_run")
 
 
 def test_every_fit_and_data_command_parses(mnorm):

@@ -69,7 +69,8 @@ def read_config(path: Path) -> dict[str, Any]:
         if not isinstance(config.get(section), dict | None):
             raise ConfigError(f"In {path}, {section} must hold indented `key: value` lines, without dashes.")
     check_format(path, config.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
-    return {key: value for key, value in config.items() if value is not None}  # a section may be empty
+    # A section may be empty, but `model.pretrained: null` is a setting.
+    return {key: value for key, value in config.items() if value is not None or "." in str(key)}
 
 
 def read_value(text: str) -> Any:

@@ -9,9 +9,9 @@ from mnorm.cli.experiment import Experiment
 from mnorm.cli.parsing import CommandLine, completed
 from mnorm.cli.settings import changes, refuse_changes
 from mnorm.errors import ConfigError
-from mnorm.runs.checkpoint_files import read_checkpoint
+from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.results import describe_results, write_results
+from mnorm.runs.results import describe_results, read_results, write_results
 from mnorm.runs.stopping import Stopped
 
 DATA_OPTIONS = (
@@ -53,6 +53,8 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
     if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):
         raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
 
+    of_its_run = _of_its_run(checkpoint)
+
     experiment = Experiment(parsed, command.run_dir)
     experiment.prepare(stage, checkpoint)
     if experiment.data.protocol()["fingerprint"] != checkpoint.record.protocol.get("fingerprint"):
@@ -65,7 +67,19 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
         except Stopped as stopped:
             return stopped.status
         results["trained_with"] = {key: old for key, (old, _) in changes(saved, experiment.config).items()}
+        results["checkpoint"]["of_unfinished_run"] = of_its_run is None
+        if of_its_run and of_its_run["checkpoint"]["step"] == checkpoint.step:
+            # An extension that found nothing better has left best.ckpt as it was.
+            results["extensions"] = of_its_run["extensions"]
+            results["config"]["trainer"]["max_steps"] = of_its_run["config"]["trainer"]["max_steps"]
         if folder is not None and experiment.model.evaluation is not None:
             write_results(folder, results, experiment.model.evaluation)
     experiment.say(*describe_results(results))
     return 0
+
+
+def _of_its_run(checkpoint: SavedCheckpoint) -> dict[str, Any] | None:
+    """The results of the run in whose folder it lies: None if that is unfinished, and {} if it lies in none."""
+    run = RunFolder(checkpoint.path.absolute().parent.parent)
+    is_in_run = checkpoint.path.absolute().parent == run.best.parent and run.config.is_file()
+    return read_results(run) if is_in_run else {}

@@ -9,7 +9,7 @@ from typing import Any
 from mnorm.cli.destination import RUN_DIR_VARIABLE, Destination, move_in, new_folder
 from mnorm.cli.experiment import Experiment
 from mnorm.cli.parsing import CommandLine
-from mnorm.cli.settings import experiment_of
+from mnorm.cli.settings import experiment_of, names_other_files
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint, read_checkpoint
 from mnorm.runs.folder import RunFolder
@@ -33,6 +33,8 @@ def fit(args: list[str]) -> int:
         return _try_one_batch(experiment)
     destination.refuse_other_experiment(experiment)
     if folder and (results := destination.finished_results(experiment)):
+        if names_other_files(results["config"], experiment.config):
+            _refuse_other_images(experiment, results["protocol"])
         experiment.say("This run is finished. A higher --trainer.max_steps would extend it.")
         _report(experiment, folder, results)
         return 0
@@ -66,16 +68,21 @@ def _try_one_batch(experiment: Experiment) -> int:
     return 0
 
 
+def _refuse_other_images(experiment: Experiment, saved: dict[str, Any]) -> None:
+    protocol = experiment.data.protocol()
+    if any(saved.get(key) != protocol[key] for key in ("fingerprint", "training_split")):
+        raise ConfigError(
+            f"The images at {experiment.config['data'].get('root')} are not those that this run began with. "
+            "Set --data.root and --data.lists to copies of those, or start a new run in another folder."
+        )
+
+
 def _record(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> RunRecord:
     config, protocol = experiment_of(experiment.config), experiment.data.protocol()
     if checkpoint is None:
         return RunRecord(config, protocol)
     record = checkpoint.record
-    if record.protocol.get("fingerprint") != protocol["fingerprint"]:
-        raise ConfigError(
-            f"The images at {config['data'].get('root')} are not those that this run began with. "
-            "Set --data.root to a copy of those, or start a new run."
-        )
+    _refuse_other_images(experiment, record.protocol)
     before, after = record.config["trainer"]["max_steps"], config["trainer"]["max_steps"]
     if after != before:
         record.extensions.append({"step": checkpoint.step, "from": before, "to": after})

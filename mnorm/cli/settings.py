@@ -1,6 +1,7 @@
 """Which settings make an experiment what it is, and which only say where and how fast it runs."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from mnorm.errors import ConfigError
@@ -51,6 +52,12 @@ def changes(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, tuple[An
     before, after = dotted(experiment_of(saved)), dotted(experiment_of(config))
     pairs = {key: (before.get(key), after.get(key)) for key in before | after if key not in FREE_TO_CHANGE}
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def names_other_files(saved: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether `config` has its data at another place, where there is something to compare."""
+    places = [(saved["data"].get(key), config["data"].get(key)) for key in ("root", "lists")]
+    return any(old != new and new is not None and Path(new).exists() for old, new in places)
 
 
 def refuse_changes(saved: dict[str, Any], config: dict[str, Any], allowed: Collection[str], advice: str) -> None:

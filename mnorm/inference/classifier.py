@@ -146,6 +146,7 @@ def _load(path: Path) -> Algorithm:
 
 def _usable(device: str) -> torch.device:
     try:
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError) as error:
+        (probe := torch.zeros(1, device=device)).item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"The device {device} cannot be used ({first_line(error)}). Try cpu.") from error

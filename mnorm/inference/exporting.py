@@ -23,6 +23,8 @@ Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and t
 def check_export_path(path: Path) -> None:
     if path.suffix.lower() not in WRITERS:
         raise ConfigError(f"{path} must end in .onnx, for ONNX, or in .pt2, for torch.export.")
+    if path.is_dir() or (path.is_file() and path.stat().st_size and b'{"format_version"' not in path.read_bytes()):
+        raise ConfigError(f"{path} holds something other than an export of mnorm's. Choose another name, or delete it.")
 
 
 def export_classifier(module: nn.Module, classes: list[str], preprocessing: Preprocessing, path: Path) -> None:

@@ -33,19 +33,8 @@ def figures_of(table: Table) -> dict[str, bytes]:
     return {caption: draw(panels) for caption, lazy in figures.items() if (panels := [p for p in lazy if p.lines])}
 
 
-def _distinct_columns(table: Table) -> Iterator[tuple[str, dict[str, list[Record]]]]:
-    """Meta-Dataset's sources are columns of the same runs, and count as one."""
-    seen = set()
-    for column in table.columns:
-        cells = table.in_column(column)
-        records = [record for cell in cells.values() for record in cell]
-        if (folders := frozenset(record.folder for record in records)) not in seen:
-            seen.add(folders)
-            yield "all sources" if records[0].source else column, cells
-
-
 def _curves(table: Table) -> Iterator[Panel]:
-    for column, cells in _distinct_columns(table):
+    for column, cells in table.evaluations():
         events = {
             row: [EventAccumulator(str(record.folder), {"scalars": 0}).Reload() for record in cell]
             for row, cell in cells.items()
@@ -109,7 +98,7 @@ def _by_layer(cell: list[Record], key: str) -> dict[str, list[float]]:
 
 def _alphas(table: Table) -> Iterator[Panel]:
     seen = []
-    for column, cells in _distinct_columns(table):
+    for column, cells in table.evaluations():
         for row, cell in cells.items():
             scales, offsets = _by_layer(cell, "alpha_scale"), _by_layer(cell, "alpha_offset")
             if scales not in seen:  # a checkpoint's further tests have the same α
@@ -121,7 +110,7 @@ def _alphas(table: Table) -> Iterator[Panel]:
 
 
 def _moments(table: Table) -> Iterator[Panel]:
-    for column, cells in _distinct_columns(table):
+    for column, cells in table.evaluations():
         distances = {row: _by_layer(cell, "moment_kl") for row, cell in cells.items()}
         lines = {row: Line(list(own), [*map(fmean, own.values())]) for row, own in distances.items() if own}
         yield Panel(column, "layer", "KL from the true moments", lines, is_logarithmic=True)

@@ -66,6 +66,13 @@ class Record:
         return json.dumps([self.results["split"], protocol, self.source, hash(self.ids)], sort_keys=True)
 
     @property
+    def val_accuracy(self) -> float | None:
+        """On the validation split, with this record's own settings. A test with others has none."""
+        if self.results["split"] == "val":
+            return float(self.results["accuracy"])
+        return None if self.results["trained_with"] else self.results["checkpoint"]["val_accuracy"]
+
+    @property
     def support_size(self) -> int | None:
         """Images in a test episode's support set, where that is fixed."""
         protocol = self.protocol
@@ -95,11 +102,17 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             folders.setdefault(real, RunFolder(Path(parent)))
     records, unfinished = [], []
     for folder in folders.values():
-        if (results := read_results(folder)) is not None:
+        is_run = folder.config.is_file() and is_written_by_a_run(folder.config)
+        if (is_run or _is_ours(folder.results)) and (results := read_results(folder)) is not None:
             records += _records(folder, results)
-        elif folder.config.is_file() and is_written_by_a_run(folder.config):
+        elif is_run:
             unfinished.append(folder.path)
     return records, unfinished
+
+
+def _is_ours(results: Path) -> bool:
+    """Other tools write files of that name too."""
+    return results.is_file() and b'"query_dependence"' in results.read_bytes()
 
 
 def _records(folder: RunFolder, results: dict[str, Any]) -> list[Record]:
@@ -135,6 +148,9 @@ def _settings(results: dict[str, Any]) -> dict[str, Any]:
         del settings["model.query_mode"]
     if results["extensions"]:  # it has followed another schedule than a run of that length
         settings["extended_at"] = [extension["step"] for extension in results["extensions"]]
+    checkpoint = results["checkpoint"]
+    if checkpoint["val_accuracy"] is None or checkpoint.get("of_unfinished_run"):  # not what a whole run chose
+        settings["weights_of_step"] = checkpoint["step"]
     if not issubclass(NORMS.get(settings["model.norm"], InferredNorm), InferredNorm):
         settings = {key: value for key, value in settings.items() if key not in OF_METANORM}
     return settings

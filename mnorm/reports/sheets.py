@@ -57,6 +57,9 @@ def accuracy_sheet(table: Table) -> Sheet:
     if ranks:
         notes.append("Rank: the mean over the columns, with ties shared.")
     notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
+    if len(devices := sorted({record.results["hardware"]["devices"] for record in table.records})) > 1:
+        counts = " or ".join(map(str, devices))
+        notes.append(f"These ran on {counts} devices. Batch and running moments can depend on that number.")
     notes += [f"Published: from {source}. Its training differs from these runs'." for source in sorted(sources)]
     return Sheet(table.title, [*_header(table), *["Rank"] * bool(ranks)], rows, [*notes, _recipe(table)])
 
@@ -66,29 +69,41 @@ def difference_sheet(table: Table, baseline: str) -> Sheet:
     for row in table.rows:
         if row != baseline:
             gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
+            if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
+                gains[-1] = None
             rows.append([_name(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
     notes = [f"Points of accuracy, paired on identical {table.records[0].results['unit']}s, {_intervals(table)}"]
     return Sheet(f"{table.title}: difference from {baseline}", _header(table), rows, notes)
 
 
+def validation_accuracy(records: list[Record]) -> Summary | None:
+    by_seed = {record.seed: record.val_accuracy for record in records if record.val_accuracy is not None}
+    return Summary(fmean(by_seed.values()), None, by_seed) if by_seed else None
+
+
 def validation_sheet(table: Table) -> Sheet:
     """The figure by which each run chose its checkpoint. It shows no test score, so it may choose settings too."""
-
-    def chosen(records: list[Record]) -> Summary | None:
-        by_seed = {record.seed: record.results["checkpoint"]["val_accuracy"] for record in records}
-        return Summary(fmean(by_seed.values()), None, by_seed) if by_seed and None not in by_seed.values() else None
-
-    rows = []
-    for row in table.rows:
-        summaries = _with_mean(table, [chosen(table.cells.get((row, column), [])) for column in table.columns])
-        rows.append([_name(table, row), *(Entry(_figure(summary)) for summary in summaries)])
-    note = "Each run's best accuracy in % on its own validation data: held-out classes, or the source domains."
-    header = ["Norm", *table.columns, *["Mean"] * table.has_mean]
-    return Sheet(f"{table.title}: validation", header, rows, [note, _recipe(table)])
+    columns = {
+        title: [validation_accuracy(cells.get(row, [])) for row in table.rows] for title, cells in table.evaluations()
+    }
+    if table.has_mean and len(columns) > 1:
+        columns["Mean"] = [mean_over_test_sets(of_row) for of_row in zip(*columns.values(), strict=True)]
+    columns = {title: summaries for title, summaries in columns.items() if any(summaries)}
+    rows = [
+        [_name(table, row), *(Entry(_figure(summary)) for summary in summaries)]
+        for row, *summaries in zip(table.rows, *columns.values(), strict=True)
+        if any(summaries)
+    ]
+    note = "Each run's accuracy in % on its own validation data: held-out classes, or the source domains."
+    return Sheet(f"{table.title}: validation", ["Norm", *columns], rows, [note, _recipe(table)])
 
 
 def _with_mean(table: Table, summaries: list[Summary | None]) -> list[Summary | None]:
     return [*summaries, mean_over_test_sets(summaries)] if table.has_mean else summaries
+
+
+def _is_complete(table: Table, row: str) -> bool:
+    return mean_over_test_sets([accuracy(table, row, column) for column in table.columns]) is not None
 
 
 def _header(table: Table) -> list[str]:

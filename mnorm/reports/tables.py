@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,6 +42,16 @@ class Table:
 
     def in_column(self, column: str) -> dict[str, list[Record]]:
         return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}
+
+    def evaluations(self) -> Iterator[tuple[str, dict[str, list[Record]]]]:
+        """Each column's title and cells, with Meta-Dataset's sources as one, since they come from the same runs."""
+        seen = set()
+        for column in self.columns:
+            cells = self.in_column(column)
+            records = [record for cell in cells.values() for record in cell]
+            if (folders := frozenset(record.folder for record in records)) not in seen:
+                seen.add(folders)
+                yield "all sources" if records[0].source else column, cells
 
     def scores(self, row: str, column: str) -> BySeed:
         return {record.seed: record.scores for record in self.cells.get((row, column), [])}

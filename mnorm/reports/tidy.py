@@ -1,11 +1,10 @@
 """The tables as one CSV file, with a line for each cell, for further analysis."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from mnorm.analysis.comparison import Summary
 from mnorm.reports.published import published_for
-from mnorm.reports.sheets import accuracy, difference
+from mnorm.reports.sheets import accuracy, difference, validation_accuracy
 from mnorm.reports.tables import Table
 from mnorm.spreadsheets import as_csv
 
@@ -33,12 +32,12 @@ def as_tidy_csv(tables: Sequence[tuple[Table, str | None]]) -> str:
 def _line(table: Table, row: str, column: str, baseline: str | None) -> list[object]:
     records = table.cells[row, column]
     first, published = records[0], published_for(records[0])
-    validated = [record.results["checkpoint"]["val_accuracy"] for record in records]
+    validated = None if first.source else validation_accuracy(records)
     return [
         *(table.title, row, column, first.norm, any(record.results["transductive"] for record in records)),
         *(first.protocol["pretraining_saw_test_classes"], len(first.ids), first.results["unit"], len(records)),
         *_figures(accuracy(table, row, column)),
-        None if None in validated else fmean(validated),
+        validated and validated.mean,
         baseline,
         *_figures(difference(table, row, column, baseline) if baseline else None),
         *(

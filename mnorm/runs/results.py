@@ -44,6 +44,7 @@ def collect_results(
         "checkpoint": {
             "step": step,
             "val_accuracy": record.best_accuracy if step == record.best_step else None,
+            "of_unfinished_run": False,
         },
         "protocol": record.protocol,
         "config": record.config,

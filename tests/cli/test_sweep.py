@@ -2,11 +2,12 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
 from mnorm.cli.config_files import SWEEPS, presets
 from mnorm.cli.sweep_files import read_sweep
-from tests.command import DOMAINS, FEW_SHOT, assert_same_run, results
+from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results
 from tests.data import trees
 from tests.runs.processes import Process
 
@@ -40,9 +41,33 @@ def test_further_tests_follow_an_extension(mnorm, sweeps_in_process):
     mnorm(command, FEW_SHOT, "--model.lr 0 --trainer.max_steps 6")
     assert results(test)["checkpoint"]["step"] == results(run)["checkpoint"]["step"] == 6
 
-    status, _, err = mnorm.run(command, FEW_SHOT, "--model.lr 0.1 --trainer.max_steps 6")
-    assert status == 1
-    assert "model.lr: 0.0 -> 0.1" in err
+    assert "model.lr: 0.0 -> 0.1" in mnorm.refused(command, FEW_SHOT, "--model.lr 0.1 --dry_run")
+
+
+def test_an_extension_that_finds_nothing_better_stays_one_row(mnorm, sweeps_in_process):
+    command, run = sweep("grid: {model.norm: [metabn]}\ntests: {data.shots: [2]}"), HOME / "norm=metabn"
+    mnorm(command, FEW_SHOT)
+    for name in ("best", "last"):
+        saved = checkpoint(run, name)
+        saved["mnorm_run"]["best_accuracy"] = 2.0  # not to be bettered
+        torch.save(saved, run / "checkpoints" / f"{name}.ckpt")
+    mnorm(command, FEW_SHOT, "--trainer.max_steps 6")
+    assert results(run)["checkpoint"]["step"] <= 4
+    assert "1 done" in mnorm(command, FEW_SHOT, "--trainer.max_steps 6 --dry_run")
+    assert [command[0] for command in sweeps_in_process] == ["fit", "test"] * 2
+    out = mnorm("report", HOME)
+    assert "extended_at" not in out
+    assert "All runs: max_steps=6" in out
+
+
+def test_a_finished_sweep_does_not_pass_for_one_on_other_images(mnorm, sweeps_in_process):
+    command = sweep(f"config: folder_domains.yaml\nmodel.pretrained: null\ndata.target: a\n{NORMS}")
+    small = "--model.norm cbn --model.backbone conv4 --data.image_size 16 --trainer.max_steps 1 --data.root"
+    for root, images in (("first", 4), ("moved", 4), ("other", 5)):
+        trees.tree(Path(root), "abc", classes=2, images=images)
+        status, _, err = mnorm.run(command, small, root)
+        assert (status, "not those that this run began with" in err) == ((1, True) if root == "other" else (0, False))
+    assert results(HOME / "norm=cbn")["config"]["model"]["pretrained"] is None
 
 
 def test_it_goes_on_past_failures_and_names_them(mnorm, sweeps_in_process):
@@ -55,12 +80,19 @@ def test_it_goes_on_past_failures_and_names_them(mnorm, sweeps_in_process):
     assert results(HOME / "x=fine")["n"] == 7
 
 
+def test_a_run_that_is_out_of_time_stops_the_sweep(mnorm):
+    status, _, err = mnorm.run(sweep(NORMS), FEW_SHOT, "--trainer.max_time 00:00:00:00")
+    assert (status, "The sweep is stopped" in err) == (124, True)
+    assert "1 resume, 1 new" in mnorm("sweep grid.yaml", FEW_SHOT, "--dry_run")
+
+
 def test_a_cell_that_another_sweep_holds_is_left_to_it(mnorm, sweeps_in_process):
     with FileLock(HOME / "norm=metabn" / ".sweep.lock"):
         assert "1 running elsewhere, 1 done" in mnorm(sweep(NORMS), FEW_SHOT)
     assert not (HOME / "norm=metabn" / "config.yaml").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_on_omniglot_that_is_cut_and_resumed_gives_the_report(mnorm, real_data):
     command = sweep("config: omniglot_protonet.yaml\n" + NORMS)
     flags = "--trainer.max_steps 40 --trainer.val_check_interval 4 --data.train_ways 5 --data.val_episodes 2"

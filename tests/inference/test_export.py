@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 import mnorm as library
+from mnorm.inference.exporting import check_export_path
 from tests.algorithms.tasks import is_episodic, pairings
 from tests.command import DOMAINS, FEW_SHOT
 from tests.data import trees
@@ -73,11 +74,15 @@ def test_omniglots_inversion_is_inside_and_the_program_runs_without_mnorm(mnorm,
     logits = model.classify(inverted, model.adapt(inverted, torch.arange(6) // 2, 3)).logits
     assert logits.softmax(1).amax(1).tolist() == pytest.approx([row.probability for row in rows], abs=1e-4)
 
-    mnorm(f"export --ckpt_path {BEST} --support support --output model.pt2")
+    for _ in range(2):  # its own file may be replaced
+        mnorm(f"export --ckpt_path {BEST} --support support --output model.pt2")
+    check_export_path(Path("model.onnx"))
     torch.save(torch.from_numpy(images[:1].copy()), "images.pt")
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_MNORM], text=True)
     assert float(printed) == pytest.approx(rows[0].probability, abs=1e-4)
 
 
-def test_a_wrong_suffix_is_refused_first(mnorm):
+def test_a_wrong_suffix_and_another_file_are_refused_first(mnorm):
+    Path("mine.pt2").write_text("mine")
+    assert "something other" in mnorm.refused("export --ckpt_path absent.ckpt --output mine.pt2")
     assert ".onnx" in mnorm.refused("export --ckpt_path absent.ckpt --output model.pth")

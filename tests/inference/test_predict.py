@@ -79,6 +79,7 @@ def test_folders_as_users_save_them_and_refusals(mnorm):
     assert "new/broken.jpg" in mnorm.refused(PREDICT, "--support unzipped new")
     assert "empty" in mnorm.refused(PREDICT, flag, "new")
     assert "Give --support" in mnorm.refused(PREDICT, "new")
+    assert "Try cpu" in mnorm.refused(PREDICT, flag, "new --device meta")
     assert "does not exist" in mnorm.refused(PREDICT, "--support unzipped absent")
     assert "other than predictions" in mnorm.refused(PREDICT, "--support unzipped new --output run/scores.csv")
     assert written() == clean

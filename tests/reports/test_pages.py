@@ -52,6 +52,8 @@ def test_the_figures_show_the_runs_own_values(mnorm):
     mnorm.run("fit", FEW_SHOT, "--trainer.max_time 00:00:00:00 --run_dir runs/cut")
     status, _, err = mnorm.run("report runs --output r.html")
     assert (status, "1 unfinished run(s) left out: runs/cut" in err) == (0, True)
+    mnorm("test --ckpt_path runs/cut/checkpoints/last.ckpt --run_dir early")
+    assert "metanorm, train_queries=2, weights_of_step=0" in mnorm("report runs early")
     axes = ["training cross-entropy", "queries in a training episode", "shots", "support set", "true moments"]
     assert all(label in figure for label, figure in zip(axes, Page("r.html").figures, strict=True))
     assert not re.search(r'(src|href)="(?!data:)', Path("r.html").read_text())

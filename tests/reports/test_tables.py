@@ -56,6 +56,16 @@ def test_mean_and_rank_are_for_complete_rows(mnorm, domain_run):
     assert rows["gn"][1:] == ["–"] * 3
 
 
+def test_a_half_finished_row_has_no_mean_difference(mnorm, domain_run):
+    for norm, target, seeds in [("cbn", "a", 3), ("cbn", "b", 3), ("ln", "a", 2), ("ln", "b", 1)]:
+        for seed in range(seeds):
+            settings = {"config__model__norm": norm, "protocol__target": target, "config__seed_everything": seed}
+            domain_run(f"{norm}{target}{seed}", [1, 0, 1], hardware__devices=seed + 1, **settings)
+    out = mnorm("report . --baseline cbn")
+    assert [line.count("–") for line in out.splitlines() if line.startswith("ln ")] == [1, 1]
+    assert "1 or 2 or 3 devices" in out
+
+
 def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_run):
     few_shot_run("a", [2, 5, 8, 3], config__model__norm="metabn")
     few_shot_run("b", [3, 6, 9, 5])
@@ -79,6 +89,8 @@ def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_r
         ({"config__model__norm_options": {"hidden": 3}}, "row"),
         ({"config__trainer__precision": "bf16-mixed"}, "row"),
         ({"trained_with": {"data.shots": 5}}, "row"),
+        ({"checkpoint__val_accuracy": None}, "row"),
+        ({"checkpoint__of_unfinished_run": True}, "row"),
         ({"extensions": [{"step": 2, "from": 2, "to": 4}]}, "row"),
     ],
 )
@@ -149,12 +161,15 @@ def test_a_published_domain_figure_needs_the_published_protocol(mnorm, domain_ru
 
 def test_validation_shows_no_test_score(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], checkpoint__val_accuracy=0.4321)
+    few_shot_run("b", [1, 2], checkpoint__val_accuracy=0.4321, protocol__shots=5, trained_with={"data.shots": 1})
     out = mnorm("report . --validation")
-    assert "43.21" in out
+    assert out.count("43.21") == 1
+    assert "5-shot" not in out
     assert "15.00" not in out
 
 
 def test_refusals_lose_nothing(mnorm, few_shot_run):
+    Path("results.json").write_text('{"from": "another tool"}')
     assert "No results" in mnorm.refused("report .")
     assert "not a folder" in mnorm.refused("report absent")
     few_shot_run("a", [1, 2])
