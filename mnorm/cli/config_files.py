@@ -82,7 +82,7 @@ def read_value(text: str) -> Any:
 
 
 def is_written_by_a_run(path: Path) -> bool:
-    return path.read_bytes().startswith(b"format_version:")
+    return path.is_file() and path.read_bytes().startswith(b"format_version:")
 
 
 def dump_config(config: dict[str, Any]) -> str:

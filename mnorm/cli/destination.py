@@ -71,7 +71,7 @@ class Destination:
 
 def _latest_in(folder: RunFolder) -> SavedCheckpoint | None:
     """The folder's latest checkpoint. Refuses a folder in which a run would overwrite someone else's files."""
-    is_a_run = folder.config.is_file() and is_written_by_a_run(folder.config)
+    is_a_run = is_written_by_a_run(folder.config)
     for path in (folder.config, folder.results, folder.scores):
         if path.exists() and not is_a_run:
             raise ConfigError(f"A run would overwrite {path}. Rename it, or choose another --run_dir.")

@@ -80,6 +80,5 @@ def _evaluate(stage: str, split: Split, args: list[str]) -> int:
 
 def _of_its_run(checkpoint: SavedCheckpoint) -> dict[str, Any] | None:
     """The results of the run in whose folder it lies: None if that is unfinished, and {} if it lies in none."""
-    run = RunFolder(checkpoint.path.absolute().parent.parent)
-    is_in_run = checkpoint.path.absolute().parent == run.best.parent and run.config.is_file()
-    return read_results(run) if is_in_run else {}
+    run = RunFolder.holding(checkpoint.path)
+    return read_results(run) if run else {}

@@ -102,7 +102,7 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             folders.setdefault(real, RunFolder(Path(parent)))
     records, unfinished = [], []
     for folder in folders.values():
-        is_run = folder.config.is_file() and is_written_by_a_run(folder.config)
+        is_run = is_written_by_a_run(folder.config)
         if (is_run or _is_ours(folder.results)) and (results := read_results(folder)) is not None:
             records += _records(folder, results)
         elif is_run:

@@ -41,10 +41,16 @@ class RunFolder:
         return cls(home / f"version_{number}")
 
     @classmethod
+    def holding(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run among whose checkpoints this one lies, if any."""
+        folder = cls(checkpoint.absolute().parent.parent)
+        return folder if folder.last.parent == checkpoint.absolute().parent and folder.config.is_file() else None
+
+    @classmethod
     def ending_at(cls, checkpoint: Path) -> "RunFolder | None":
         """The run whose latest checkpoint this is, if it is one."""
-        folder = cls(checkpoint.absolute().parent.parent)
-        return folder if folder.last == checkpoint.absolute() and folder.config.is_file() else None
+        folder = cls.holding(checkpoint)
+        return folder if folder and folder.last == checkpoint.absolute() else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
