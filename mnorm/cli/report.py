@@ -6,7 +6,7 @@ from pathlib import Path
 from data_modules.errors import some
 from mnorm.cli.parsing import StrictParser, user_path
 from mnorm.errors import ConfigError
-from mnorm.reports.figures import figures_of
+from mnorm.reports.figures import accuracy_figure, figures_of
 from mnorm.reports.formats import as_html, as_latex, as_markdown, show
 from mnorm.reports.records import find_records
 from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
@@ -19,6 +19,7 @@ OPENINGS = {
     ".md": "<!-- mnorm report -->\n\n",
     ".tex": "% mnorm report\n",
     ".html": "<!-- mnorm report -->\n",
+    ".svg": "<!-- mnorm report -->\n",
     ".csv": ",".join(HEADER[:3]),
 }
 
@@ -28,7 +29,7 @@ def report(args: list[str]) -> int:
     parser.add_argument("folders", nargs="+", type=user_path, metavar="FOLDER", help="A run, or a folder above runs.")
     parser.add_argument("--baseline", help="A row's name, such as frozen. Adds the paired differences from it.")
     parser.add_argument(
-        "--output", type=user_path, action="append", default=[], help="A .md, .tex, .csv or .html file. Repeatable."
+        "--output", type=user_path, action="append", default=[], help=f"A file: {', '.join(OPENINGS)}. Repeatable."
     )
     parser.add_argument("--validation", action="store_true", help="Show validation accuracy alone, to tune on.")
     options = parser.parse_intermixed_args(args)
@@ -83,6 +84,9 @@ def _content(suffix: str, tables: list[tuple[Table, str | None]], sheets: list[l
         return as_tidy_csv(tables)
     if suffix == ".html":
         text = as_html([(own, figures_of(table)) for (table, _), own in zip(tables, sheets, strict=True)])
+    elif suffix == ".svg":
+        svg = accuracy_figure([table for table, _ in tables]).decode()
+        text = svg[svg.index("<svg") :]  # an XML declaration may not follow the opening comment
     else:
         text = {".md": as_markdown, ".tex": as_latex}[suffix]([sheet for own in sheets for sheet in own])
     return OPENINGS[suffix] + text

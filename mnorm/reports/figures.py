@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mnorm.analysis.comparison import summarize
 from mnorm.reports.plotting import Line, Panel, draw
 from mnorm.reports.records import Record
+from mnorm.reports.sheets import accuracies, marked
 from mnorm.reports.tables import Table, grouped
 
 CURVES = {"train/cross_entropy": "training cross-entropy", "val/accuracy": "validation accuracy"}
@@ -22,6 +23,7 @@ SIZE_KEYS = ("data.train_queries", "data.batch_size")
 def figures_of(table: Table) -> dict[str, bytes]:
     """SVG by caption."""
     figures = {
+        "The table's accuracies, with 95% intervals over episodes or images.": iter([_accuracies(table)]),
         "Training curves, as means over seeds.": _curves(table),
         "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table),
         "Accuracy against the shots at test, with 95% intervals.": _by_shots(table),
@@ -30,13 +32,29 @@ def figures_of(table: Table) -> dict[str, bytes]:
         "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
         "between the two Gaussians, as a mean over channels and images. 0 is an exact match.": _moments(table),
     }
-    return {caption: draw(panels) for caption, lazy in figures.items() if (panels := [p for p in lazy if p.lines])}
+    drawn = {caption: [panel for panel in panels if panel.lines] for caption, panels in figures.items()}
+    return {
+        caption: draw(panels, [marked(table, row) for row in table.rows]) for caption, panels in drawn.items() if panels
+    }
+
+
+def accuracy_figure(tables: list[Table]) -> bytes:
+    """SVG, with a panel for each table."""
+    return draw([_accuracies(table) for table in tables])
+
+
+def _accuracies(table: Table) -> Panel:
+    lines = {}
+    for row, summaries in accuracies(table).items():
+        points = [(x, 100 * own.mean, 100 * (own.ci95 or 0)) for x, own in enumerate(summaries) if own]
+        lines[marked(table, row)] = Line(*zip(*points, strict=True))
+    return Panel(table.title, "", "accuracy, %", lines, categories=[*table.columns, *["Mean"] * table.has_mean])
 
 
 def _curves(table: Table) -> Iterator[Panel]:
     for column, cells in table.evaluations():
         events = {
-            row: [EventAccumulator(str(record.folder), {"scalars": 0}).Reload() for record in cell]
+            marked(table, row): [EventAccumulator(str(record.folder), {"scalars": 0}).Reload() for record in cell]
             for row, cell in cells.items()
         }
         for tag, name in CURVES.items():
@@ -111,6 +129,6 @@ def _alphas(table: Table) -> Iterator[Panel]:
 
 def _moments(table: Table) -> Iterator[Panel]:
     for column, cells in table.evaluations():
-        distances = {row: _by_layer(cell, "moment_kl") for row, cell in cells.items()}
+        distances = {marked(table, row): _by_layer(cell, "moment_kl") for row, cell in cells.items()}
         lines = {row: Line(list(own), [*map(fmean, own.values())]) for row, own in distances.items() if own}
         yield Panel(column, "layer", "KL from the true moments", lines, is_logarithmic=True)

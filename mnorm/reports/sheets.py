@@ -39,15 +39,25 @@ def difference(table: Table, row: str, column: str, baseline: str) -> Summary | 
     return paired_difference(ours, theirs) if ours and theirs and row != baseline else None
 
 
+def accuracies(table: Table) -> dict[str, list[Summary | None]]:
+    """Each row's columns, and then their mean, if the table has one."""
+    return {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
+
+
+def marked(table: Table, row: str) -> str:
+    """The row's name, with the MARKS that apply to it."""
+    return " ".join([row, *sorted({mark for record in table.in_row(row) for mark in _marks(record)})])
+
+
 def accuracy_sheet(table: Table) -> Sheet:
-    grid = {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
+    grid = accuracies(table)
     best = [_best(list(column)) for column in zip(*grid.values(), strict=True)]
     ranks = _ranks({row: summaries[: len(table.columns)] for row, summaries in grid.items()})
     rows = []
     sources: set[str] = set()
     for number, (row, summaries) in enumerate(grid.items()):
         figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
-        rows.append([_name(table, row), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
+        rows.append([Entry(marked(table, row)), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
         if any(published := _published(table, row, sources)):
             rows.append([Entry(f"{row} (published)"), *map(Entry, published), *[Entry("")] * bool(ranks)])
 
@@ -71,7 +81,7 @@ def difference_sheet(table: Table, baseline: str) -> Sheet:
             gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
             if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
                 gains[-1] = None
-            rows.append([_name(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
+            rows.append([Entry(marked(table, row)), *(Entry(_figure(gain, "+")) for gain in gains)])
     notes = [f"Points of accuracy, paired on identical {table.records[0].results['unit']}s, {_intervals(table)}"]
     return Sheet(f"{table.title}: difference from {baseline}", _header(table), rows, notes)
 
@@ -90,7 +100,7 @@ def validation_sheet(table: Table) -> Sheet:
         columns["Mean"] = [mean_over_test_sets(of_row) for of_row in zip(*columns.values(), strict=True)]
     columns = {title: summaries for title, summaries in columns.items() if any(summaries)}
     rows = [
-        [_name(table, row), *(Entry(_figure(summary)) for summary in summaries)]
+        [Entry(marked(table, row)), *(Entry(_figure(summary)) for summary in summaries)]
         for row, *summaries in zip(table.rows, *columns.values(), strict=True)
         if any(summaries)
     ]
@@ -114,11 +124,6 @@ def _header(table: Table) -> list[str]:
 
 def _marks(record: Record) -> str:
     return "†" * record.results["transductive"] + "‡" * record.protocol["pretraining_saw_test_classes"]
-
-
-def _name(table: Table, row: str) -> Entry:
-    marks = {mark for record in table.in_row(row) for mark in _marks(record)}
-    return Entry(" ".join([row, *sorted(marks)]))
 
 
 def _figure(summary: Summary | None, sign: str = "") -> str:

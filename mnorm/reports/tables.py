@@ -23,7 +23,7 @@ class Table:
     Attributes:
         cells: By row and column, one record for each seed.
         row_keys: The settings in which the rows differ.
-        has_mean: Whether the columns differ in nothing but the target domain or source.
+        has_mean: Whether the columns differ in nothing but the target domain or source, and the precision.
     """
 
     title: str
@@ -107,7 +107,9 @@ def _table(title: str, records: list[Record]) -> Table:
         for row, of_row in grouped(own, lambda record: _label(record, row_keys)).items():
             cells[row, column] = _one_for_each_seed(of_row)
             places[row] = _place(of_row[0], row_keys)
-    shapes = {(_shape(own[0]), *settings) for own, settings in zip(test_sets, carried, strict=True)}
+    # Precision goes with the machine that a column ran on, and leaves the experiment the same.
+    recipes = [[setting for setting in own if not setting.startswith("precision=")] for own in carried]
+    shapes = {(_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
     has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
     return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
 

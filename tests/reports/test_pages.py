@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mnorm.reports import figures
+from mnorm.reports.plotting import Line, Panel, draw
 from mnorm.reports.records import find_records
 from mnorm.reports.tables import build_tables
 from tests.command import FEW_SHOT, curve, events
@@ -35,7 +36,8 @@ class Page(HTMLParser):
 
 def test_a_name_stays_text(mnorm, domain_run):
     domain_run("run", [1, 0], protocol__target=NAME)
-    assert NAME in mnorm("report run --output r.html --output r.tex --output r.csv --output r.md")
+    assert NAME in mnorm("report run --output r.html --output r.tex --output r.csv --output r.md --output r.svg")
+    assert NAME in "".join(ElementTree.parse("r.svg").getroot().itertext())
     page = Page("r.html")
     assert NAME in page.text
     assert NAME in page.figures[0]
@@ -54,7 +56,7 @@ def test_the_figures_show_the_runs_own_values(mnorm):
     assert (status, "1 unfinished run(s) left out: runs/cut" in err) == (0, True)
     mnorm("test --ckpt_path runs/cut/checkpoints/last.ckpt --run_dir early")
     assert "metanorm, train_queries=2, weights_of_step=0" in mnorm("report runs early")
-    axes = ["training cross-entropy", "queries in a training episode", "shots", "support set", "true moments"]
+    axes = ["3-way 2-shot", "cross-entropy", "queries in a training episode", "shots", "support set", "true moments"]
     assert all(label in figure for label, figure in zip(axes, Page("r.html").figures, strict=True))
     assert not re.search(r'(src|href)="(?!data:)', Path("r.html").read_text())
 
@@ -62,6 +64,25 @@ def test_the_figures_show_the_runs_own_values(mnorm):
     drawn = next(figures._curves(table)).lines["tasknorm_i, train_queries=2"]
     assert list(zip(drawn.x, drawn.y, strict=True)) == curve("runs/a", "train/cross_entropy")
     assert next(figures._by_target_set(table)).lines["tasknorm_i"].x == [3, 6]
+
+
+def test_the_accuracy_figure_has_the_cells_that_ran_and_their_mean(mnorm, domain_run):
+    for norm, target, right in [("cbn", "a", 20), ("cbn", "b", 90), ("tbn", "b", 50)]:
+        changes = {"config__model__norm": norm, "protocol__target": target, "transductive": norm == "tbn"}
+        domain_run(norm + target, [1] * right + [0] * (100 - right), **changes)
+    panel = figures._accuracies(*build_tables(find_records([Path()])[0]))
+    assert panel.categories == ["a", "b", "Mean"]
+    assert panel.lines["cbn"].y == pytest.approx([20, 90, 55])
+    assert panel.lines["tbn †"] == ((1,), (50,), (pytest.approx(9.617, abs=1e-3),))  # Wilson's: 40.38 to 59.62
+    for _ in range(2):  # it may overwrite its own file
+        mnorm("report . --output accuracy.svg")
+    Path("drawing.svg").write_text("<svg/>")
+    assert "something other than a report" in mnorm.refused("report . --output drawing.svg")
+
+
+def test_a_row_keeps_its_colour_where_another_is_missing():
+    svg = draw([Panel("", "", "", {"second": Line([0, 1], [0, 1])})], rows=["first", "second"]).decode()
+    assert ("#1f77b4" in svg, "#ff7f0e" in svg) == (False, True)  # matplotlib's first and second colour
 
 
 def test_alpha_is_the_one_that_the_run_logged(mnorm):

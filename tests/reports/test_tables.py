@@ -56,6 +56,14 @@ def test_mean_and_rank_are_for_complete_rows(mnorm, domain_run):
     assert rows["gn"][1:] == ["–"] * 3
 
 
+@pytest.mark.parametrize(("key", "value", "has_mean"), [("precision", "bf16-mixed", True), ("max_steps", 99, False)])
+def test_targets_with_another_recipe_have_no_mean(mnorm, domain_run, key, value, has_mean):
+    domain_run("a", [1, 0], protocol__target="a")
+    domain_run("b", [1, 1], protocol__target="b", **{f"config__trainer__{key}": value})
+    header = table(mnorm)["Norm"]
+    assert (header[1], "Mean" in header) == (f"b, {key}={value} (n = 2)", has_mean)
+
+
 def test_a_half_finished_row_has_no_mean_difference(mnorm, domain_run):
     for norm, target, seeds in [("cbn", "a", 3), ("cbn", "b", 3), ("ln", "a", 2), ("ln", "b", 1)]:
         for seed in range(seeds):
