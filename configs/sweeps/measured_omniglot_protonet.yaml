@@ -1,7 +1,5 @@
 # The ProtoNets table of docs/results.md: each norm is trained once with 1 shot, and tested in four settings.
-config: omniglot_protonet.yaml
-model: {schedule: one_cycle, lr: 1.0e-2, hypernet_lr: 1.0e-3}
-trainer: {max_steps: 1000}
+config: omniglot_protonet_short.yaml
 tests:
   data.ways: [5, 20]
   data.shots: [1, 5]

@@ -1,5 +1,5 @@
 # The PACS table of docs/results.md. Give the official lists with --data.lists.
-config: pacs_metanorm_112px.yaml
+config: pacs_metanorm_short.yaml
 trainer: {precision: bf16-mixed}
 grid:
   seed_everything: [0]
