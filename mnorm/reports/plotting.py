@@ -49,7 +49,7 @@ def draw(panels: Sequence[Panel], rows: Sequence[str] = ()) -> bytes:
     width = max(5.5, *(CATEGORY_WIDTH * len(panel.categories) for panel in panels))
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its font lacks
         figure = Figure(figsize=(width * across, 3.2 * down), layout="constrained")
-        handles = {}
+        handles: dict[str, Artist] = {}
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(down, across, place, xlabel=panel.x_label, ylabel=panel.y_label)
             axes.set_title(_legible(panel.title))
@@ -58,7 +58,7 @@ def draw(panels: Sequence[Panel], rows: Sequence[str] = ()) -> bytes:
                 axes.set_yscale("symlog", linthresh=1e-3)
                 axes.yaxis.set_major_formatter("{x:g}")
         labels = [_legible(name) for name in handles]
-        figure.legend(list(handles.values()), labels, loc="upper left", bbox_to_anchor=(1, 0.95), frameon=False)
+        figure.legend(list(handles.values()), labels, loc="upper left", bbox_to_anchor=(1.0, 0.95), frameon=False)
         figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches="tight", metadata={"Date": None})
     return svg.getvalue()
 
