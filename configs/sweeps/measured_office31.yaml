@@ -1,14 +1,15 @@
 # The Office-31 table of docs/results.md. Set --data.root.
-config: folder_fewshot_domains.yaml
-data: {image_size: 84}
-trainer: {precision: bf16-mixed}
+config: folder_fewshot_domains_cosine.yaml
+data: {image_size: 84, val_episodes: 200}
+trainer: {precision: bf16-mixed, val_check_interval: 100}
 grid:
   seed_everything: [0]
   data.target: [webcam]
   norm:
+    metanorm_example: {model.norm: metanorm, model.norm_options.scope: example}
+    metanorm_support: {model.norm: metanorm, model.norm_options.scope: support}
     frozen: {model.norm: frozen}
     tbn: {model.norm: tbn}
     metabn: {model.norm: metabn}
     tasknorm_i: {model.norm: tasknorm_i}
-    metanorm_support: {model.norm: metanorm, model.norm_options.scope: support}
-    metanorm_example: {model.norm: metanorm, model.norm_options.scope: example}
+    metanorm_example_distance: {model.norm: metanorm, model.norm_options.scope: example, model.cosine_scale: null}

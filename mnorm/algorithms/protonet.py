@@ -1,11 +1,14 @@
 """Prototypical networks (Snell et al., NeurIPS 2017)."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
+from data_modules.batches import DataSpec
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means
+from mnorm.errors import check_number
 from mnorm.norms import Output
 
 
@@ -18,7 +21,23 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
     """Prototypical networks: a query takes the class whose mean support feature is nearest.
 
     Transductive only if its norm is.
+
+    Args:
+        cosine_scale: If set, a logit is this times the cosine to a class's mean, not the negative squared distance.
+            Pretrained features need it: their distances are so large that training would begin by erasing them.
     """
+
+    def __init__(
+        self,
+        spec: DataSpec,
+        query_mode: Literal["all", "example", "class"] = "all",
+        cosine_scale: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, query_mode, **kwargs)
+        if cosine_scale is not None:
+            check_number("model.cosine_scale", cosine_scale, minimum=1)
+        self.cosine_scale = cosine_scale
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Prototypes:
         support = self.embed_support(images, domains)
@@ -28,8 +47,13 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
         query = self.embed_queries(images, task.support)
         # Distances are small differences of large sums, which half precision would lose.
         with torch.autocast(self.device.type, enabled=False):
-            centre = task.means.mean(0)
-            features, means = query.features.to(centre.dtype) - centre, task.means - centre
-            squared_distances = features.square().sum(1, keepdim=True) - 2 * features @ means.T
-            squared_distances = squared_distances + means.square().sum(1)
-        return Prediction.of(-squared_distances, task.support, query)
+            logits = self._similarities(query.features.to(task.means.dtype), task.means)
+        return Prediction.of(logits, task.support, query)
+
+    def _similarities(self, features: Tensor, means: Tensor) -> Tensor:
+        """(Q, D) and (ways, D) -> (Q, ways)."""
+        if self.cosine_scale is not None:
+            return self.cosine_scale * normalize(features) @ normalize(means).T
+        centre = means.mean(0)
+        features, means = features - centre, means - centre
+        return -(features.square().sum(1, keepdim=True) - 2 * features @ means.T + means.square().sum(1))

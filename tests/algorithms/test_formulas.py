@@ -31,6 +31,15 @@ def test_protonet_logits_are_negative_squared_distances_to_class_means():
     assert_close(model(task).logits, -(torch.cdist(features(model, task.query_images), means) ** 2))
 
 
+def test_protonet_logits_with_a_cosine_scale():
+    model, task = model_for("protonet", "frozen", cosine_scale=7).eval(), episode()
+    means = class_means(features(model, task.support_images), task.support_labels)
+    cosines = torch.cosine_similarity(features(model, task.query_images)[:, None], means, dim=2)
+    assert_close(model(task).logits, 7 * cosines)
+    with pytest.raises(ConfigError, match="cosine_scale"):
+        model_for("protonet", "frozen", cosine_scale=0)
+
+
 def plain_maml(model, task, steps):
     """torch's own layers and optimizer, on a copy: the query logits after `steps` steps, and that copy."""
     network = ConvNet(DESIGNS["conv4"], 3, 16, 16).double()

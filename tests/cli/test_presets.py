@@ -31,7 +31,7 @@ def flags_for(preset, request):
             TWO_BATCHES,
         ]
     if dataset == "folder":
-        target = "" if preset == "folder_fewshot.yaml" else "--data.target webcam"
+        target = "--data.target webcam" if "domains" in preset else ""
         rest = TWO_BATCHES if preset == "folder_domains.yaml" else EPISODES
         return ["--data.root", real / "office31_84px.zip", target, SMALL_IMAGES, rest]
     if dataset == "domainnet":

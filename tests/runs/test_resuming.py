@@ -1,5 +1,6 @@
 """A run that is cut and resumed ends as an unbroken one does."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -186,3 +187,24 @@ def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch
         monkeypatch.setenv(f"SLURM_{key}", str(value))
     mnorm(SAMPLING, "--run_dir run")
     assert_same_run("run", "unbroken")
+
+
+def test_a_run_from_before_a_key_was_added_goes_on_and_is_pooled_with_new_ones(mnorm):
+    command = f"fit {FEW_SHOT} {STEPS}"
+    mnorm(command, "--run_dir runs/unbroken")
+    assert mnorm.run(command, "--run_dir old", fault("Signal", step=3, during="train")).status == 143
+    for name in ("last", "best"):
+        saved = torch.load(path := f"old/checkpoints/{name}.ckpt")
+        del saved["hyper_parameters"]["cosine_scale"], saved["mnorm_run"]["config"]["model"]["cosine_scale"]
+        torch.save(saved, path)
+    config = Path("old/config.yaml")
+    config.write_text(config.read_text().replace("  cosine_scale: null\n", ""))
+    mnorm("test --ckpt_path old/checkpoints/best.ckpt")
+    mnorm(command, "--run_dir old")
+    assert_same_run("old", "runs/unbroken")
+
+    mnorm(command, "--seed_everything 1 --run_dir runs/old")
+    record = results("runs/old")
+    del record["config"]["model"]["cosine_scale"]
+    Path("runs/old/results.json").write_text(json.dumps(record))
+    assert "(2 seeds" in mnorm("report runs")

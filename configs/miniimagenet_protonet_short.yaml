@@ -1,0 +1,22 @@
+# ProtoNets with MetaNorm on miniImageNet as docs/results.md measured them: miniimagenet_protonet.yaml, cut down for a CPU.
+algorithm: protonet
+dataset: miniimagenet
+seed_everything: 0
+model:
+  norm: metanorm
+  kl_weight: 1.0e-4
+  filters: 32
+  lr: 1.0e-2
+  hypernet_lr: 1.0e-3
+  schedule: one_cycle
+data:
+  root: data
+  ways: 5
+  shots: 1
+  queries: 15
+  train_queries: 15
+  val_episodes: 200
+  test_episodes: 600
+trainer:
+  max_steps: 2500
+  val_check_interval: 1250
