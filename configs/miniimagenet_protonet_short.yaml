@@ -18,5 +18,5 @@ data:
   val_episodes: 200
   test_episodes: 600
 trainer:
-  max_steps: 2500
-  val_check_interval: 1250
+  max_steps: 2000
+  val_check_interval: 1000
