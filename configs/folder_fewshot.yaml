@@ -1,4 +1,5 @@
 # Few-shot learning on your own <class>/<image> folders, from a pretrained ResNet-18. Set --data.root.
+# Prefer folder_fewshot_cosine.yaml: the squared distance used here trains pretrained features badly.
 algorithm: protonet
 dataset: folder_fewshot
 seed_everything: 0

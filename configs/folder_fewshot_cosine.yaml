@@ -1,4 +1,4 @@
-# Few-shot learning on your own <class>/<image> folders, from a pretrained ResNet-18. Set --data.root.
+# Few-shot learning on your own <class>/<image> folders, by the cosine of pretrained features. Set --data.root.
 algorithm: protonet
 dataset: folder_fewshot
 seed_everything: 0

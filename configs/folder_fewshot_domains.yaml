@@ -1,4 +1,5 @@
 # Few-shot learning across your own <domain>/<class>/<image> folders. Set --data.root and --data.target.
+# Prefer folder_fewshot_domains_cosine.yaml: the squared distance used here trains pretrained features badly.
 algorithm: protonet
 dataset: folder_fewshot_domains
 seed_everything: 0

@@ -1,4 +1,4 @@
-# Few-shot learning across your own <domain>/<class>/<image> folders. Set --data.root and --data.target.
+# Few-shot learning across your own <domain>/<class>/<image> folders, by cosine. Set --data.root and --data.target.
 algorithm: protonet
 dataset: folder_fewshot_domains
 seed_everything: 0

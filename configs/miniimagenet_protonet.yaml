@@ -1,4 +1,5 @@
 # ProtoNets with MetaNorm on miniImageNet, as in Appendix D of the MetaNorm paper.
+# It has not been run at this length. miniimagenet_protonet_short.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 algorithm: protonet
 dataset: miniimagenet

@@ -1,4 +1,5 @@
 # ProtoNets with MetaNorm on Omniglot, trained with 60 ways as Snell et al. did.
+# It has not been run at this length. omniglot_protonet_short.yaml is the recipe that was measured.
 algorithm: protonet
 dataset: omniglot
 seed_everything: 0

@@ -1,4 +1,5 @@
 # VERSA with MetaNorm on Omniglot, with the network and settings of Gordon et al.
+# It has not been run at this length. omniglot_versa_short.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 # For 20 ways and 1 shot add: --data.ways 20 --trainer.max_steps 100000
 # For 20 ways and 5 shots add: --data.ways 20 --data.shots 5 --trainer.max_steps 60000

@@ -43,7 +43,7 @@ class Folder(ImageDataModule):
         if self.setting != "few_shot" and len(index.domain_names) < 2:
             raise DataError(
                 f"{self.root} holds <class>/<image>, and no domains. Arrange it as <domain>/<class>/<image> with "
-                "two domains or more, or use folder_fewshot.yaml."
+                "two domains or more, or use folder_fewshot_cosine.yaml."
             )
         return index
 
