@@ -6,7 +6,8 @@ model:
   norm: metanorm
   kl_weight: 1.0e-4
   filters: 32
-  lr: 1.0e-2
+  cosine_scale: 10  # learns faster than the paper's squared distance
+  lr: 3.0e-3
   hypernet_lr: 1.0e-3
   schedule: one_cycle
 data:
