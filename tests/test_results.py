@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def figures(text):
 def reported(mnorm, text):
     """The figures that a text's own report commands print."""
     commands = re.findall(r"^mnorm report (results/.*)", text, re.MULTILINE)
-    return figures("".join(mnorm("report", *map(Path, command.split())) for command in commands))
+    return figures("".join(mnorm("report", *map(Path, shlex.split(command))) for command in commands))
 
 
 @pytest.fixture(autouse=True)
