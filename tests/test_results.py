@@ -62,4 +62,5 @@ def test_a_shipped_sweep_takes_the_records_for_its_own_finished_runs(mnorm, swee
     for run in runs:  # a sweep refuses a run whose config.yaml differs from its cell
         config = json.loads((run / "results.json").read_text())["config"]
         (run / "config.yaml").write_text(yaml.safe_dump(config))
-    assert f"{len(runs)} run(s) in runs: {len(runs)} done" in mnorm("sweep", sweep, "--sweep_dir runs --dry_run")
+    summary = mnorm("sweep", sweep, "--sweep_dir runs --dry_run")
+    assert re.search(rf"run\(s\) in runs: .*\b{len(runs)} done", summary)  # the rest are the tables' "not run"
