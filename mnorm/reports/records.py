@@ -27,6 +27,12 @@ OF_THE_TEST = (
 NO_SETTING = ("algorithm", "dataset", "seed_everything", *FREE_TO_CHANGE, *OF_THE_TEST)
 # Where `mnorm test` changed one of these, the value in training is a setting.
 OF_TRAINING = ("data.ways", "data.shots", "data.queries", "data.image_size", "model.inner_lr", "trainer.precision")
+SAME_AS_UNSET: dict[str, tuple[Any, ...]] = {
+    "model.query_mode": ("all",),
+    "trainer.precision": (32, "32", "32-true"),
+    "trainer.accumulate_grad_batches": (1,),
+    "trainer.gradient_clip_algorithm": ("norm",),
+}
 OF_METANORM = ("model.kl_weight", "model.hypernet_lr")
 NOT_OF_THE_TEST = ("ignored_files", "pretraining_saw_test_classes", "eval_batch_size", "left_out", "split_rule")
 
@@ -144,8 +150,7 @@ def _settings(results: dict[str, Any]) -> dict[str, Any]:
             settings.setdefault(f"{section}.train_{name}", results["trained_with"][key] or "default")
     if settings.get("data.train_queries") == "default":
         settings["data.train_queries"] = settings.get("data.train_shots", config["data.shots"])
-    if settings.get("model.query_mode") == "all":
-        del settings["model.query_mode"]
+    settings = {key: value for key, value in settings.items() if value not in SAME_AS_UNSET.get(key, ())}
     if results["extensions"]:  # it has followed another schedule than a run of that length
         settings["extended_at"] = [extension["step"] for extension in results["extensions"]]
     checkpoint = results["checkpoint"]

@@ -109,6 +109,16 @@ def test_other_data_protocols_and_settings_are_never_pooled(mnorm, few_shot_run,
     assert [key for key in ("table", "row", "column") if one[key] != other[key]] == [differs]
 
 
+@pytest.mark.parametrize(
+    ("key", "default"),
+    [("precision", 32), ("precision", "32-true"), ("accumulate_grad_batches", 1), ("gradient_clip_algorithm", "norm")],
+)
+def test_a_default_that_is_spelled_out_is_no_other_setting(mnorm, few_shot_run, key, default):
+    few_shot_run("a", [1, 2])
+    few_shot_run("b", [3, 4], config__seed_everything=1, **{f"config__trainer__{key}": default})
+    assert "(2 seeds" in table(mnorm)["metanorm"][0]
+
+
 def test_a_setting_that_goes_with_the_column_is_in_its_title(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], config__model__lr=0.1)
     few_shot_run("b", [3, 4], config__model__lr=0.2, protocol__shots=5)
