@@ -16,7 +16,7 @@ demo: setup
 	@echo "To see the curves: $(BIN)/tensorboard --logdir lightning_logs"
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: setup
 	$(BIN)/pytest -m slow

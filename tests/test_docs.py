@@ -74,6 +74,7 @@ def test_the_walk_from_a_sweep_to_its_report(mnorm, sweeps_in_process):
     assert "<img" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_readme_on_real_images(mnorm, real_data, resnet_weights, sweeps_in_process):
     Path("data").symlink_to(real_data)
     trees.tree(Path("my_photos"), classes=20, images=6)

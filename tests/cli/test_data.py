@@ -64,6 +64,7 @@ def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothin
     assert "Downloading" not in mnorm(*get)
 
 
+@pytest.mark.slow
 def test_omniglot_from_a_mirror(mnorm, server, real_data, monkeypatch):
     for part in torchvision.datasets.Omniglot.zips_md5:
         content = (real_data / f"omniglot_{part}.zip").read_bytes()

@@ -11,6 +11,7 @@ ONE_STEP = "--trainer.max_steps 1 --model.norm_options.hidden 4"
 EPISODES = "--data.val_episodes 1 --data.test_episodes 2 --data.batch_size 1"
 SMALL_IMAGES = "--data.image_size 32"
 TWO_BATCHES = "--trainer.limit_val_batches 2 --trainer.limit_test_batches 2 --data.batch_size 6"
+HEAVY = {"domainnet_maml.yaml", "metadataset_cnaps.yaml", "miniimagenet_maml.yaml"}  # a lighter preset reads their data
 
 
 def flags_for(preset, request):
@@ -42,7 +43,9 @@ def flags_for(preset, request):
     return ["--data.root", real, EPISODES, SMALL_IMAGES if dataset == "miniimagenet" else ""]
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize(
+    "preset", [pytest.param(name, marks=pytest.mark.slow) if name in HEAVY else name for name in presets()]
+)
 def test_preset(mnorm, request, resnet_weights, preset):
     text = presets()[preset].read_text()
     flags = [*flags_for(preset, request), ONE_STEP if "norm: metanorm" in text else "--trainer.max_steps 1"]

@@ -62,9 +62,9 @@ def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mno
 @pytest.mark.parametrize(
     ("data", "flags", "devices", "n"),
     [
-        (FEW_SHOT, "", 3, 7),
+        pytest.param(FEW_SHOT, "", 3, 7, marks=slow),
         (FEW_SHOT, "--data.test_episodes 1", 2, 1),
-        pytest.param(FEW_SHOT, "", 2, 7, marks=slow),
+        (FEW_SHOT, "", 2, 7),
         pytest.param(DOMAINS, "--data.eval_batch_size 3", 3, 21, marks=slow),
     ],
     ids=["7 on 3", "1 on 2", "7 on 2", "images on 3"],
