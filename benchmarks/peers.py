@@ -15,7 +15,7 @@ from torchvision.transforms.functional import to_tensor
 
 from benchmarks.measuring import Machine, Stopwatch
 from data_modules import MiniImageNet, Omniglot
-from data_modules.few_shot import FewShotDataModule
+from data_modules.settings.few_shot import FewShotDataModule
 
 WAYS = 5
 

@@ -1,16 +1,16 @@
 """LightningDataModules for few-shot learning, domain generalization and the two together."""
 
-from data_modules.base import DataModule
 from data_modules.batches import DataSpec, Episode, ImageBatch
-from data_modules.domainnet import FewShotDomainNet
+from data_modules.datasets.domainnet import FewShotDomainNet
+from data_modules.datasets.folders import FolderDomains, FolderFewShot, FolderFewShotDomains
+from data_modules.datasets.generated import GeneratedDomains, GeneratedFewShot, GeneratedFewShotDomains
+from data_modules.datasets.meta_dataset import MetaDataset
+from data_modules.datasets.miniimagenet import MiniImageNet
+from data_modules.datasets.officehome import OfficeHome
+from data_modules.datasets.omniglot import Omniglot
+from data_modules.datasets.pacs import PACS
 from data_modules.errors import DataError
-from data_modules.folders import FolderDomains, FolderFewShot, FolderFewShotDomains
-from data_modules.generated import GeneratedDomains, GeneratedFewShot, GeneratedFewShotDomains
-from data_modules.meta_dataset import MetaDataset
-from data_modules.miniimagenet import MiniImageNet
-from data_modules.officehome import OfficeHome
-from data_modules.omniglot import Omniglot
-from data_modules.pacs import PACS
+from data_modules.settings.base import DataModule
 
 DATASETS: dict[str, type[DataModule]] = {
     "pacs": PACS,

@@ -30,7 +30,7 @@ def check_at_least(minimum: int, **settings: int | None) -> None:
             raise DataError(f"data.{key} must be at least {minimum}, not {value}.")
 
 
-def some(names: Iterable[object], limit: int = 6) -> str:
+def truncated_list(names: Iterable[object], limit: int = 6) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""

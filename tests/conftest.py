@@ -7,7 +7,7 @@ import torchvision
 
 from mnorm.cli.main import main
 from tests.command import Command
-from tests.data import trees
+from tests.data_modules import trees
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mnorm.norms import NORMS
-from tests.data import trees
+from tests.data_modules import trees
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

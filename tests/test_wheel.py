@@ -18,7 +18,7 @@ def test_a_wheel_runs_its_presets_outside_the_checkout(tmp_path):
             "mnorm",
             "data_modules",
         }
-        data = ("data_modules/domainnet_classes.yaml", "mnorm/reports/published.yaml")
+        data = ("data_modules/datasets/domainnet_classes.yaml", "mnorm/reports/published.yaml")
         assert {*data, "mnorm/presets/sweeps/pacs_norms.yaml"} <= set(wheel.namelist())
     code = "import mnorm.cli.config_files as files, mnorm.cli.main as cli; print(files.PRESETS); cli.run()"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}

@@ -19,7 +19,7 @@ from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY, check_format
 from mnorm.norms import NormalizedNetwork, NormFactory, convert
-from mnorm.norms.factory import NormLike
+from mnorm.norms.core.factory import NormLike
 
 PROBED_BATCHES = 3  # of each test, on which transduction is measured
 

@@ -12,7 +12,7 @@ from mnorm.backbones.convnet import ConvNet, Design
 from mnorm.backbones.film import STAGE_WIDTHS, VECTORS_PER_STAGE, FilmResNet
 from mnorm.errors import ConfigError, check_number
 from mnorm.norms import NormFactory, Output, convert
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 from mnorm.norms.tasknorm import TaskNorm
 
 TASK_FEATURES = 64

@@ -13,7 +13,7 @@ from mnorm.algorithms.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError
 from mnorm.norms import NormFactory
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 
 
 class DomainGeneralization(Algorithm):

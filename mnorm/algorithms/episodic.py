@@ -14,7 +14,7 @@ from mnorm.algorithms.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice
 from mnorm.norms import NormFactory, Output
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 from mnorm.norms.tasknorm import TaskNorm
 
 Task = TypeVar("Task")

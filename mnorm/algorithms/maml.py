@@ -12,7 +12,7 @@ from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
 from mnorm.algorithms.side_by_side import channel_values, fit_side_by_side, images_side_by_side, repeated
 from mnorm.errors import ConfigError, check_count, check_number
 from mnorm.norms import Norm, NormalizedNetwork, Output
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 
 Weights = dict[str, Tensor]  # by their names in `Learner`
 

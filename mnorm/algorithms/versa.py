@@ -10,7 +10,7 @@ from data_modules.batches import DataSpec
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means, mlp
 from mnorm.errors import check_count
 from mnorm.norms import Output
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 
 HIDDEN = 256
 

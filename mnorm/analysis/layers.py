@@ -11,10 +11,10 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
 from data_modules.batches import ImageBatch
-from data_modules.loading import EvaluationBatches
+from data_modules.sampling.loading import EvaluationBatches
 from mnorm.algorithms import Algorithm
 from mnorm.norms import Moments, Role, batch_moments
-from mnorm.norms.frame import Context
+from mnorm.norms.core.frame import Context
 from mnorm.norms.tasknorm import TaskNorm
 
 PROBED = {"episode": 10, "image": 16}  # episodes, or batches of images

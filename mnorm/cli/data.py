@@ -9,7 +9,7 @@ from typing import Any
 
 from data_modules import DATASETS, DataError
 from data_modules.errors import DataNotFound
-from data_modules.files import ARCHIVE_SUFFIXES
+from data_modules.storage.files import ARCHIVE_SUFFIXES
 from mnorm.cli.config_files import PRESETS, presets, read_config
 from mnorm.cli.parsing import CommandLine, StrictParser
 from mnorm.errors import check_choice

@@ -11,7 +11,7 @@ from mnorm.cli.parsing import CommandLine, completed
 from mnorm.cli.settings import refuse_changes
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
-from mnorm.runs.folder import RunFolder, write_whole
+from mnorm.runs.folder import RunFolder, atomic_write
 from mnorm.runs.results import read_results, set_results_aside
 from mnorm.runs.resuming import adopt, best_so_far
 
@@ -101,5 +101,5 @@ def move_in(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoi
             record.origin = record.origin if is_own else checkpoint.digest()
             adopt(folder, checkpoint, None if is_own and folder.best.is_file() else best)
     if is_first_rank:
-        write_whole(folder.config, dump_config(experiment.config).encode())
+        atomic_write(folder.config, dump_config(experiment.config).encode())
         set_results_aside(folder)

@@ -5,12 +5,12 @@ import sys
 import warnings
 from pathlib import Path
 
-from data_modules.errors import some
+from data_modules.errors import truncated_list
 from mnorm.cli.parsing import StrictParser, user_path
 from mnorm.errors import ConfigError
 from mnorm.inference.classifier import Classifier, Labelled
 from mnorm.inference.exporting import check_export_path
-from mnorm.runs.folder import write_whole
+from mnorm.runs.folder import atomic_write
 from mnorm.spreadsheets import FORMULA_STARTS, as_csv
 
 
@@ -32,8 +32,10 @@ def predict(args: list[str]) -> int:
     if not rows:
         raise ConfigError("None of the images could be read. Give others.")
     table = as_csv(Labelled._fields, [(_spelled(row.path), row.label, round(row.probability, 6)) for row in rows])
-    write_whole(options.output, table.encode(errors="surrogateescape"))
-    print(f"Classified {len(rows):,} image(s) as {some(classifier.classes)}. The table is in {options.output}.")
+    atomic_write(options.output, table.encode(errors="surrogateescape"))
+    print(
+        f"Classified {len(rows):,} image(s) as {truncated_list(classifier.classes)}. The table is in {options.output}."
+    )
     return 0
 
 
@@ -44,7 +46,9 @@ def export(args: list[str]) -> int:
     check_export_path(options.output)
     classifier = Classifier(options.ckpt_path, options.support)
     classifier.export(options.output)
-    print(f"Wrote {options.output}, for the classes {some(classifier.classes)}. Its outputs match the checkpoint's.")
+    print(
+        f"Wrote {options.output}, for the classes {truncated_list(classifier.classes)}. Its outputs match the checkpoint's."
+    )
     return 0
 
 

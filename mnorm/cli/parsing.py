@@ -20,7 +20,7 @@ from mnorm.cli.config_files import dump_config, find_config, read_config
 from mnorm.cli.settings import experiment_of
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.norms import NORMS
-from mnorm.norms.factory import option_names
+from mnorm.norms.core.factory import option_names
 from mnorm.runs.checkpoint_files import SavedCheckpoint
 
 TRAINER_DEFAULTS = {

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from data_modules.errors import some
+from data_modules.errors import truncated_list
 from mnorm.cli.parsing import StrictParser, user_path
 from mnorm.errors import ConfigError
 from mnorm.reports.figures import accuracy_figure, figures_of
@@ -12,7 +12,7 @@ from mnorm.reports.records import find_records
 from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
 from mnorm.reports.tables import Table, build_tables
 from mnorm.reports.tidy import HEADER, as_tidy_csv
-from mnorm.runs.folder import write_whole
+from mnorm.runs.folder import atomic_write
 
 # How each format's files begin. One that begins otherwise is not a report's, and is not overwritten.
 OPENINGS = {
@@ -41,7 +41,9 @@ def report(args: list[str]) -> int:
     records, unfinished = find_records(options.folders)
     if not records:
         why = f"{len(unfinished)} run(s) there are unfinished" if unfinished else "There is no results.json there"
-        raise ConfigError(f"No results in {some([str(folder) for folder in options.folders])}. {why}: run `mnorm fit`.")
+        raise ConfigError(
+            f"No results in {truncated_list([str(folder) for folder in options.folders])}. {why}: run `mnorm fit`."
+        )
     tables = [(table, _baseline_row(table, options.baseline)) for table in build_tables(records)]
     if options.baseline and not any(baseline for _, baseline in tables):
         rows = dict.fromkeys(row for table, _ in tables for row in table.rows)
@@ -50,9 +52,12 @@ def report(args: list[str]) -> int:
     sheets = [[validation_sheet(table)] if options.validation else _sheets(table, row) for table, row in tables]
     show([sheet for own in sheets for sheet in own])
     if unfinished:
-        print(f"Note: {len(unfinished)} unfinished run(s) left out: {some([*map(str, unfinished)])}", file=sys.stderr)
+        print(
+            f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list([*map(str, unfinished)])}",
+            file=sys.stderr,
+        )
     for path in options.output:
-        write_whole(path, _content(path.suffix.lower(), tables, sheets).encode(errors="replace"))
+        atomic_write(path, _content(path.suffix.lower(), tables, sheets).encode(errors="replace"))
         print(f"Wrote {path}")
     return 0
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_modules.decoding import Preprocessing
+from data_modules.storage.decoding import Preprocessing
 from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.algorithms.episodic import EpisodicAlgorithm
 from mnorm.algorithms.noise import seeded

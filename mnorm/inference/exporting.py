@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from data_modules.decoding import Preprocessing
+from data_modules.storage.decoding import Preprocessing
 from mnorm.errors import ConfigError, RunError
 from mnorm.formats import EXPORT_FORMAT
-from mnorm.runs.folder import write_whole
+from mnorm.runs.folder import atomic_write
 
 TOLERANCE = 1e-3  # of a probability
 Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and the model read back from it
@@ -49,7 +49,7 @@ def export_classifier(module: nn.Module, classes: list[str], preprocessing: Prep
             f"The exported model's probabilities differ from the checkpoint's by {gap:.2g}, so {path} was not "
             "written. Try the other format."
         )
-    write_whole(path, content)
+    atomic_write(path, content)
 
 
 def _as_pt2(program: ExportedProgram, description: str) -> Serialized:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.decoding import Preprocessing, open_image, pixel_limit
-from data_modules.errors import some
-from data_modules.files import subfolders
-from data_modules.index import FolderScan
+from data_modules.errors import truncated_list
+from data_modules.storage.decoding import Preprocessing, open_image, pixel_limit
+from data_modules.storage.files import subfolders
+from data_modules.storage.index import FolderScan
 from mnorm.errors import ConfigError, first_line
 
 
@@ -34,7 +34,7 @@ def support_classes(folder: Path) -> dict[str, list[Path]]:
     if not folder.is_dir():
         raise ConfigError(f"The support {folder} is not a folder. {layout}")
     if loose := [entry.name for parts, entry in FolderScan().walk(folder) if not parts]:
-        raise ConfigError(f"In {folder}, these images are in no class: {some(loose, 4)}. {layout}")
+        raise ConfigError(f"In {folder}, these images are in no class: {truncated_list(loose, 4)}. {layout}")
     folders = subfolders(folder)
     if len(folders) == 1 and subfolders(folders[0]):  # as unzipping leaves it
         return support_classes(folders[0])
@@ -44,7 +44,7 @@ def support_classes(folder: Path) -> dict[str, list[Path]]:
     for own in folders:
         classes.setdefault(unicodedata.normalize("NFC", own.name), []).extend(_below(own))
     if empty := [name for name, images in classes.items() if not images]:
-        raise ConfigError(f"In {folder}, there are no images of {some(empty)}. {layout}")
+        raise ConfigError(f"In {folder}, there are no images of {truncated_list(empty)}. {layout}")
     return dict(sorted(classes.items()))
 
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, batch_moments, instance_moments, pool
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context, Role
+from mnorm.norms.core.moments import Moments, batch_moments, instance_moments, pool
 
 
 class ConventionalBatchNorm(Norm):

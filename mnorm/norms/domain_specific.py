@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count
-from mnorm.norms.base import Norm, scale_and_shift
-from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, at_least_float32, instance_moments, mix
-from mnorm.norms.passes import MaxPool
+from mnorm.norms.core.base import Norm, scale_and_shift
+from mnorm.norms.core.frame import Context, Role
+from mnorm.norms.core.moments import Moments, at_least_float32, instance_moments, mix
+from mnorm.norms.kernels.passes import MaxPool
 
 
 class DomainSpecificBatchNorm(Norm):

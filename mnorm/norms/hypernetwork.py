@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms.moments import at_least_float32
+from mnorm.norms.core.moments import at_least_float32
 
 LOG2_E = math.log2(math.e)
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context
-from mnorm.norms.moments import Moments, instance_moments
-from mnorm.norms.passes import MaxPool
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context
+from mnorm.norms.core.moments import Moments, instance_moments
+from mnorm.norms.kernels.passes import MaxPool
 
 
 class InstanceBatchNorm(Norm):

@@ -5,9 +5,9 @@ from typing import Literal
 from torch import Tensor, nn
 
 from mnorm.errors import check_choice, check_count
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context, Role
+from mnorm.norms.core.moments import Moments, batch_moments, gaussian_kl, instance_moments
 
 
 class InferredNorm(Norm):

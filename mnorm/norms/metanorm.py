@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mnorm.norms.cells import GRID, cell_means
+from mnorm.norms.core.moments import Moments
 from mnorm.norms.hypernetwork import Hypernetwork
 from mnorm.norms.inferred import InferredNorm
-from mnorm.norms.moments import Moments
-from mnorm.norms.passes import mean_over
+from mnorm.norms.kernels.cells import GRID, cell_means
+from mnorm.norms.kernels.passes import mean_over
 
 LOG_FLOOR = 0.1  # keeps the logarithm of a flat cell finite
 

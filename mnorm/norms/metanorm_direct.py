@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from mnorm.errors import ConfigError
+from mnorm.norms.core.moments import Moments
 from mnorm.norms.hypernetwork import Hypernetwork
 from mnorm.norms.inferred import InferredNorm
-from mnorm.norms.moments import Moments
 
 SIGMA_FLOOR = 0.1
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context
-from mnorm.norms.moments import Moments, instance_moments, layer_moments
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context
+from mnorm.norms.core.moments import Moments, instance_moments, layer_moments
 
 
 class NoNorm(Norm):

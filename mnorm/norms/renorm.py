@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count, check_number
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context
-from mnorm.norms.moments import Moments
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context
+from mnorm.norms.core.moments import Moments
 
 
 class BatchRenorm(Norm):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context
-from mnorm.norms.moments import Moments, instance_moments, merge, mix
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context
+from mnorm.norms.core.moments import Moments, instance_moments, merge, mix
 
 
 class SwitchableNorm(Norm):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms.base import Norm
-from mnorm.norms.frame import Context, Role
-from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, merge, pool
+from mnorm.norms.core.base import Norm
+from mnorm.norms.core.frame import Context, Role
+from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments, instance_moments, merge, pool
 
 
 class TaskNorm(Norm):

@@ -12,7 +12,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from mnorm.errors import ConfigError
 from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY, check_format
-from mnorm.runs.folder import write_whole
+from mnorm.runs.folder import atomic_write
 
 RECORD_KEY = "mnorm_run"
 
@@ -104,7 +104,7 @@ def _is_plain(value: Any) -> bool:
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    write_whole(path, buffer.getbuffer())
+    atomic_write(path, buffer.getbuffer())
 
 
 class WholeCheckpointIO(TorchCheckpointIO):

@@ -84,7 +84,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
+def atomic_write(path: Path, content: bytes | memoryview) -> None:
     """Replaces a file in one step: whatever happens, it is the old one or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")  # beside it, since only there is a rename atomic
     with writing(path):

@@ -18,7 +18,7 @@ from mnorm.analysis.intervals import student_interval
 from mnorm.errors import ConfigError
 from mnorm.formats import RESULTS_FORMAT, check_format
 from mnorm.runs.checkpoint_files import RunRecord
-from mnorm.runs.folder import RunFolder, write_whole
+from mnorm.runs.folder import RunFolder, atomic_write
 
 LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "timm", "numpy", "pillow")
 TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
@@ -79,9 +79,9 @@ def source_results(evaluation: Evaluation, parts: dict[str, range]) -> dict[str,
 
 def write_results(folder: RunFolder, results: dict[str, Any], evaluation: Evaluation) -> None:
     rows = [f"{number},{correct},{total},{loss:.6g}" for number, correct, total, loss in evaluation.rows]
-    write_whole(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
+    atomic_write(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
     # Last, since its presence says that the evaluation is finished.
-    write_whole(folder.results, (json.dumps(results, indent=2) + "\n").encode())
+    atomic_write(folder.results, (json.dumps(results, indent=2) + "\n").encode())
 
 
 def set_results_aside(folder: RunFolder) -> None:

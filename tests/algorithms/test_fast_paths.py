@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import conv2d, max_pool2d
 from torch.testing import assert_close
 
-from data_modules.transfer import copy_beside_compute
+from data_modules.sampling.transfer import copy_beside_compute
 from mnorm.algorithms import ALGORITHMS, episodic
 from mnorm.algorithms.side_by_side import fit_side_by_side
 from mnorm.backbones.task_layers import MaxPool, TaskConv2d

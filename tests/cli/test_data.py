@@ -11,8 +11,8 @@ import pytest
 import torchvision
 
 from data_modules import PACS
-from data_modules.domainnet import CHECKSUMS
-from tests.data import trees
+from data_modules.datasets.domainnet import CHECKSUMS
+from tests.data_modules import trees
 
 
 @pytest.fixture

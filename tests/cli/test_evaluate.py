@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
-from tests.data import trees
+from tests.data_modules import trees
 
 BEST = "--ckpt_path run/checkpoints/best.ckpt"
 PLANTED = {"class_path": "planted.Thing", "init_args": {"size": 2}}

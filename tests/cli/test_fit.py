@@ -14,7 +14,7 @@ from data_modules import GeneratedDomains
 from mnorm.algorithms import DomainGeneralization
 from mnorm.norms import NORMS
 from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, events, results
-from tests.data import trees
+from tests.data_modules import trees
 
 FOR_TASKS = [name for name, norm in NORMS.items() if not norm.needs_domains and not name.startswith("ibn")]
 

@@ -5,7 +5,7 @@ import torch
 
 from mnorm.cli.config_files import presets
 from tests.command import checkpoint, results
-from tests.data import trees
+from tests.data_modules import trees
 
 ONE_STEP = "--trainer.max_steps 1 --model.norm_options.hidden 4"
 EPISODES = "--data.val_episodes 1 --data.test_episodes 2 --data.batch_size 1"

@@ -8,7 +8,7 @@ from filelock import FileLock
 from mnorm.cli.config_files import SWEEPS, presets
 from mnorm.cli.sweep_files import read_sweep
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results
-from tests.data import trees
+from tests.data_modules import trees
 from tests.runs.processes import Process
 
 NORMS = "grid: {model.norm: [metabn, tbn]}\n"

@@ -13,7 +13,7 @@ import mnorm as library
 from mnorm.inference.exporting import check_export_path
 from tests.algorithms.tasks import is_episodic, pairings
 from tests.command import DOMAINS, FEW_SHOT
-from tests.data import trees
+from tests.data_modules import trees
 
 BEST = "run/checkpoints/best.ckpt"
 QUICK = [("maml", "metanorm"), ("versa", "tasknorm_i"), ("domain_generalization", "dson")]

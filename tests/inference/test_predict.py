@@ -10,7 +10,7 @@ import mnorm as library
 from data_modules import FolderDomains
 from mnorm.algorithms import DomainGeneralization
 from tests.command import DOMAINS, FEW_SHOT
-from tests.data import trees
+from tests.data_modules import trees
 
 BEST = "run/checkpoints/best.ckpt"
 PREDICT = f"predict --ckpt_path {BEST} --output out.csv"

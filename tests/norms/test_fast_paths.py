@@ -5,7 +5,8 @@ import torch
 from torch.nn.functional import adaptive_avg_pool2d, elu, max_pool2d
 from torch.testing import assert_close
 
-from mnorm.norms import NORMS, cells, hypernetwork, passes
+from mnorm.norms import NORMS, hypernetwork
+from mnorm.norms.kernels import cells, passes
 from tests.gradients import assert_same_to_second_order
 from tests.norms.networks import DOMAINS, converted
 

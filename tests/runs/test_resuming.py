@@ -12,7 +12,7 @@ from mnorm.algorithms.optimization import rate_factor
 from mnorm.cli.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
-from tests.data import trees
+from tests.data_modules import trees
 from tests.runs.faults import fault
 
 STEPS = "--trainer.accelerator cpu --trainer.max_steps 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"

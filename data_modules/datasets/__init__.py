@@ -1,0 +1,1 @@
+"""Where each data set's images are, and its official split."""

@@ -1,0 +1,184 @@
+"""The data module: which sources serve which split, and how their episodes are numbered."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
+from data_modules.datasets.meta_dataset.episodes import Sampler
+from data_modules.datasets.meta_dataset.sampling import Limits, usable_groups
+from data_modules.datasets.meta_dataset.sources import (
+    TEST,
+    TORCHVISION,
+    TRAINING,
+    VALIDATION,
+    RecordSource,
+    Source,
+    TorchvisionSource,
+)
+from data_modules.datasets.meta_dataset.specs import MIN_WAYS
+from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.sampling.loading import EvaluationBatches, Part
+from data_modules.seeding import digest
+from data_modules.settings.base import DataModule, absolute
+from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.files import nearest, subfolders
+
+
+class MetaDataset(DataModule):
+    """Meta-Dataset: variable-way, variable-shot episodes from thirteen sources, each reported apart.
+
+    Args:
+        root: The folder with a folder of converted records for each source. MNIST and CIFAR lie there too.
+        train_sources: By default the eight of the paper.
+        val_sources: By default those eight and mscoco.
+        test_sources: By default all thirteen.
+        train_max_ways: The most classes in a training episode. Evaluation has up to 50.
+        train_max_support: The most support images in a training episode. Evaluation has up to 500.
+        batch_size: Episodes per update, over all devices.
+        val_episodes: Validation episodes from each source.
+        test_episodes: Test episodes from each source.
+        image_size: The side of the square images, in pixels.
+    """
+
+    setting: ClassVar[Setting] = "few_shot"
+    title = "Meta-Dataset"
+    downloadable = "MNIST and CIFAR"
+
+    def __init__(
+        self,
+        root: str = "data",
+        train_sources: list[str] | None = None,
+        val_sources: list[str] | None = None,
+        test_sources: list[str] | None = None,
+        train_max_ways: int = 50,
+        train_max_support: int = 500,
+        batch_size: int = 1,
+        val_episodes: int = 200,
+        test_episodes: int = 600,
+        image_size: int = 84,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(image_size=image_size, **kwargs)
+        check_at_least(MIN_WAYS, train_max_ways=train_max_ways)
+        check_at_least(train_max_ways, train_max_support=train_max_support)
+        check_at_least(1, batch_size=batch_size, val_episodes=val_episodes, test_episodes=test_episodes)
+        self.root = absolute(root)
+        self.names: dict[Split, list[str]] = {
+            "train": _chosen("train_sources", train_sources, TRAINING),
+            "val": _chosen("val_sources", val_sources, VALIDATION),
+            "test": _chosen("test_sources", test_sources, TEST),
+        }
+        self.tests_on_imagenet = "ilsvrc_2012" in self.names["test"]
+        self.train_limits = Limits(train_max_ways, train_max_support)
+        self.batch_size = batch_size
+        self.episodes = {"val": val_episodes, "test": test_episodes}
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size, resample="aligned_bilinear")
+
+    @cached_property
+    def _folder(self) -> Path:
+        def with_sources(folder: Path) -> list[Path]:
+            return [folder] if any((path / "dataset_spec.json").is_file() for path in subfolders(folder)) else []
+
+        return (nearest(self.root, self.title, with_sources) if self.root.is_dir() else None) or self.root
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        return {
+            name: TorchvisionSource(name, self._folder)
+            if name in TORCHVISION
+            else RecordSource(self._folder / name, self.cache_dir)
+            for name in TEST
+            if any(name in names for names in self.names.values())
+        }
+
+    def download(self, mirror: str | None = None) -> None:
+        if mirror is not None:
+            raise DataError("torchvision downloads MNIST and CIFAR, from its own addresses. Leave out --mirror.")
+        for name in (name for name in TORCHVISION if name in self.names["test"]):
+            try:
+                TORCHVISION[name](self._folder, train=False, download=True)
+            except (RuntimeError, OSError) as error:
+                raise DataError(f"torchvision could not download {name} ({error}). Try again later.") from error
+
+    def sampler(self, split: Split) -> Sampler:
+        chosen = {name: self.sources[name] for name in self.names[split]}
+        groups = {name: usable_groups(source.spec, split) for name, source in chosen.items()}
+        if empty := [name for name in chosen if not groups[name]]:
+            raise DataError(
+                f"{truncated_list(empty)}: fewer than {MIN_WAYS} {split} classes. Set --data.{split}_sources."
+            )
+        seed, limits = (self.seed, self.train_limits) if split == "train" else (self.eval_seed, Limits())
+        return Sampler(chosen, groups, split, seed, limits, self.preprocessing, self.episodes.get(split, 0))
+
+    def setup(self, stage: str) -> None:
+        for split in SPLITS:
+            self.sampler(split)
+        for source in self.sources.values():  # now, and not hours into a run
+            source.verify()
+
+    @property
+    def update_size(self) -> int:
+        return self.batch_size
+
+    @property
+    def spec(self) -> DataSpec:
+        specs = {name: self.sources[name].spec for name in self.names["train"]}
+        return DataSpec(
+            setting=self.setting,
+            preprocessing=asdict(self.preprocessing),
+            classes=[f"{name}/{spec.names[i]}" for name, spec in specs.items() for i in spec.classes("train")],
+            sources=[],
+            ways=list(range(MIN_WAYS, max(Limits().ways, self.train_limits.ways) + 1)),
+        )
+
+    def training_batches(self) -> Callable[[Part], list[Episode]]:
+        return self.sampler("train").training_batch
+
+    def evaluation_batches(self, split: Split) -> EvaluationBatches:
+        return EvaluationBatches(self.sampler(split).evaluation_batch, len(self.names[split]) * self.episodes[split])
+
+    def parts(self, split: Split) -> dict[str, range]:
+        count = self.episodes[split]
+        return {name: range(place * count, (place + 1) * count) for place, name in enumerate(self.names[split])}
+
+    def _left_out(self) -> list[str]:
+        specs = {name: source.spec for name, source in self.sources.items()}
+        return [f"{name}/{spec.names[i]}" for name, spec in specs.items() for i, n in spec.sizes.items() if n < 2]
+
+    def describe(self) -> list[str]:
+        notes = [f"{self.title}, {split} sources: {', '.join(names)}" for split, names in self.names.items()]
+        return notes + [f"Left out, for having under 2 images: {truncated_list(self._left_out())}"] * bool(
+            self._left_out()
+        )
+
+    def protocol(self) -> dict[str, Any]:
+        return {
+            "setting": self.setting,
+            "training_split": digest(self.spec["classes"])[:16],
+            **{f"{split}_sources": names for split, names in self.names.items()},
+            "left_out": self._left_out(),
+            "fingerprint": digest((name, source.stamp()) for name, source in self.sources.items())[:16],
+            "preprocessing": asdict(self.preprocessing),
+            "split_rule": "each source's dataset_spec.json",
+            "eval_seed": self.eval_seed,
+        }
+
+    def inspect(self) -> list[str]:
+        lines = []
+        for name, source in self.sources.items():
+            source.verify()
+            classes = " / ".join(str(len(source.spec.classes(split))) for split in SPLITS)
+            lines.append(f"{name}: {classes} classes, {sum(source.spec.sizes.values()):,} images")
+        return [*lines, "Every record file is whole. The images were not decoded or compared."]
+
+
+def _chosen(key: str, named: list[str] | None, possible: Sequence[str]) -> list[str]:
+    if named is not None and (not named or not set(named) <= set(possible)):
+        raise DataError(f"data.{key} is {named}. Choose one or more of: {', '.join(possible)}.")
+    return [name for name in possible if named is None or name in named]

@@ -1,0 +1,1 @@
+"""Draws episodes and batches, and augments them."""

@@ -1,0 +1,143 @@
+"""Draws episodes: which classes, and which of their images."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_modules.batches import Episode, Split
+from data_modules.errors import DataError
+from data_modules.seeding import draw_seed, random_state
+from data_modules.storage.cache import ImageCache
+from data_modules.storage.index import ImageIndex
+
+ALL_DOMAINS = -1  # as a domain's number: every image, whatever its domain
+
+
+class TaskClass(NamedTuple):
+    """A class as episodes see it. On Omniglot each rotation of a character is a class of its own."""
+
+    label: int
+    quarter_turns: int = 0
+
+
+class Shape(NamedTuple):
+    ways: int
+    shots: int  # per class and support domain
+    queries: int  # per class
+
+
+class Layout(NamedTuple):
+    """The domains that give an episode its support set, and the one that gives its queries."""
+
+    support: tuple[int, ...] = (ALL_DOMAINS,)
+    query: int = ALL_DOMAINS
+
+    def needs(self, shape: Shape) -> dict[int, int]:
+        """How many images each class must have, by domain."""
+        needs = dict.fromkeys(self.support, shape.shots)
+        return needs | {self.query: needs.get(self.query, 0) + shape.queries}
+
+
+class EpisodeSampler:
+    """The episodes of one split. Each takes one of the layouts at random, then classes that can fill it.
+
+    Attributes:
+        left_out: For each class that some layout has to do without, the reason.
+    """
+
+    def __init__(
+        self,
+        index: ImageIndex,
+        cache: ImageCache,
+        split: Split,
+        classes: Sequence[TaskClass],
+        shape: Shape,
+        layouts: Sequence[Layout],
+        seed: int,
+    ) -> None:
+        self.cache = cache
+        self.split = split
+        self.shape = shape
+        self.layouts = layouts
+        self.seed = seed
+        self.images = _images_by_class_and_domain(index)
+        self.left_out: dict[str, str] = {}
+        self.classes = [self._able(index, classes, layout) for layout in layouts]
+
+    def _able(self, index: ImageIndex, classes: Sequence[TaskClass], layout: Layout) -> list[TaskClass]:
+        """The classes that can fill their part of an episode with this layout."""
+        unable: dict[int, str] = {}
+        for label in {task_class.label for task_class in classes}:
+            for domain, need in layout.needs(self.shape).items():
+                if (have := len(self.images.get((label, domain), ()))) < need:
+                    where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
+                    unable[label] = f"has {have} images{where} and needs {need}"
+        reasons = {index.class_names[label]: reason for label, reason in sorted(unable.items())}
+        self.left_out |= reasons
+
+        able = [task_class for task_class in classes if task_class.label not in unable]
+        if len(able) < self.shape.ways:
+            raise DataError(self._refusal(len(classes), len(able), reasons))
+        return able
+
+    def _refusal(self, classes: int, able: int, reasons: dict[str, str]) -> str:
+        ways, shots, queries = self.shape
+        prefix = "train_" if self.split == "train" else ""
+        if not reasons:
+            return (
+                f"The {self.split} split has {classes:,} classes, too few for {ways} ways. Lower --data.{prefix}ways."
+            )
+        name, reason = next(iter(reasons.items()))
+        return (
+            f"Only {able} of the {classes:,} {self.split} classes can fill an episode of {ways} ways, {shots} "
+            f"shots and {queries} queries: for one, {name} {reason}. Lower --data.shots, "
+            f"--data.{prefix}queries or --data.{prefix}ways."
+        )
+
+    def __call__(self, number: int) -> Episode:
+        rng = random_state(self.seed, self.split, number)
+        ways, shots, queries = self.shape
+        which = rng.randint(len(self.layouts))
+        layout, able = self.layouts[which], self.classes[which]
+        classes = [able[place] for place in rng.permutation(len(able))[:ways]]
+
+        support, query = [], []
+        for task_class in classes:
+            # One draw per domain, so that a domain in both roles never gives an image to both.
+            drawn = {
+                domain: rng.permutation(self.images[task_class.label, domain])[:need]
+                for domain, need in layout.needs(self.shape).items()
+            }
+            support.append(np.concatenate([drawn[domain][:shots] for domain in layout.support]))
+            query.append(drawn[layout.query][-queries:])
+
+        domains = torch.from_numpy(np.tile(np.arange(len(layout.support)).repeat(shots), ways))
+        return Episode(
+            *self._labelled(classes, support),
+            *self._labelled(classes, query),
+            ways=ways,
+            support_domains=domains if len(layout.support) > 1 else None,
+            number=number,
+            seed=draw_seed(rng),
+        )
+
+    def _labelled(self, classes: list[TaskClass], images: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        pixels = self.cache[np.concatenate(images)]
+        by_class = pixels.numpy().reshape(len(classes), -1, *pixels.shape[1:])  # a view; NumPy has less overhead
+        for task_class, of_class in zip(classes, by_class, strict=True):
+            if task_class.quarter_turns:
+                of_class[:] = np.rot90(of_class, task_class.quarter_turns, (2, 3))
+        return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
+
+
+def _images_by_class_and_domain(index: ImageIndex) -> dict[tuple[int, int], np.ndarray]:
+    groups = defaultdict(list)
+    for number, (label, domain) in enumerate(zip(index.labels.tolist(), index.domains.tolist(), strict=True)):
+        if label >= 0:
+            groups[label, domain].append(number)
+            groups[label, ALL_DOMAINS].append(number)
+    return {key: np.array(numbers) for key, numbers in groups.items()}

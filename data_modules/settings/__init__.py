@@ -1,0 +1,1 @@
+"""Few-shot learning, domain generalization and the two together. Each takes any data set."""

@@ -1,0 +1,151 @@
+"""What all data modules share: numbered batches, dealt out to ranks and workers."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import platformdirs
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from data_modules.batches import DataSpec, Setting, Split
+from data_modules.errors import DataError, check_at_least
+from data_modules.sampling.loading import EvaluationBatches, Part, TrainingStream, leave_signals_to_parent
+from data_modules.sampling.transfer import copy_beside_compute
+from data_modules.storage.decoding import Preprocessing
+
+
+class DataModule(pl.LightningDataModule):
+    """A data set whose every batch is a pure function of (seed, split, number).
+
+    Args:
+        image_size: The side of the square images, in pixels.
+        num_workers: Loader processes for each device. They change the speed and nothing else.
+        seed: Decides the training batches.
+        eval_seed: Decides the validation and test episodes, so that all runs can be scored on the same ones.
+        cache_dir: Where decoded images are kept. By default $MNORM_CACHE_DIR, or the user's cache folder.
+    """
+
+    setting: ClassVar[Setting]
+    title: ClassVar[str]
+    downloadable: ClassVar[str] = ""
+    """What `download` gets, in words. Empty where users have to bring the data."""
+    tests_on_imagenet = False
+    """Whether its test classes are ImageNet's, which pretrained weights have usually seen."""
+
+    def __init__(
+        self, image_size: int, num_workers: int = 0, seed: int = 0, eval_seed: int = 0, cache_dir: str | None = None
+    ) -> None:
+        super().__init__()
+        check_at_least(1, image_size=image_size)
+        check_at_least(0, num_workers=num_workers)
+        self.image_size = image_size
+        self.num_workers = num_workers
+        self.seed = seed
+        self.eval_seed = eval_seed
+        self.cache_dir = absolute(
+            cache_dir or os.environ.get("MNORM_CACHE_DIR") or platformdirs.user_cache_dir("mnorm")
+        )
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size)
+
+    @property
+    def update_size(self) -> int:
+        """Tasks or images per update, over all devices."""
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> DataSpec:
+        """What an algorithm needs to build its network."""
+        raise NotImplementedError
+
+    def training_batches(self) -> Callable[[Part], Any]:
+        raise NotImplementedError
+
+    def evaluation_batches(self, split: Split) -> EvaluationBatches:
+        raise NotImplementedError
+
+    def describe(self) -> list[str]:
+        """What a run should say of its data before it starts."""
+        raise NotImplementedError
+
+    def protocol(self) -> dict[str, Any]:
+        """All that decides what a score means, in plain values: at least a `fingerprint` of the data, the
+        `split_rule` in words, and `training_split`, a hash of what is trained and validated on.
+        """
+        raise NotImplementedError
+
+    def inspect(self) -> list[str]:
+        """A thorough look at the files, for `mnorm data`."""
+        raise NotImplementedError
+
+    def download(self, mirror: str | None = None) -> None:
+        """Gets the data into its root, if it is `downloadable`."""
+        raise NotImplementedError
+
+    def parts(self, split: Split) -> dict[str, range]:
+        """The episodes of each source, for a data set whose sources are reported apart."""
+        return {}
+
+    def check_shares(self, ranks: int, passes: int) -> None:
+        """Refuses an update that the devices and accumulated passes cannot share equally."""
+        parts = ranks * passes
+        if self.update_size % parts:
+            raise DataError(
+                f"data.batch_size is {self.update_size} for a whole update, which {ranks} device(s) × {passes} "
+                f"accumulated pass(es) cannot share equally. Set --data.batch_size to a multiple of {parts}, "
+                f"such as {-(-self.update_size // parts) * parts}."
+            )
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """The batches from the trainer's current step to its last, as one long epoch."""
+        trainer = self.trainer
+        if trainer is None or trainer.max_steps < 0:
+            raise DataError("Training is counted in updates, not epochs: give the Trainer max_steps.")
+        ranks, passes = trainer.world_size, trainer.accumulate_grad_batches
+        self.check_shares(ranks, passes)
+        steps = range(trainer.global_step, trainer.max_steps)
+        draw = self.training_batches()
+        return self._loader(TrainingStream(draw, steps, self.update_size, trainer.global_rank, ranks, passes))
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("test")
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if device.type == "cuda":
+            return copy_beside_compute(batch, device)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def _evaluation_loader(self, split: Split) -> DataLoader[Any]:
+        batches = self.evaluation_batches(split)
+        if self.trainer is None or self.trainer.world_size == 1:
+            return self._loader(batches)
+        # The sampler pads with repeats, so that no rank waits for another. The metric drops them.
+        ranks, rank = self.trainer.world_size, self.trainer.global_rank
+        return self._loader(batches, sampler=DistributedSampler(batches, ranks, rank, shuffle=False))
+
+    def _loader(self, batches: Any, **options: Any) -> DataLoader[Any]:
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(
+            batches,
+            batch_size=None,
+            num_workers=self.num_workers,
+            worker_init_fn=leave_signals_to_parent,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),  # or starting a loader would draw from the model's generator
+            **options,
+        )
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()

@@ -1,0 +1,160 @@
+"""Domain generalization: train and validate on source domains, test on one that is held out."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from data_modules.batches import SPLITS, DataSpec, ImageBatch, Setting, Split
+from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
+from data_modules.sampling.loading import EvaluationBatches, Part
+from data_modules.seeding import digest, random_state, shuffled
+from data_modules.settings.held_out import HeldOut, choose_domains
+from data_modules.settings.indexed import ImageDataModule
+from data_modules.storage.files import canonical, plain
+
+IMAGES_PER_SOURCE = 16
+VALIDATION_SHARE = 0.1
+
+
+class DomainsDataModule(ImageDataModule):
+    """Leave one domain out. A data set supplies `scan`, and `split_source` if it has official lists.
+
+    Args:
+        target: The domain that is held out for the test. It decides nothing in training.
+        sources: The domains to train on. By default, all the others.
+        batch_size: Images per update, over all domains and devices. By default 16 for each source.
+        eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
+        augment: Whether training images are cropped, flipped and greyed at random.
+    """
+
+    setting: ClassVar[Setting] = "domains"
+
+    def __init__(
+        self,
+        target: str | None = None,
+        sources: list[str] | None = None,
+        batch_size: int | None = None,
+        eval_batch_size: int = 32,
+        augment: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
+        self.named_domains = (target, sources)
+        self.batch_size = batch_size
+        self.eval_batch_size = eval_batch_size
+        self.augment = augment
+
+    def split_source(self, domain: int) -> tuple[list[int], list[int]]:
+        """A source domain's training and validation images. Also sets `split_rule`."""
+        self.split_rule = f"{VALIDATION_SHARE:.0%} of each source held out with split_seed {self.split_seed}"
+        numbers = np.flatnonzero(self.scanned.domains == domain).tolist()
+        order = shuffled({number: canonical(self.scanned.names[number]) for number in numbers}, self.split_seed)
+        held_out = max(1, round(len(order) * VALIDATION_SHARE))
+        return sorted(order[held_out:]), sorted(order[:held_out])
+
+    @cached_property
+    def domains(self) -> HeldOut:
+        return choose_domains(self.title, self.scanned.domain_names, *self.named_domains)
+
+    @cached_property
+    def images(self) -> dict[Split, list[np.ndarray]]:
+        """The numbers of each split's images, domain by domain."""
+        target, sources = self.domains
+        train, val = zip(*map(self.split_source, sources), strict=True)
+
+        def usable(split: Split, domain: int, numbers: Any) -> np.ndarray:
+            kept = np.intersect1d(numbers, np.flatnonzero(self.index.domains == domain)).astype(np.int64)
+            if not len(kept):
+                name = self.index.domain_names[domain]
+                raise DataError(f"The domain {name} has no images left for the {split} split. Add some.")
+            return kept
+
+        return {
+            "train": [usable("train", *pair) for pair in zip(sources, train, strict=True)],
+            "val": [usable("val", *pair) for pair in zip(sources, val, strict=True)],
+            "test": [usable("test", target, np.arange(len(self.index.names)))],
+        }
+
+    def images_by_split(self) -> dict[Split, np.ndarray]:
+        return {split: np.concatenate(images) for split, images in self.images.items()}
+
+    def setup(self, stage: str) -> None:
+        _ = self.images
+
+    def check_shares(self, ranks: int, passes: int) -> None:
+        sources = len(self.domains.sources)
+        if self.update_size < (least := 2 * sources * passes):  # or there would be no rest of a domain for a KL
+            raise DataError(
+                f"data.batch_size is {self.update_size}, but each of its {passes} accumulated pass(es) needs two "
+                f"images from each of the {sources} source domains. Set it to {least} or more."
+            )
+        super().check_shares(ranks, passes)
+
+    @property
+    def update_size(self) -> int:
+        return self.batch_size or IMAGES_PER_SOURCE * len(self.domains.sources)
+
+    @property
+    def spec(self) -> DataSpec:
+        return DataSpec(
+            setting=self.setting,
+            preprocessing=asdict(self.preprocessing),
+            classes=self.scanned.class_names,
+            sources=[self.scanned.domain_names[source] for source in self.domains.sources],
+            ways=[],
+        )
+
+    def training_batches(self) -> Callable[[Part], ImageBatch]:
+        return BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed, self.augment)
+
+    def evaluation_batches(self, split: Split) -> EvaluationBatches:
+        # One domain a batch, as at test, and shuffled: in file order a batch would hold one class, which
+        # would ruin a transductive norm.
+        batches: list[tuple[int, np.ndarray]] = []
+        for domain, images in enumerate(self.images[split], len(self.domains.sources) if split == "test" else 0):
+            order = random_state(self.eval_seed, split, domain).permutation(images)
+            batches += [(domain, part) for part in np.array_split(order, -(-len(order) // self.eval_batch_size))]
+        return EvaluationBatches(partial(evaluation_batch, self.cache, self.index.labels, batches), len(batches))
+
+    def _counts(self) -> dict[str, int]:
+        return {split: len(images) for split, images in self.images_by_split().items()}
+
+    def _absent_classes(self) -> dict[str, list[str]]:
+        index, (target, sources) = self.index, self.domains
+        absent = {}
+        for domain in [*sources, target]:
+            present = set(index.labels[index.domains == domain].tolist())
+            if missing := [name for label, name in enumerate(index.class_names) if label not in present]:
+                absent[index.domain_names[domain]] = missing
+        return absent
+
+    def describe(self) -> list[str]:
+        counts, spec = self._counts(), self.spec
+        return [
+            f"{self.title}: {len(spec['classes'])} classes; {counts['train']:,} training and {counts['val']:,} "
+            f"validation images from {', '.join(spec['sources'])}; {counts['test']:,} test images from "
+            f"{self.index.domain_names[self.domains.target]}",
+            *super().describe(),
+            *(
+                f"{domain} has no images of: {truncated_list(names)}"
+                for domain, names in self._absent_classes().items()
+            ),
+        ]
+
+    def protocol(self) -> dict[str, Any]:
+        images = self.images_by_split()
+        training = [(split, canonical(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
+        return {
+            "target": self.index.domain_names[self.domains.target],
+            "sources": self.spec["sources"],
+            "training_split": digest([*map(plain, self.index.class_names), *training])[:16],
+            "images": self._counts(),
+            "absent_classes": self._absent_classes(),
+            "eval_batch_size": self.eval_batch_size,
+            **super().protocol(),
+        }

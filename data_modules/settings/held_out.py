@@ -1,0 +1,36 @@
+"""Chooses the target domain and the source domains by name."""
+
+from typing import NamedTuple
+
+from data_modules.errors import DataError
+from data_modules.storage.files import plain
+
+
+class HeldOut(NamedTuple):
+    """Places in a list of domain names."""
+
+    target: int
+    sources: list[int]
+
+
+def choose_domains(title: str, names: list[str], target: str | None, sources: list[str] | None) -> HeldOut:
+    """Unless named, all domains but the target are sources."""
+    numbers = {plain(name): number for number, name in enumerate(names)}
+
+    def number(key: str, name: str | None) -> int:
+        if name is None or plain(name) not in numbers:
+            problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
+            raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.")
+        return numbers[plain(name)]
+
+    held_out = number("target", target)
+    if sources is None:
+        chosen = [other for other in range(len(names)) if other != held_out]
+    else:
+        chosen = sorted({number("sources", name) for name in sources})
+    if held_out in chosen or not chosen:
+        raise DataError(
+            f"Training needs source domains other than the target, {names[held_out]}. "
+            f"Set --data.sources to some of the others among: {', '.join(names)}."
+        )
+    return HeldOut(held_out, chosen)

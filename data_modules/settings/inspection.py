@@ -1,0 +1,52 @@
+"""What `mnorm data` says of a data set: counts, and images that occur twice."""
+
+import hashlib
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from data_modules.batches import Split
+from data_modules.errors import truncated_list
+from data_modules.storage.cache import ImageCache
+from data_modules.storage.index import ImageIndex
+
+MOST_ROWS = 400  # a longer table, such as Omniglot's, tells less than a summary
+MOST_DUPLICATES = 20
+
+
+def count_table(index: ImageIndex) -> list[str]:
+    """Images by class and domain."""
+    counts = Counter(zip(index.labels.tolist(), index.domains.tolist(), strict=True))
+    table = np.array([[counts[c, d] for d in range(len(index.domain_names))] for c in range(len(index.class_names))])
+    if len(table) > MOST_ROWS:
+        sizes = Counter(table.sum(1).tolist())
+        return [f"{classes:,} classes have {size:,} images each." for size, classes in sorted(sizes.items())]
+    rows = [
+        ["class", *(name or "images" for name in index.domain_names)],
+        *([name, *map(str, row)] for name, row in zip(index.class_names, table, strict=True)),
+        ["(all)", *map(str, table.sum(0))],
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def duplicate_report(index: ImageIndex, cache: ImageCache, splits: dict[Split, np.ndarray]) -> list[str]:
+    """Groups of images with the same cached pixels, first those that span splits or domains."""
+    copies = defaultdict(list)
+    for number in np.flatnonzero(index.labels >= 0).tolist():
+        pixels = cache[np.array([number])].numpy().tobytes()
+        copies[hashlib.blake2b(pixels, digest_size=16).digest()].append(number)
+    split_of = {number: split for split, numbers in splits.items() for number in numbers.tolist()}
+
+    spanning: list[str] = []
+    within: list[str] = []
+    for group in (group for group in copies.values() if len(group) > 1):
+        places = {(split_of.get(number), index.domains[number]) for number in group}
+        line = truncated_list(f"{index.names[number]} ({split_of.get(number, 'unused')})" for number in group)
+        (spanning if len(places) > 1 else within).append(f"  {line}")
+
+    lines = []
+    for title, groups in (("across splits or domains", spanning), ("within one split and domain", within)):
+        lines += [f"Sets of duplicates {title}: {len(groups):,}", *groups[:MOST_DUPLICATES]]
+        lines += [f"  and {len(groups) - MOST_DUPLICATES:,} more"] * (len(groups) > MOST_DUPLICATES)
+    return lines

@@ -1,0 +1,1 @@
+"""Files, archives, decoding, the image cache and downloads."""

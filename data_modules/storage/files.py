@@ -1,0 +1,181 @@
+"""Finds data in folders and archives as people really have them."""
+
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_modules.errors import DataError, truncated_list, writing_to_cache
+from data_modules.seeding import digest
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+SEARCH_DEPTH = 4  # how many folders above its data a root may be
+
+
+def plain(name: str) -> str:
+    """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` are one."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def canonical(path: str) -> str:
+    """An image's relative path, in a spelling that does not depend on that of its folders."""
+    folders, _, name = path.rpartition("/")
+    return f"{plain(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is the operating system's or an editor's, not the user's."""
+    return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return sorted((entry for entry in found if not is_litter(entry.name)), key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in entries(folder) if entry.is_dir()]
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
+
+
+def child(folder: Path, name: str) -> Path | None:
+    """The subfolder that goes by `name` in any spelling."""
+    matches = [path for path in subfolders(folder) if plain(path.name) == plain(name)]
+    if len(matches) > 1:
+        raise DataError(
+            f"{folder} has several folders for {name}: {truncated_list(p.name for p in matches)}. Keep one."
+        )
+    return matches[0] if matches else None
+
+
+def _levels(root: Path) -> Iterator[list[Path]]:
+    level = [root]
+    for _ in range(SEARCH_DEPTH):
+        yield level
+        level = [path for folder in level for path in subfolders(folder) if os.access(path, os.R_OK | os.X_OK)]
+    yield level
+
+
+def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path | None:
+    """What `find` finds in the shallowest folder at or below `root`. Two finds at that depth are refused."""
+    for level in _levels(root):
+        found = list({path.resolve(): path for folder in level for path in find(folder)}.values())
+        if len(found) > 1:
+            # An archive beside its own unpacked folder is no ambiguity.
+            found = [path for path in found if path.is_dir()] or found
+        if len(found) > 1:
+            raise DataError(f"Found {what} more than once: {truncated_list(found)}. Give the path of the one to use.")
+        if found:
+            return found[0]
+    return None
+
+
+def locate(root: Path, what: str, is_it: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
+    """The folder for which `is_it` holds: `root`, one below it, or one inside an archive.
+
+    An archive below `root` is opened only if its name holds `archive_word`.
+    """
+
+    def find(folder: Path) -> list[Path]:
+        if is_it(folder):
+            return [folder]
+        named = (Path(entry) for entry in entries(folder) if plain(archive_word) in plain(entry.name))
+        # An archive waits until its depth has been searched for the unpacked folder.
+        archives = [path for path in named if is_archive(path)]
+        return archives + [path for path in subfolders(folder) if archives and is_it(path)]
+
+    found = root if root.is_file() else nearest(root, what, find) if root.is_dir() else None
+    if found is not None and found.is_file():
+        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_it(folder) else [])
+    return found
+
+
+def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[str] = ()) -> Path | None:
+    """The folder of this name at or below `root`, or the one in `<name>.zip` there.
+
+    One that lies beside a folder in `not_beside` belongs to another data set.
+    """
+
+    def is_it(folder: Path) -> bool:
+        # Unzipping into a folder of the archive's name nests the real one inside it.
+        is_innermost = plain(folder.name) == plain(name) and child(folder, name) is None
+        return is_innermost and not any(child(folder.parent, other) for other in not_beside)
+
+    return locate(root, name, is_it, f"{name}.", cache_dir)
+
+
+def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
+    """The file of this name at or below `root`, which may be an archive."""
+    folder = unpacked(root, cache_dir) if root.is_file() else root
+    if not folder.is_dir():
+        return None
+    return nearest(folder, name, lambda place: [place / name] if (place / name).is_file() else [])
+
+
+def unpacked(archive: Path, cache_dir: Path) -> Path:
+    """The archive's contents, unpacked once into the cache."""
+    if not is_archive(archive):
+        raise DataError(f"{archive} is neither a folder nor an archive ({', '.join(ARCHIVE_SUFFIXES)}).")
+    stat = archive.stat()
+    target = cache_dir / "unpacked" / digest((archive.resolve(), stat.st_size, stat.st_mtime_ns))[:24]
+    with writing_to_cache(cache_dir), FileLock(target.with_suffix(".lock")):
+        if not target.is_dir():
+            for stale in target.parent.glob(f"{target.name}.partial*"):
+                shutil.rmtree(stale)
+            with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial", dir=target.parent) as partial:
+                _unpack(archive, Path(partial, "contents"))
+                Path(partial, "contents").rename(target)
+    return target
+
+
+def _unpack(archive: Path, target: Path) -> None:
+    target.mkdir()
+    try:
+        # Both calls keep every member inside the target.
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
+                for member in zipped.infolist():
+                    member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
+                zipped.extractall(target, zipped.infolist())
+        else:
+            with tarfile.open(archive) as tarred:
+                tarred.extractall(target, filter="data")
+    except UnicodeDecodeError as error:
+        raise DataError(f"The names in {archive} are not UTF-8. Unpack it yourself, and give the folder.") from error
+    except tarfile.FilterError as error:
+        raise DataError(f"{archive} reaches outside its own folder ({error}). Get a clean copy.") from error
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise DataError(
+            f"{archive} cannot be unpacked ({reason}). It may be half a download, or a web page saved under "
+            "an archive's name: get it again."
+        ) from error
+
+
+def listed_images(path: Path) -> dict[str, str]:
+    """The images in a list of `<domain>/<class>/<file> <label>`, by their canonical names.
+
+    The folder gives the class, so the label is not read.
+    """
+    names = (re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(path))
+    return {canonical("/".join(name.split("/")[-3:])): name for name in names}
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a list file that are not blank."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return [line.strip() for line in text.splitlines() if line.strip()]

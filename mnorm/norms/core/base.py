@@ -1,0 +1,114 @@
+"""What every norm shares: γ·(a − μ)/√(v + ε) + β. A norm only says where μ and v come from."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mnorm.norms.core.frame import Channel, Context
+from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments
+from mnorm.norms.kernels.passes import MaxPool, affine, affine_and_pool
+
+
+def per_channel(values: Tensor) -> Tensor:
+    """(C,) -> (1, C, 1, 1), in float32 or wider."""
+    return at_least_float32(values).view(1, -1, 1, 1)
+
+
+def scale_and_shift(
+    activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
+) -> Tensor:
+    """γ·(a − μ)/√v + β, in one pass over the activations, and then the pooling, if any."""
+    scale = moments.var.rsqrt() if weight is None else weight * moments.var.rsqrt()
+    shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
+    return (
+        affine(activations, scale, shift) if max_pool is None else affine_and_pool(activations, scale, shift, max_pool)
+    )
+
+
+class Norm(nn.Module):
+    """A replacement for one BatchNorm2d layer, whose γ, β, ε and running statistics it takes over.
+
+    A subclass implements `moments`. Keyword arguments of its constructor become its options.
+    """
+
+    transductive: ClassVar[bool] = False
+    """Whether, at test, an image's output depends on the other test images."""
+    needs_support: ClassVar[bool] = False
+    """Whether it works only through `support` and `query`."""
+    needs_domains: ClassVar[bool] = False
+    """Whether it has a branch for each source domain, and so is trained through `domains`."""
+    moments_hold_eps: ClassVar[bool] = False
+    """Whether the variance that `moments` returns is ready to divide by, with no ε to add."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.num_features = batch_norm.num_features
+        self.eps = batch_norm.eps
+        self.momentum = batch_norm.momentum
+        self.weight: nn.Parameter | None = batch_norm.weight
+        self.bias: nn.Parameter | None = batch_norm.bias
+        tracked = batch_norm if batch_norm.track_running_stats else nn.BatchNorm2d(self.num_features)
+        for name, buffer in tracked.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        # Conversion fills these in.
+        self.name = ""
+        self.channel = Channel()
+        self.fused: nn.Module | None = None
+
+    @classmethod
+    def arrange(cls, backbone: nn.Module) -> None:
+        """Called once, after all layers are in place, for a norm that depends on the network's structure."""
+
+    def is_channelwise(self) -> bool:
+        """Whether, on a task, it treats all channels alike and apart, and moves no running statistics.
+
+        MAML may then run an update's tasks side by side as channels. False is always safe.
+        """
+        return False
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        """The moments with which to normalize `activations`: (B, C, H, W), in float32 or wider."""
+        raise NotImplementedError
+
+    def forward(self, activations: Tensor, max_pool: MaxPool | None = None) -> Tensor:
+        """(B, C, H, W) -> the same. A backbone may hand over the pooling that follows, which saves work."""
+        context = self.channel.context(self.name)
+        output = self.transform(at_least_float32(activations), context, max_pool).to(activations.dtype)
+        return output if self.fused is None else self.fused(output)
+
+    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
+        moments = self.moments(activations, context)
+        weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
+        moments = moments if self.moments_hold_eps else moments.widen(self.eps)
+        context.show(activations, moments)
+        return scale_and_shift(activations, moments, weight, bias, max_pool)
+
+    def conventional(self, activations: Tensor) -> Moments:
+        """Conventional BN's moments: the batch's in training, the running ones at test."""
+        return self.track(activations) if self.training else self.stored_moments()
+
+    def stored_moments(self) -> Moments:
+        """The running statistics: (1, C, 1, 1). A later `track` leaves these values alone."""
+        return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
+
+    def track(self, activations: Tensor) -> Moments:
+        """Returns the batch's moments, and moves the running statistics toward them as torch's layer does."""
+        moments = batch_moments(activations)
+        count = activations.numel() // self.num_features
+        # New tensors, since a compiled backward pass may read the old ones again, and not notice a change in place.
+        with torch.no_grad():
+            self.num_batches_tracked = self.num_batches_tracked + 1
+            rate = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            unbiased_var = moments.var * (count / max(count - 1, 1))
+            mean, var = self.running_mean, self.running_var
+            self.running_mean = (mean + rate * (moments.mean.flatten() - mean)).to(mean.dtype)
+            self.running_var = (var + rate * (unbiased_var.flatten() - var)).to(var.dtype)
+        return moments
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"

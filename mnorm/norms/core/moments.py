@@ -1,0 +1,72 @@
+"""Means and variances of activations. Variances are biased, so that a single value has one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mnorm.norms.kernels.passes import mean_and_var
+
+
+class Moments(NamedTuple):
+    """A mean and a variance that broadcast against activations of shape (B, C, H, W)."""
+
+    mean: Tensor
+    var: Tensor
+
+    def detach(self) -> "Moments":
+        return Moments(self.mean.detach(), self.var.detach())
+
+    def widen(self, eps: float) -> "Moments":
+        """The same mean, with ε added to the variance."""
+        return Moments(self.mean, self.var + eps)
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def batch_moments(activations: Tensor) -> Moments:
+    """(B, C, H, W) -> (1, C, 1, 1)."""
+    return Moments(*mean_and_var(activations, (0, 2, 3)))
+
+
+def instance_moments(activations: Tensor) -> Moments:
+    """(B, C, H, W) -> (B, C, 1, 1)."""
+    return Moments(*mean_and_var(activations, (2, 3)))
+
+
+def layer_moments(activations: Tensor) -> Moments:
+    """(B, C, H, W) -> (B, 1, 1, 1)."""
+    return Moments(*mean_and_var(activations, (1, 2, 3)))
+
+
+def merge(instance: Moments, dim: int) -> Moments:
+    """From instance moments, the batch's (`dim` 0) or each example's layer moments (1), without reading the map."""
+    mean, spread_of_means = mean_and_var(instance.mean, (dim,))
+    return Moments(mean, instance.var.mean(dim, keepdim=True) + spread_of_means)
+
+
+def mix(sources: Sequence[Moments], mean_logits: Tensor, var_logits: Tensor) -> Moments:
+    """Weights means and variances by a softmax over the logits' first dimension. Unlike `pool`, no cross-term."""
+
+    def weighted(values: Sequence[Tensor], logits: Tensor) -> Tensor:
+        terms = [weight * value for weight, value in zip(at_least_float32(logits).softmax(0), values, strict=True)]
+        return sum(terms[1:], start=terms[0])
+
+    means, variances = zip(*sources, strict=True)
+    return Moments(weighted(means, mean_logits), weighted(variances, var_logits))
+
+
+def pool(first: Moments, second: Moments, share: Tensor | float) -> Moments:
+    """The moments of a mixture that draws `share` of its values from `first` and the rest from `second`."""
+    mean = share * first.mean + (1 - share) * second.mean
+    spread_of_means = share * (1 - share) * (first.mean - second.mean).square()
+    return Moments(mean, share * first.var + (1 - share) * second.var + spread_of_means)
+
+
+def gaussian_kl(q: Moments, p: Moments) -> Tensor:
+    """KL(q‖p) between Gaussians, element by element. Both variances must be positive."""
+    ratio = q.var / p.var
+    return 0.5 * (ratio - 1 - ratio.log() + (q.mean - p.mean).square() / p.var)
