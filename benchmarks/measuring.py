@@ -27,7 +27,7 @@ class Contestant(NamedTuple):
 
     function: str
     arguments: dict[str, Any]
-    keeps_pages: bool = True  # the allocator's setting under the mnorm command
+    tunes_allocator: bool = True  # as the mnorm command does
 
 
 class Sample(NamedTuple):
@@ -72,10 +72,10 @@ def measure(contestant: Contestant, machine: Machine) -> Sample:
 
 def _in_own_process(contestant: Contestant, machine: Machine) -> Sample:
     os.environ["MNORM_CACHE_DIR"] = str(machine.scratch / "cache")
-    if contestant.keeps_pages:
-        from mnorm.cli.main import keep_freed_memory
+    if contestant.tunes_allocator:
+        from mnorm.runs.process import tune_allocator
 
-        keep_freed_memory()
+        tune_allocator()
     import torch
 
     torch.set_num_threads(machine.threads)

@@ -1,13 +1,13 @@
-"""mnorm as a contestant: the real `mnorm fit`, watched by a callback."""
+"""mnorm as a contestant: the real `mnorm.fit`, watched by a callback."""
 
 from contextlib import suppress
 from tempfile import mkdtemp
-from typing import Any, ClassVar
+from typing import Any
 
 import pytorch_lightning as pl
 
+import mnorm
 from benchmarks.measuring import Machine, Stopwatch
-from mnorm.cli.main import main
 
 
 class Finished(Exception):
@@ -15,9 +15,8 @@ class Finished(Exception):
 
 
 class Timing(pl.Callback):
-    """The config names this class, so the stopwatch has to reach it as a class attribute."""
-
-    stopwatch: ClassVar[Stopwatch]
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
 
 
 class TimeTraining(Timing):
@@ -48,12 +47,9 @@ def whole_test(machine: Machine, flags: str) -> Stopwatch:
 
 
 def _fit(machine: Machine, flags: str, timing: type[Timing], warm_up: int) -> Stopwatch:
-    Timing.stopwatch = Stopwatch(machine.device, warm_up)
-    args = ["fit", *flags.split(), "--run_dir", mkdtemp(dir=machine.scratch), "--trainer.accelerator", machine.device]
-    args += ["--trainer.callbacks+", f"{__name__}.{timing.__name__}"]
-    if "generated" not in flags:
-        args += ["--data.root", str(machine.data)]
+    stopwatch, (config, *settings) = Stopwatch(machine.device, warm_up), flags.split()
+    data = {} if "generated" in config else {"root": machine.data}
+    trainer = {"accelerator": machine.device, "callbacks": [timing(stopwatch)]}
     with suppress(Finished):
-        if status := main(args):
-            raise RuntimeError(f"mnorm {' '.join(args)} ended with status {status}.")
-    return Timing.stopwatch
+        mnorm.fit(config, run_dir=mkdtemp(dir=machine.scratch), data=data, trainer=trainer, flags=settings)
+    return stopwatch

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from benchmarks.measuring import Contestant
 
-PROTONET = "--config miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
-MAML = "--config omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
-PACS = "--config pacs_metanorm.yaml --data.image_size 224"
-GLYPHS = "--config generated_fewshot.yaml --data.image_size 84 --data.classes 25"
-GLYPH_DOMAINS = "--config generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
+PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
+MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
+PACS = "pacs_metanorm.yaml --data.image_size 224"
+GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
+GLYPH_DOMAINS = "generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
 SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 3, "warm_up": 2}
 
 
@@ -28,11 +28,11 @@ def _training(work: str, norm: str) -> Contestant:
 
 def _against_peer(title: str, peer: str, work: str, target: str) -> list[Comparison]:
     theirs, ours = Contestant(f"peers:{peer}", SHORT_STEPS), _training(work, "tbn")
-    theirs_plain, ours_plain = theirs._replace(keeps_pages=False), ours._replace(keeps_pages=False)
+    theirs_plain, ours_plain = theirs._replace(tunes_allocator=False), ours._replace(tunes_allocator=False)
     return [
         Comparison(f"{title}, each as shipped", theirs_plain, ours, target),
-        Comparison(f"{title}, both keeping pages", theirs, ours),
-        Comparison(f"{title}, neither keeping pages", theirs_plain, ours_plain),
+        Comparison(f"{title}, both with allocator tuning", theirs, ours),
+        Comparison(f"{title}, neither with allocator tuning", theirs_plain, ours_plain),
     ]
 
 

@@ -1,25 +1,4 @@
 # Few-shot learning across your own <domain>/<class>/<image> folders, by cosine. Set --data.root and --data.target.
-algorithm: protonet
-dataset: folder_fewshot_domains
-seed_everything: 0
+extends: folder_fewshot_domains.yaml
 model:
-  norm: metanorm
-  norm_options: {scope: example}  # starts as the pretrained network, whatever the support set
-  kl_weight: 1.0e-3
-  pretrained: timm/resnet18.a1_in1k
   cosine_scale: 10
-  lr: 1.0e-4
-  schedule: one_cycle
-data:
-  root: data
-  target: null
-  image_size: 112  # with a GPU, 224 suits the pretrained weights better
-  ways: 5
-  shots: 1
-  queries: 5
-  val_episodes: 50
-  test_episodes: 200
-trainer:
-  max_steps: 200
-  val_check_interval: 50
-  gradient_clip_val: 5.0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 
@@ -10,7 +11,26 @@ class ConfigError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on."""
+    """A run failed, for example because a file could not be written or the loss is not finite."""
+
+
+class Stopped(Exception):
+    """SIGTERM, Ctrl-C or `trainer.max_time` stopped the work. Calling the function again resumes it.
+
+    Attributes:
+        status: The command's exit status: 143, 130 or 124.
+        step: The step that was saved, if training was stopped.
+        run_dir: The folder of the run that `fit` was working on.
+    """
+
+    def __init__(self, status: int, step: int | None = None, run_dir: Path | None = None) -> None:
+        super().__init__(status, step, run_dir)
+        self.status = status
+        self.step = step
+        self.run_dir = run_dir
+
+    def __str__(self) -> str:
+        return "Stopped before the end." if self.step is None else f"Stopped and saved at step {self.step}."
 
 
 def check_choice(key: str, value: Any, choices: Collection[str]) -> None:
@@ -31,5 +51,5 @@ def check_number(key: str, value: Any, minimum: float = 0, maximum: float = math
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, short enough to quote in a message of ours."""
+    """The start of a library's error, short enough to quote in our own message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

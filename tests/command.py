@@ -1,6 +1,8 @@
 """Helpers that drive the command as a user does, and read what it leaves."""
 
+import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +33,14 @@ class Outcome(NamedTuple):
 
 
 class Command:
-    def __init__(self, capsys):
-        self.capsys = capsys
+    def __init__(self, capsys, shared):
+        self.capsys, self.shared = capsys, shared
+
+    def trained(self, flags, run_dir="run"):
+        """Copies in the run that `fit` gives with these flags on generated data. It is trained once for all tests."""
+        if not (folder := self.shared / hashlib.md5(flags.encode()).hexdigest()).exists():
+            self("fit", flags, "--run_dir", folder)
+        shutil.copytree(folder, run_dir)
 
     def run(self, *parts):
         self.capsys.readouterr()

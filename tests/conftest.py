@@ -5,7 +5,6 @@ import pytest
 import torch
 import torchvision
 
-from mnorm.cli.main import main
 from tests.command import Command
 from tests.data_modules import trees
 
@@ -33,19 +32,24 @@ def real_data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def _shared_runs(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
 @pytest.fixture
-def mnorm(tmp_path, monkeypatch, capsys):
+def mnorm(tmp_path, monkeypatch, capsys, _shared_runs):
     """The real command, in this process, in an empty working directory."""
     monkeypatch.chdir(tmp_path)
-    return Command(capsys)
+    return Command(capsys, _shared_runs)
 
 
 @pytest.fixture
 def sweeps_in_process(monkeypatch):
-    """Spares each command of a sweep the start of a new Python. Gives the list of those that have run."""
-    commands = []
-    monkeypatch.setattr("mnorm.cli.sweep._call", lambda command, _: commands.append(command) or main(command))
-    return commands
+    """Runs a sweep's fits and tests without starting a new Python for each. Gives the names of those that ran."""
+    calls = []
+    monkeypatch.setattr("mnorm.sweeps.running.call_in_worker", lambda job: calls.append(job.func.__name__) or job())
+    return calls
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,1 @@
-"""The `mnorm` command."""
+"""The `mnorm` command: arguments in, text out. Nothing imports it."""

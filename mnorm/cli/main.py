@@ -1,73 +1,48 @@
-"""The entry point. It imports nothing heavy, so that `mnorm --help` answers at once."""
+"""The entry point. Nothing in `cli` imports torch until a command runs, so that help and `list` answer at once."""
 
-import argparse
-import ctypes
-import platform
+import os
 import sys
-from pkgutil import resolve_name
 
-import mnorm
-from mnorm.errors import ConfigError, RunError
-
-COMMANDS = {
-    "fit": ("fit:fit", "train, then test the best checkpoint"),
-    "test": ("evaluate:test", "score a checkpoint on the test split"),
-    "validate": ("evaluate:validate", "score a checkpoint on the validation split"),
-    "sweep": ("sweep:sweep", "run a grid of experiments, or go on with one"),
-    "report": ("report:report", "turn runs into tables and figures"),
-    "predict": ("inference:predict", "classify images into a CSV file"),
-    "export": ("inference:export", "write a classifier as ONNX or torch.export"),
-    "data": ("data:data", "download a data set, or check a copy of it"),
-    "list": ("listing:show", "show the presets, sweeps, norms, algorithms and data sets"),
-}
+from mnorm.cli import commands, options
+from mnorm.errors import ConfigError, RunError, Stopped
+from mnorm.runs.process import claim_process
 
 
 def main(args: list[str] | None = None) -> int:
     """Runs one command, such as `["fit", "--config", "generated_fewshot.yaml"]`. Returns its exit status."""
     args = sys.argv[1:] if args is None else args
-    parser = argparse.ArgumentParser(
-        prog="mnorm",
-        description=mnorm.__doc__,
-        epilog="Try: mnorm fit --config generated_fewshot.yaml. Add --help to that to see its options.",
-    )
-    parser.add_argument("--version", action="version", version=f"mnorm {mnorm.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary) in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    command = parser.parse_args(args[:1] or ["--help"]).command
-
+    command = options.top_parser().parse_args(args[:1] or ["--help"]).command
     try:
-        return _run_command(command, args[1:])
+        getattr(commands, f"run_{command}")(*options.parse(command, args[1:]))
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
-
-
-def _run_command(command: str, args: list[str]) -> int:
-    from pytorch_lightning.utilities.exceptions import MisconfigurationException
-
-    from data_modules import DataError
-    from mnorm.cli.trainer import quieten_lightning
-
-    quieten_lightning()
-    try:
-        return int(resolve_name(f"mnorm.cli.{COMMANDS[command][0]}")(args))
-    except (ConfigError, DataError, MisconfigurationException) as error:
-        print(f"mnorm: error: {error}", file=sys.stderr)
-        return 2
+    except Stopped as stopped:
+        return stopped.status
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (RunError, OSError) as error:
-        print(f"mnorm: error: {error}", file=sys.stderr)
-        return 1
+        return _failed(error, 1)
+    except ValueError as error:
+        if not isinstance(error, ConfigError) and not isinstance(error, _data_error()):
+            raise
+        return _failed(error, 2)
+    return 0
+
+
+def _data_error() -> type[Exception]:
+    from data_modules import DataError  # slow to import
+
+    return DataError
+
+
+def _failed(error: Exception, status: int) -> int:
+    print(f"mnorm: error: {error}", file=sys.stderr)
+    return status
 
 
 def run() -> None:
-    """The program. Unlike `main`, it owns its process."""
-    keep_freed_memory()
+    """The `mnorm` program. Unlike `main`, it owns its process."""
+    claim_process()
     sys.exit(main())
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor's pages back when it is freed, and faults them in again the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -1,6 +1,7 @@
 """A trained checkpoint as a classifier of image files."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from data_modules.storage.decoding import Preprocessing
-from mnorm.algorithms import ALGORITHMS, Algorithm
+from mnorm.algorithms import Algorithm
 from mnorm.algorithms.episodic import EpisodicAlgorithm
 from mnorm.algorithms.noise import seeded
 from mnorm.backbones.pretrained import weights_from_checkpoint
-from mnorm.errors import ConfigError, check_choice, check_count, first_line
+from mnorm.config.components import build_model
+from mnorm.config.plugins import Plugins
+from mnorm.errors import ConfigError, check_count, first_line
 from mnorm.inference.exporting import export_classifier
 from mnorm.inference.images import UnreadableImage, find_images, read_image, support_classes
-from mnorm.runs.checkpoint_files import read_checkpoint
+from mnorm.runs.checkpoint_files import load_weights, read_checkpoint
 
 
 class Labelled(NamedTuple):
@@ -37,7 +40,7 @@ class Probabilities(nn.Module):
         self.task: Any = None
 
     def scaled(self, images: Tensor) -> Tensor:
-        # Inverting here leaves the user of an exported model only the resizing to get right.
+        # Inverted here, so that the user of an exported model only has to resize.
         values = images.float() / 255
         return 1 - values if self.model.spec["preprocessing"]["invert"] else values
 
@@ -54,13 +57,26 @@ class Classifier:
         ckpt_path: The checkpoint, such as <run>/checkpoints/best.ckpt.
         support: For a few-shot checkpoint: a folder with a folder of example images for each class.
         device: Where it computes, such as cpu or cuda.
+        trust: The modules from which the checkpoint may import its plug-ins.
+        algorithm, norm, backbone: A plug-in that has no import path, such as an nn.Module, given again.
 
     Attributes:
         classes: The class names, in the order of an exported model's outputs.
     """
 
-    def __init__(self, ckpt_path: str | Path, support: str | Path | None = None, device: str = "cpu") -> None:
-        model = _load(Path(ckpt_path).expanduser()).to(_usable(device))
+    def __init__(
+        self,
+        ckpt_path: str | Path,
+        support: str | Path | None = None,
+        device: str = "cpu",
+        *,
+        trust: str | Iterable[str] = (),
+        algorithm: Any = None,
+        norm: Any = None,
+        backbone: Any = None,
+    ) -> None:
+        given = {"algorithm": algorithm, "model.norm": norm, "model.backbone": backbone}
+        model = _load(Path(ckpt_path).expanduser(), Plugins(trust), given).to(_usable(device))
         self._module = Probabilities(model).eval()
         self._preprocessing = replace(Preprocessing(**model.spec["preprocessing"]), invert=False)
         if not isinstance(model, EpisodicAlgorithm):
@@ -134,13 +150,17 @@ class Classifier:
         export_classifier(self._module, self.classes, self._preprocessing, Path(path).expanduser())
 
 
-def _load(path: Path) -> Algorithm:
+def _load(path: Path, plugins: Plugins, given: dict[str, Any]) -> Algorithm:
+    """The checkpoint's model. Its data set is not needed, and so is never imported."""
     checkpoint = read_checkpoint(path)
     config = checkpoint.record.config
-    check_choice(f"The algorithm of {path}", config.get("algorithm"), ALGORITHMS)
+    for key, value in given.items():
+        if value is not None and (name := plugins.add(key, value)) != (stored := config.flat().get(key)):
+            raise ConfigError(f"{path} was trained with the {key} {stored}, not {name}. Pass that one.")
+    algorithm, spec = plugins.load("algorithm", config.algorithm), checkpoint.content["hyper_parameters"]["spec"]
     with weights_from_checkpoint(), torch.random.fork_rng(devices=[]):
-        model = ALGORITHMS[config["algorithm"]](checkpoint.content["hyper_parameters"]["spec"], **config["model"])
-    model.load_state_dict(checkpoint.content["state_dict"])
+        model = build_model(algorithm, spec, config, plugins)
+    load_weights(model, checkpoint)
     return model.requires_grad_(False)
 
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from data_modules.storage.decoding import Preprocessing
 from mnorm.errors import ConfigError, RunError
 from mnorm.formats import EXPORT_FORMAT
-from mnorm.runs.folder import atomic_write
+from mnorm.writing import atomic_write
 
 TOLERANCE = 1e-3  # of a probability
 Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and the model read back from it
@@ -24,7 +24,7 @@ def check_export_path(path: Path) -> None:
     if path.suffix.lower() not in WRITERS:
         raise ConfigError(f"{path} must end in .onnx, for ONNX, or in .pt2, for torch.export.")
     if path.is_dir() or (path.is_file() and path.stat().st_size and b'{"format_version"' not in path.read_bytes()):
-        raise ConfigError(f"{path} holds something other than an export of mnorm's. Choose another name, or delete it.")
+        raise ConfigError(f"{path} holds something other than an mnorm export. Choose another name, or delete it.")
 
 
 def export_classifier(module: nn.Module, classes: list[str], preprocessing: Preprocessing, path: Path) -> None:
@@ -35,11 +35,11 @@ def export_classifier(module: nn.Module, classes: list[str], preprocessing: Prep
         "classes": classes,
         "preprocessing": {key: getattr(preprocessing, key) for key in ("size", "channels", "resample")},
     }
-    # From flat to noisy, so that the check meets more than one kind of input.
+    # From flat to noisy, so that the check covers several kinds of input.
     noise = torch.rand(4, preprocessing.channels, *[preprocessing.size] * 2, generator=torch.Generator().manual_seed(0))
     images = (255 * (1 - noise * torch.linspace(0.1, 1, 4).view(-1, 1, 1, 1))).to(next(module.parameters()).device)
     images = images.to(torch.uint8)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the exporters' are about their own internals
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # the exporters warn about their own internals
         batch = torch.export.Dim("batch", min=1)
         program = torch.export.export(module, (images[:2].clone(),), dynamic_shapes=({0: batch},))
         content, exported = WRITERS[path.suffix.lower()](program, json.dumps(description))

@@ -60,7 +60,7 @@ def read_image(path: Path, preprocessing: Preprocessing) -> Tensor:
 
 
 class UnreadableImage(ConfigError):
-    """A file is no image, or a broken one."""
+    """A file is not an image, or is broken."""
 
 
 def _below(folder: Path) -> list[Path]:

@@ -79,7 +79,7 @@ def _against(records: list[Record], series: Callable[[Record], str], x: Callable
     lines = {}
     for name, own in grouped((record for record in records if x(record) is not None), series).items():
         cells = sorted(grouped(own, lambda record: (x(record), record.test_set)).items())
-        points = [summarize({r.seed: r.scores for r in cell}, cell[0].results["unit"]) for _, cell in cells]
+        points = [summarize({r.seed: r.scores for r in cell}, cell[0].result.unit) for _, cell in cells]
         if len({x(record) for record in own}) > 1:
             means, margins = [100 * p.mean for p in points], [100 * (p.ci95 or 0) for p in points]
             lines[name] = Line([position for (position, _), _ in cells], means, margins)
@@ -87,7 +87,7 @@ def _against(records: list[Record], series: Callable[[Record], str], x: Callable
 
 
 def _by_target_set(table: Table) -> Iterator[Panel]:
-    key = SIZE_KEYS[table.records[0].results["unit"] == "image"]
+    key = SIZE_KEYS[table.records[0].result.unit == "image"]
     label = "queries in a training episode" if key == SIZE_KEYS[0] else "images of each source in a batch"
     for column in table.columns:
         records = [record for cell in table.in_column(column).values() for record in cell]
@@ -96,22 +96,22 @@ def _by_target_set(table: Table) -> Iterator[Panel]:
 
 
 def _by_shots(table: Table) -> Iterator[Panel]:
-    records = [record for record in table.records if "shots" in record.protocol]
+    records = [record for record in table.records if record.protocol.shots is not None]
     is_retested = any("data.train_shots" in record.settings for record in records)
 
     def series(record: Record) -> str:
         label = table.label(record, without=["data.train_shots"])
-        shots = record.settings.get("data.train_shots", record.protocol["shots"])
+        shots = record.settings.get("data.train_shots", record.protocol.shots)
         return f"{label}, trained with {shots} shot(s)" if is_retested else label
 
-    for title, own in grouped(records, lambda r: f"{r.protocol.get('target', '')} {r.protocol['ways']}-way").items():
-        yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda r: r.protocol["shots"]))
+    for title, own in grouped(records, lambda r: f"{r.protocol.target or ''} {r.protocol.ways}-way").items():
+        yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda r: r.protocol.shots))
 
 
 def _by_layer(cell: list[Record], key: str) -> dict[str, list[float]]:
     """Each seed's value, for the layers that have one."""
-    layers = cell[0].results.get("layers", {})
-    return {name: [r.results["layers"][name][key] for r in cell] for name, layer in layers.items() if key in layer}
+    layers = cell[0].result.layers
+    return {name: [r.result.layers[name][key] for r in cell] for name, layer in layers.items() if key in layer}
 
 
 def _alphas(table: Table) -> Iterator[Panel]:

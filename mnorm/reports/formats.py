@@ -18,17 +18,18 @@ LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "†": r"\dag{}", "‡": r"\ddag{}"},
 }
+PAGE_STYLE = "font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem"
+# Within one class, so that it does not restyle a notebook.
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem; color: #1a1a1a }
-h2 { margin-top: 2.5rem; font-size: 1.2rem; overflow-wrap: anywhere }
-div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
-td + td { white-space: nowrap }
-th { border-bottom: 2px solid #1a1a1a }
-p, figcaption { color: #555; font-size: .9rem; margin: .3rem 0 }
-figure { margin: 2rem 0 }
-img { max-width: 100% }
+.mnorm h2 { margin-top: 2.5rem; font-size: 1.2rem; overflow-wrap: anywhere }
+.mnorm div { overflow-x: auto }
+.mnorm table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.mnorm th, .mnorm td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
+.mnorm td + td { white-space: nowrap }
+.mnorm th { border-bottom: 2px solid }
+.mnorm p, .mnorm figcaption { opacity: .75; font-size: .9rem; margin: .3rem 0 }
+.mnorm figure { margin: 2rem 0 }
+.mnorm img { max-width: 100% }
 """
 
 
@@ -36,10 +37,10 @@ def _printable(text: str) -> str:
     return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
-def show(sheets: Sequence[Sheet]) -> None:
-    console = Console(highlight=False)
+def print_sheets(sheets: Sequence[Sheet]) -> None:
+    console = Console(highlight=False, force_jupyter=False)
     if not console.is_terminal:
-        console.width = 10_000  # a pipe has no edge to wrap at
+        console.width = 10_000  # output to a file or pipe is not wrapped
     for sheet in sheets:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for title in sheet.header:
@@ -91,9 +92,7 @@ def as_html(sections: Sequence[tuple[Sequence[Sheet], dict[str, bytes]]]) -> str
     def escape(text: str) -> str:
         return html.escape(_printable(text))
 
-    lines = ['<!doctype html>\n<html lang="en">\n<meta charset="utf-8">']
-    lines += ['<meta name="viewport" content="width=device-width, initial-scale=1">']
-    lines += [f"<title>mnorm report</title>\n<style>{STYLE}</style>\n<h1>mnorm report</h1>"]
+    lines = [f'<style>{STYLE}</style>\n<section class="mnorm">']
     for sheets, figures in sections:
         for sheet in sheets:
             lines += [f"<h2>{escape(sheet.title)}</h2>", "<div><table>"]
@@ -104,4 +103,10 @@ def as_html(sections: Sequence[tuple[Sequence[Sheet], dict[str, bytes]]]) -> str
         for caption, svg in figures.items():
             image = f'<img alt="{escape(caption)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
             lines += [f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>"]
-    return "\n".join([*lines, "</html>", ""])
+    return "\n".join([*lines, "</section>"])
+
+
+def as_html_page(content: str) -> str:
+    lines = ["<!doctype html>", '<html lang="en">', '<meta charset="utf-8">']
+    lines += ['<meta name="viewport" content="width=device-width, initial-scale=1">', "<title>mnorm report</title>"]
+    return "\n".join([*lines, f'<body style="{PAGE_STYLE}">', "<h1>mnorm report</h1>", content, "</html>", ""])

@@ -1,4 +1,4 @@
-"""What a table says, as text that any format can lay out."""
+"""Turns a table into text cells and notes, which every output format can lay out."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_diffe
 from mnorm.analysis.ranks import average_ranks, tied_with_best
 from mnorm.reports.published import published_for
 from mnorm.reports.records import Record
-from mnorm.reports.tables import Table, spelled
+from mnorm.reports.tables import Table, setting_text
 
 MISSING = "–"
 MARKS = {
@@ -31,7 +31,7 @@ class Sheet(NamedTuple):
 
 def accuracy(table: Table, row: str, column: str) -> Summary | None:
     scores = table.scores(row, column)
-    return summarize(scores, table.records[0].results["unit"]) if scores else None
+    return summarize(scores, table.records[0].result.unit) if scores else None
 
 
 def difference(table: Table, row: str, column: str, baseline: str) -> Summary | None:
@@ -67,7 +67,7 @@ def accuracy_sheet(table: Table) -> Sheet:
     if ranks:
         notes.append("Rank: the mean over the columns, with ties shared.")
     notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
-    if len(devices := sorted({record.results["hardware"]["devices"] for record in table.records})) > 1:
+    if len(devices := sorted({record.result.hardware["devices"] for record in table.records})) > 1:
         counts = " or ".join(map(str, devices))
         notes.append(f"These ran on {counts} devices. Batch and running moments can depend on that number.")
     notes += [f"Published: from {source}. Its training differs from these runs'." for source in sorted(sources)]
@@ -92,7 +92,7 @@ def validation_accuracy(records: list[Record]) -> Summary | None:
 
 
 def validation_sheet(table: Table) -> Sheet:
-    """The figure by which each run chose its checkpoint. It shows no test score, so it may choose settings too."""
+    """The accuracy by which each run chose its checkpoint. It has no test score, so it is safe for tuning."""
     columns = {
         title: [validation_accuracy(cells.get(row, [])) for row in table.rows] for title, cells in table.evaluations()
     }
@@ -123,7 +123,7 @@ def _header(table: Table) -> list[str]:
 
 
 def _marks(record: Record) -> str:
-    return "†" * record.results["transductive"] + "‡" * record.protocol["pretraining_saw_test_classes"]
+    return "†" * record.result.transductive + "‡" * bool(record.protocol.pretraining_saw_test_classes)
 
 
 def _figure(summary: Summary | None, sign: str = "") -> str:
@@ -169,6 +169,6 @@ def _intervals(table: Table) -> str:
 def _recipe(table: Table) -> str:
     first, *others = table.records
     shared = [key for key in RECIPE if all(other.settings.get(key) == first.settings.get(key) for other in others)]
-    facts = [spelled(key, first.settings[key]) for key in shared if key in first.settings]
-    splits = sorted({record.protocol["split_rule"] for record in table.records})
+    facts = [setting_text(key, first.settings[key]) for key in shared if key in first.settings]
+    splits = sorted({record.protocol.split_rule for record in table.records})
     return f"Split: {'; or '.join(splits)}." + (f" All runs: {', '.join(facts)}." if facts else "")

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mnorm.analysis.comparison import BySeed
+from mnorm.config.roles import setting
 from mnorm.errors import ConfigError
 from mnorm.norms import NORMS
-from mnorm.reports.records import OF_METANORM, Record
+from mnorm.reports.records import Record
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -57,7 +58,7 @@ class Table:
         return {record.seed: record.scores for record in self.cells.get((row, column), [])}
 
     def label(self, record: Record, without: Collection[str] = ()) -> str:
-        """Its norm, and the settings that tell it from the others."""
+        """Its norm, and the settings in which it differs from the other rows."""
         return _label(record, [key for key in self.row_keys if key not in without])
 
 
@@ -68,13 +69,13 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     return dict(groups)
 
 
-def spelled(key: str, value: Any) -> str:
+def setting_text(key: str, value: Any) -> str:
     text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
     return f"{key.rpartition('.')[2]}={text.removesuffix('.0') if isinstance(value, float) else text}"
 
 
 def build_tables(records: list[Record]) -> list[Table]:
-    by_data = grouped(records, lambda record: (_title(record), record.protocol["fingerprint"]))
+    by_data = grouped(records, lambda record: (_title(record), record.protocol.fingerprint))
     titles = [title for title, _ in by_data]
     return [
         _table(title if titles.count(title) == 1 else f"{title}, data {fingerprint[:8]}", of_data)
@@ -83,50 +84,52 @@ def build_tables(records: list[Record]) -> list[Table]:
 
 
 def _title(record: Record) -> str:
-    config, split = record.results["config"], record.results["split"]
-    title = f"{config['dataset']} at {record.protocol['preprocessing']['size']} px, {config['algorithm']}"
+    config, split = record.result.config, record.result.split
+    title = f"{config.dataset} at {record.protocol.preprocessing['size']} px, {config.algorithm}"
     return title if split == "test" else f"{title}, validation split"
 
 
 def _table(title: str, records: list[Record]) -> Table:
-    test_sets = sorted(grouped(records, lambda record: record.test_set).values(), key=lambda own: _order(own[0]))
+    test_sets = sorted(grouped(records, lambda record: record.test_set).values(), key=lambda own: _column_order(own[0]))
     varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
     varying = [key for key in varying if key != "model.norm"]
-    # A setting that goes with the test set, as the rate does with the shots, would only split every row.
+    # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
     column_keys = [key for key in varying if all(len(_values(own, key)) <= 1 for own in test_sets)]
     row_keys = [key for key in varying if key not in column_keys]
-    carried = [
-        [spelled(key, json.loads(value)) for key in column_keys for value in _values(own, key) if value != "null"]
+    column_settings = [
+        [setting_text(key, json.loads(value)) for key in column_keys for value in _values(own, key) if value != "null"]
         for own in test_sets
     ]
-    columns = _column_titles([own[0] for own in test_sets], carried)
+    columns = _column_titles([own[0] for own in test_sets], column_settings)
 
     cells: dict[tuple[str, str], list[Record]] = {}
     places = {}
     for column, own in zip(columns, test_sets, strict=True):
         for row, of_row in grouped(own, lambda record: _label(record, row_keys)).items():
             cells[row, column] = _one_for_each_seed(of_row)
-            places[row] = _place(of_row[0], row_keys)
-    # Precision goes with the machine that a column ran on, and leaves the experiment the same.
-    recipes = [[setting for setting in own if not setting.startswith("precision=")] for own in carried]
-    shapes = {(_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
+            places[row] = _row_order(of_row[0], row_keys)
+    # Precision depends on the machine that a column ran on, so it does not prevent a mean over columns.
+    recipes = [[text for text in own if not text.startswith("precision=")] for own in column_settings]
+    shapes = {(episode_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
     has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
     return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
 
 
 def _values(records: list[Record], key: str) -> set[str]:
-    """A norm's own setting counts only among the norms that were given it."""
-    if key in OF_METANORM or key.startswith("model.norm_options."):
+    """The distinct values of a setting. A norm's option is compared only among the norms that have it."""
+    if setting(key).needs_kl or key.startswith("model.norm_options."):
         norms = {record.norm for record in records if key in record.settings}
         records = [record for record in records if record.norm in norms]
     return {json.dumps(record.settings.get(key)) for record in records}
 
 
 def _label(record: Record, keys: list[str]) -> str:
-    return ", ".join([record.norm, *(spelled(key, record.settings[key]) for key in keys if key in record.settings)])
+    return ", ".join(
+        [record.norm, *(setting_text(key, record.settings[key]) for key in keys if key in record.settings)]
+    )
 
 
-def _place(record: Record, keys: list[str]) -> tuple[Any, ...]:
+def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
     """Norms in the order of `mnorm list`, and numbers by their size."""
     values = [record.settings.get(key, "") for key in keys]
     order = [(value, "") if isinstance(value, int | float) else (-np.inf, str(value)) for value in values]
@@ -144,28 +147,33 @@ def _one_for_each_seed(records: list[Record]) -> list[Record]:
     return [by_seed[seed][0] for seed in sorted(by_seed)]
 
 
-def _order(record: Record) -> tuple[Any, ...]:
+def _column_order(record: Record) -> tuple[Any, ...]:
     protocol = record.protocol
-    return protocol.get("target", ""), protocol.get("ways", 0), protocol.get("shots", 0), record.ids[0]
+    return protocol.target or "", protocol.ways or 0, protocol.shots or 0, record.ids[0]
 
 
 def _domain(record: Record) -> str:
-    if record.results["split"] != "test" and "target" in record.protocol:
-        return f"sources without {record.protocol['target']}"
-    return record.source or record.protocol.get("target", "")
+    if record.result.split != "test" and record.protocol.target is not None:
+        return f"sources without {record.protocol.target}"
+    return record.source or record.protocol.target or ""
 
 
-def _shape(record: Record) -> str:
-    return "{ways}-way {shots}-shot".format(**record.protocol) if "ways" in record.protocol else ""
+def episode_shape(record: Record) -> str:
+    return f"{record.protocol.ways}-way {record.protocol.shots}-shot" if record.protocol.ways else ""
 
 
-def _column_titles(records: list[Record], carried: list[list[str]]) -> list[str]:
-    """One record of each test set. Titles that would be equal say what else differs."""
-    parts = [[_domain(record), _shape(record), *own] for record, own in zip(records, carried, strict=True)]
-    facts = [record.protocol | {"n": len(record.ids), "test set": number + 1} for number, record in enumerate(records)]
+def _column_titles(records: list[Record], column_settings: list[list[str]]) -> list[str]:
+    """A title for each test set, given one of its records. Titles that would be equal say what else differs."""
+    parts = [
+        [_domain(record), episode_shape(record), *own] for record, own in zip(records, column_settings, strict=True)
+    ]
+    facts = [
+        record.protocol.as_dict() | {"n": len(record.ids), "test set": number + 1}
+        for number, record in enumerate(records)
+    ]
     for key in ("queries", "sources", "eval_seed", "training_split", "n", "test set"):
-        namesakes = [[other for other, theirs in enumerate(parts) if theirs == own] for own in parts]
-        for own, fact, others in zip(parts, facts, namesakes, strict=True):
+        same_titles = [[other for other, theirs in enumerate(parts) if theirs == own] for own in parts]
+        for own, fact, others in zip(parts, facts, same_titles, strict=True):
             if any(facts[other].get(key) != fact.get(key) for other in others):
-                own.append(spelled(key, fact.get(key)))
+                own.append(setting_text(key, fact.get(key)))
     return [", ".join(filter(None, own)) for own in parts]

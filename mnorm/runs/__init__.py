@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, resuming, logs and results."""
+"""Training, resuming and evaluating: the run folder, its checkpoints, logs and results."""

@@ -1,18 +1,22 @@
-"""Reads and writes checkpoints: tensors and plain values only, and never half a file."""
+"""Reads and writes checkpoints, which hold only tensors and plain values."""
 
 import hashlib
 import io
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
+from torch import nn
 
+from data_modules.protocol import Protocol
+from mnorm.config.request import is_plain
+from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY, check_format
-from mnorm.runs.folder import atomic_write
+from mnorm.writing import atomic_write
 
 RECORD_KEY = "mnorm_run"
 
@@ -23,22 +27,29 @@ class RunRecord:
 
     Attributes:
         config: The experiment, without the settings that belong to a machine.
-        protocol: The data module's `protocol()`.
         best_step: The step of best.ckpt, and `best_accuracy` its validation accuracy.
         validation_due: Whether the run was stopped in the middle of this step's validation.
-        seconds: Time spent training, over all starts.
-        extensions: For each raise of max_steps, the step at which it came and the old and new value.
-        origin: The hash of the checkpoint from elsewhere with which this run's folder began, if any.
+        seconds: Time spent training, summed over resumes.
+        extensions: For each increase of max_steps: the step at which it came, and the old and new value.
+        origin: If this run's folder began with a checkpoint from elsewhere, that checkpoint's hash.
     """
 
-    config: dict[str, Any]
-    protocol: dict[str, Any]
+    config: Config
+    protocol: Protocol
     best_step: int | None = None
     best_accuracy: float | None = None
     validation_due: bool = False
     seconds: float = 0.0
     extensions: list[dict[str, int]] = field(default_factory=list)
     origin: str | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RunRecord":
+        typed = {"config": Config.from_dict(stored["config"]), "protocol": Protocol.from_dict(stored["protocol"])}
+        return cls(**stored | typed)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"config": self.config.as_dict(), "protocol": self.protocol.as_dict()}
 
 
 @dataclass
@@ -62,7 +73,7 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
     if not path.is_file():
         raise ConfigError(f"There is no checkpoint at {path}. Give a file, such as <run>/checkpoints/best.ckpt.")
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums that it wrote
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
@@ -70,8 +81,8 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
         raise
     except Exception as error:  # a damaged pickle can fail in any way
         raise ConfigError(
-            f"{path} is damaged, or is no checkpoint of tensors and plain values. Copy it again. A run whose "
-            "last.ckpt is deleted goes on from its best.ckpt."
+            f"{path} is damaged, or holds more than tensors and plain values. Copy it again. A run whose "
+            "last.ckpt is deleted resumes from its best.ckpt."
         ) from error
 
     foreign = ConfigError(f"{path} was not written by `mnorm fit`. Give a checkpoint from a run folder.")
@@ -79,26 +90,26 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
         raise foreign
     check_format(path, content[CHECKPOINT_FORMAT_KEY], CHECKPOINT_FORMAT)
     try:
-        record = RunRecord(**content[RECORD_KEY])
-        parts = [
-            record.protocol,
-            content["state_dict"],
-            *(record.config[k] for k in ("model", "data", "trainer")),
-        ]
-        is_whole = all(isinstance(part, dict) for part in parts) and isinstance(content["global_step"], int)
-        # jsonargparse imports whatever a mapping's class_path names, so a setting must not be a mapping.
-        settings = [record.config["model"] | {"norm_options": None}, record.config["model"]["norm_options"] or {}]
-        settings += [record.config["data"], record.config["trainer"]]
-        is_whole = is_whole and all(_is_plain(value) for section in settings for value in section.values())
-    except (KeyError, TypeError, AttributeError):
-        is_whole = False
-    if not is_whole:
+        record = RunRecord.from_dict(content[RECORD_KEY])
+        is_valid = isinstance(content["state_dict"], dict) and isinstance(content["global_step"], int)
+        is_valid = (
+            is_valid and is_plain(record.config.as_dict()) and bool(record.config.norm and record.config.max_steps)
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        is_valid = False
+    if not is_valid:
         raise foreign
     return SavedCheckpoint(path, content, record)
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+def load_weights(model: nn.Module, checkpoint: SavedCheckpoint) -> None:
+    try:
+        model.load_state_dict(checkpoint.content["state_dict"])
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The weights in {checkpoint.path} do not fit the network for these settings. Keep the data.image_size "
+            "and data.ways of its training, and the layers of any plug-in as they were."
+        ) from error
 
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
@@ -107,8 +118,8 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     atomic_write(path, buffer.getbuffer())
 
 
-class WholeCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer may copy across file systems, and passes over a PermissionError in silence."""
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer may copy across file systems, and silently ignores a PermissionError."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         write_checkpoint(Path(path), checkpoint)

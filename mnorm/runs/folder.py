@@ -1,18 +1,18 @@
-"""The files of one run, and the only way in which they are written."""
+"""The files of one run, and the lock on them."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mnorm.errors import ConfigError, RunError
+from mnorm.errors import ConfigError
+from mnorm.writing import writing
 
 
 class RunFolder:
-    """A run's place on disk. Nothing in it refers to that place, so it can be moved."""
+    """A run's folder. No file in it holds the folder's path, so it can be moved."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -21,35 +21,35 @@ class RunFolder:
         self.last = path / "checkpoints" / "last.ckpt"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
-        self._first_seen = self._state()
+        self._times_at_start = self._modification_times()
 
-    def _state(self) -> list[int]:
+    def _modification_times(self) -> list[int]:
         files = (self.config, self.best, self.last, self.results)
         return [path.stat().st_mtime_ns if path.exists() else 0 for path in files]
 
     @classmethod
-    def create_in(cls, home: Path) -> "RunFolder":
-        """The first free `version_N` in `home`. Making it claims it, even against a run started with it."""
-        with writing(home):
-            home.mkdir(parents=True, exist_ok=True)
+    def create_in(cls, parent: Path) -> "RunFolder":
+        """Creates the first free `version_N` in `parent`. Two runs that start together get different ones."""
+        with writing(parent):
+            parent.mkdir(parents=True, exist_ok=True)
             for number in itertools.count():
                 try:
-                    (home / f"version_{number}").mkdir()
+                    (parent / f"version_{number}").mkdir()
                 except FileExistsError:
                     continue
                 break
-        return cls(home / f"version_{number}")
+        return cls(parent / f"version_{number}")
 
     @classmethod
-    def holding(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run among whose checkpoints this one lies, if any."""
+    def of_checkpoint(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run folder that contains this checkpoint, if there is one."""
         folder = cls(checkpoint.absolute().parent.parent)
         return folder if folder.last.parent == checkpoint.absolute().parent and folder.config.is_file() else None
 
     @classmethod
-    def ending_at(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run whose latest checkpoint this is, if it is one."""
-        folder = cls.holding(checkpoint)
+    def of_last_checkpoint(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run folder whose last.ckpt this is, if there is one."""
+        folder = cls.of_checkpoint(checkpoint)
         return folder if folder and folder.last == checkpoint.absolute() else None
 
     @contextmanager
@@ -65,35 +65,8 @@ class RunFolder:
                     f"Another process is using {self.path}. Wait for it to end, or choose another --run_dir."
                 ) from None
         try:
-            if self._state() != self._first_seen:  # what was read from it before the lock no longer holds
+            if self._modification_times() != self._times_at_start:  # what was read before locking is out of date
                 raise ConfigError(f"Another process wrote to {self.path} while this one was starting. Run it again.")
             yield
         finally:
             lock.release()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failed write into the error that ends a run."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Files saved earlier are whole. Free some space "
-            "or fix the folder, then run the command again."
-        ) from error
-
-
-def atomic_write(path: Path, content: bytes | memoryview) -> None:
-    """Replaces a file in one step: whatever happens, it is the old one or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")  # beside it, since only there is a rename atomic
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)

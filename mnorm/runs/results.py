@@ -1,127 +1,116 @@
-"""results.json and scores.csv: a finished evaluation, with what is needed to trust it."""
+"""A finished evaluation, and its files: results.json and scores.csv."""
 
 import json
-import os
-import platform
-from datetime import UTC, datetime
-from importlib.metadata import version
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
-import torch
-
-import mnorm
-from mnorm.algorithms import Algorithm
-from mnorm.analysis.accuracy import Evaluation
-from mnorm.analysis.intervals import student_interval
+from data_modules.protocol import Protocol
+from mnorm.analysis.accuracy import Evaluation, Unit
+from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.formats import RESULTS_FORMAT, check_format
-from mnorm.runs.checkpoint_files import RunRecord
-from mnorm.runs.folder import RunFolder, atomic_write
+from mnorm.runs.folder import RunFolder
+from mnorm.writing import atomic_write
 
-LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "timm", "numpy", "pillow")
 TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
+_CHECKPOINT_FIELDS = ("step", "val_accuracy", "of_unfinished_run")  # results.json has them under `checkpoint`
 
 
-def collect_results(
-    split: str, model: Algorithm, trainer: pl.Trainer, record: RunRecord, step: int, seconds: float
-) -> dict[str, Any]:
-    """Describes the evaluation that `model`, with the weights of `step`, has just finished."""
-    assert model.evaluation is not None
-    accuracy, device = model.evaluation.accuracy, trainer.strategy.root_device
-    return {
-        "format_version": RESULTS_FORMAT,
-        "split": split,
-        "accuracy": accuracy.mean,
-        "ci95": accuracy.ci95,
-        "interval": accuracy.interval,
-        "n": accuracy.n,
-        "unit": model.unit,
-        "cross_entropy": model.evaluation.cross_entropy,
-        "transductive": model.transductive,
-        "query_dependence": model.dependence,
-        "checkpoint": {
-            "step": step,
-            "val_accuracy": record.best_accuracy if step == record.best_step else None,
-            "of_unfinished_run": False,
-        },
-        "protocol": record.protocol,
-        "config": record.config,
-        "trained_with": {},
-        "extensions": record.extensions,
-        "versions": {"mnorm": mnorm.__version__, "python": platform.python_version()}
-        | {library: version(library) for library in LIBRARIES},
-        "hardware": {
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "devices": trainer.world_size,
-            "machine": platform.machine(),
-            "cpu_cores": os.cpu_count(),
-            "threads": torch.get_num_threads(),
-        },
-        "time": {
-            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            "training_seconds": round(record.seconds, 1),
-            "evaluation_seconds": round(seconds, 1),
-        },
-    }
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `fit`, `evaluate` and `sweep` return. docs/runs.md describes every field, as a key of results.json.
+
+    Attributes:
+        accuracy: A fraction of 1, over `n` episodes or images.
+        ci95: Half the width of its 95% confidence interval. None for one episode.
+        run_dir: The folder with results.json, if the result was saved.
+        checkpoint: The file of the weights that were scored.
+        step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
+    """
+
+    accuracy: float
+    ci95: float | None
+    n: int
+    unit: Unit
+    split: str
+    run_dir: Path | None = None
+    checkpoint: Path | None = None
+    interval: tuple[float, float] | None = field(repr=False)
+    cross_entropy: float = field(repr=False)
+    transductive: bool = field(repr=False)
+    query_dependence: float = field(repr=False)
+    step: int = field(repr=False)
+    val_accuracy: float | None = field(repr=False)
+    of_unfinished_run: bool = field(repr=False, default=False)
+    protocol: Protocol = field(repr=False)
+    config: Config = field(repr=False)
+    trained_with: dict[str, Any] = field(repr=False, default_factory=dict)
+    extensions: list[dict[str, int]] = field(repr=False)
+    versions: dict[str, str] = field(repr=False)
+    hardware: dict[str, Any] = field(repr=False)
+    time: dict[str, Any] = field(repr=False)
+    sources: dict[str, dict[str, Any]] = field(repr=False, default_factory=dict)
+    layers: dict[str, dict[str, float]] = field(repr=False, default_factory=dict)
+
+    def __str__(self) -> str:
+        """A line for each source, if there are several, then one line that says what was measured."""
+        protocol, query_mode = self.protocol, self.config.model.get("query_mode", "all")
+        facts = [self.config.norm, TRANSDUCTION[self.transductive]]
+        if protocol.ways is not None:
+            facts.append(f"{protocol.ways}-way {protocol.shots}-shot")
+        if query_mode != "all":
+            facts.append(f"one {query_mode} at a time")
+        if protocol.target is not None:
+            facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
+        if protocol.pretraining_saw_test_classes:
+            facts.append("pretrained weights may have seen the test classes")
+        facts.append(f"weights of step {self.step}")
+        lines = [f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items()]
+        title = {"val": "Validation", "test": "Test"}[self.split]
+        return "\n".join([*lines, f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(facts)}"])
 
 
-def source_results(evaluation: Evaluation, parts: dict[str, range]) -> dict[str, Any]:
-    """The accuracy on each source, for a data set that has several."""
-    sources = {}
-    for name, ids in parts.items():
-        if shares := [correct / total for number, correct, total, _ in evaluation.rows if number in ids]:
-            accuracy = student_interval(shares)
-            sources[name] = {"accuracy": accuracy.mean, "ci95": accuracy.ci95, "n": accuracy.n, "first_id": ids.start}
-    return {"sources": sources} if sources else {}
+def _accuracy_text(score: dict[str, Any], unit: str) -> str:
+    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} (95% confidence interval"
+    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit}{'s' * (score['n'] != 1)})"
 
 
-def write_results(folder: RunFolder, results: dict[str, Any], evaluation: Evaluation) -> None:
+def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> None:
     rows = [f"{number},{correct},{total},{loss:.6g}" for number, correct, total, loss in evaluation.rows]
     atomic_write(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
-    # Last, since its presence says that the evaluation is finished.
-    atomic_write(folder.results, (json.dumps(results, indent=2) + "\n").encode())
+
+    # No path is stored, so that the folder can be moved.
+    stored = {"format_version": RESULTS_FORMAT} | {k: v for k, v in vars(result).items() if k != "run_dir"}
+    stored["checkpoint"] = {key: stored.pop(key) for key in _CHECKPOINT_FIELDS}
+    stored |= {"protocol": result.protocol.as_dict(), "config": result.config.as_dict()}
+    if not result.sources:
+        del stored["sources"]
+    # Written last, since its presence says that the evaluation is finished.
+    atomic_write(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
 
 
-def set_results_aside(folder: RunFolder) -> None:
-    """Before an extension: results.json becomes results_<max_steps>.json, and scores.csv likewise."""
-    if (results := read_results(folder)) is not None:
-        for path in filter(Path.exists, (folder.results, folder.scores)):
-            path.replace(path.with_stem(f"{path.stem}_{results['config']['trainer']['max_steps']}"))
-
-
-def read_results(folder: RunFolder) -> dict[str, Any] | None:
+def read_results(folder: RunFolder) -> Result | None:
     try:
-        results = json.loads(folder.results.read_bytes())
-        check_format(folder.results, results["format_version"], RESULTS_FORMAT)
+        stored = json.loads(folder.results.read_bytes())
+        check_format(folder.results, stored["format_version"], RESULTS_FORMAT)
+        values = {key: value for key, value in (stored | stored["checkpoint"]).items() if key in Result.__annotations__}
+        values |= {
+            "run_dir": folder.path,
+            "checkpoint": folder.best if folder.best.is_file() else None,
+            "interval": stored["interval"] and tuple(stored["interval"]),
+            "protocol": Protocol.from_dict(stored["protocol"]),
+            "config": Config.from_dict(stored["config"]),
+        }
+        return Result(**values)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise ConfigError(f"{folder.results} is damaged. Delete it, and the test will be run again.") from error
-    return results
 
 
-def describe_results(results: dict[str, Any]) -> list[str]:
-    """A line for each source, if there are several, then the one line that says what was measured."""
-    protocol, model = results["protocol"], results["config"]["model"]
-    facts = [model["norm"], TRANSDUCTION[results["transductive"]]]
-    if "ways" in protocol:
-        facts.append(f"{protocol['ways']}-way {protocol['shots']}-shot")
-    if model.get("query_mode", "all") != "all":
-        facts.append(f"one {model['query_mode']} at a time")
-    if "target" in protocol:
-        facts.append(f"target {protocol['target']}" if results["split"] == "test" else "source domains")
-    if protocol["pretraining_saw_test_classes"]:
-        facts.append("pretrained weights may have seen the test classes")
-    facts.append(f"weights of step {results['checkpoint']['step']}")
-    title = {"val": "Validation", "test": "Test"}[results["split"]]
-    return [
-        *(f"  {name}: {_figure(source, 'episode')}" for name, source in results.get("sources", {}).items()),
-        f"{title} accuracy: {_figure(results, results['unit'])}; {', '.join(facts)}",
-    ]
-
-
-def _figure(score: dict[str, Any], unit: str) -> str:
-    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} (95% confidence interval"
-    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit}{'s' * (score['n'] != 1)})"
+def archive_results(folder: RunFolder) -> None:
+    """Before a run is extended: renames results.json to results_<max_steps>.json, and scores.csv likewise."""
+    if (result := read_results(folder)) is not None:
+        for path in filter(Path.exists, (folder.results, folder.scores)):
+            path.replace(path.with_stem(f"{path.stem}_{result.config.max_steps}"))

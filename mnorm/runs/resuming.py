@@ -1,34 +1,66 @@
-"""Prepares a checkpoint, and the folder that it goes on in, for resuming."""
+"""Prepares a run folder for training, and the run's record for resuming."""
 
-from dataclasses import asdict
-from typing import Any
-
-from mnorm.runs.checkpoint_files import RECORD_KEY, SavedCheckpoint, read_checkpoint, write_checkpoint
+from data_modules.protocol import Protocol
+from mnorm.config.files import dump_config
+from mnorm.errors import ConfigError
+from mnorm.runs.checkpoint_files import RECORD_KEY, RunRecord, SavedCheckpoint, read_checkpoint, write_checkpoint
+from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
+from mnorm.runs.results import archive_results
+from mnorm.writing import atomic_write
 
 
-def start_between_updates(checkpoint: dict[str, Any], passes: int) -> None:
-    """Rewrites Lightning's loop counters as a function of the step alone.
-
-    They depend on the hook in which a checkpoint was saved, and would shift the validations and logs of a
-    resumed run against those of an unbroken one.
-    """
-    loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
-    counts = {
-        "epoch_progress": 0,
-        "epoch_loop.batch_progress": step * passes,
-        "epoch_loop.val_loop.batch_progress": 0,
-    }
-    for name, count in counts.items():
-        for scope in ("total", "current"):
-            loop[name][scope] = dict.fromkeys(loop[name][scope], count)
-        if "is_last_batch" in loop[name]:
-            loop[name]["is_last_batch"] = False
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+def refuse_other_images(experiment: Experiment, saved: Protocol) -> None:
+    now = experiment.data.protocol()
+    if (now.fingerprint, now.training_split) != (saved.fingerprint, saved.training_split):
+        config = experiment.config
+        raise ConfigError(
+            f"The images of {config.data.get('root', config.dataset)} are not those that this run began with. "
+            "Give the same images and lists, at any path, or start a new run in another folder."
+        )
 
 
-def best_so_far(checkpoint: SavedCheckpoint) -> SavedCheckpoint | None:
-    """The best checkpoint of the run up to this one: itself, or the best.ckpt that lies beside it."""
+def record_for(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> RunRecord:
+    """A new record, or the checkpoint's, with any extension noted."""
+    config = experiment.config.stored()
+    if checkpoint is None:
+        return RunRecord(config, experiment.data.protocol())
+    record = checkpoint.record
+    refuse_other_images(experiment, record.protocol)
+    if config.max_steps != record.config.max_steps:
+        record.extensions.append({"step": checkpoint.step, "from": record.config.max_steps, "to": config.max_steps})
+    record.config = config
+    return record
+
+
+def prepare_run_dir(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint | None) -> None:
+    """Writes config.yaml, archives an earlier result, and copies in a checkpoint that comes from elsewhere."""
+    if checkpoint is not None:
+        _adopt(experiment, folder, checkpoint)
+    if experiment.trainer.is_global_zero:
+        atomic_write(folder.config, dump_config(experiment.config).encode())
+        archive_results(folder)
+
+
+def _adopt(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint) -> None:
+    """Makes `checkpoint` the folder's last.ckpt, with the best.ckpt that belongs to it."""
+    record, best = checkpoint.record, _best_so_far(checkpoint)
+    is_own = checkpoint.path.parent.resolve() == folder.last.parent.resolve()
+    # After a kill between the two saves, the folder's best.ckpt may be ahead of last.ckpt. Training catches up.
+    has_own_best = is_own and folder.best.is_file()
+    if record.best_step is not None and best is None and not has_own_best:
+        record.best_step = record.best_accuracy = None
+        record.validation_due = True
+        experiment.print("This checkpoint's best.ckpt is not beside it, so the best is chosen from here on.")
+    if experiment.trainer.is_global_zero and not (has_own_best and folder.last.is_file()):
+        record.origin = record.origin if is_own else checkpoint.digest()
+        if best is not None and not has_own_best:
+            write_checkpoint(folder.best, best.content)
+        write_checkpoint(folder.last, checkpoint.content | {RECORD_KEY: record.as_dict()})
+
+
+def _best_so_far(checkpoint: SavedCheckpoint) -> SavedCheckpoint | None:
+    """The run's best checkpoint up to this one: itself, or the best.ckpt beside it."""
     record = checkpoint.record
     if record.best_step == checkpoint.step:
         return checkpoint
@@ -37,10 +69,3 @@ def best_so_far(checkpoint: SavedCheckpoint) -> SavedCheckpoint | None:
         if (best.step, best.record.best_accuracy) == (record.best_step, record.best_accuracy):
             return best
     return None
-
-
-def adopt(folder: RunFolder, checkpoint: SavedCheckpoint, best: SavedCheckpoint | None) -> None:
-    """Makes a checkpoint from elsewhere the latest of `folder`."""
-    if best is not None:
-        write_checkpoint(folder.best, best.content)
-    write_checkpoint(folder.last, checkpoint.content | {RECORD_KEY: asdict(checkpoint.record)})

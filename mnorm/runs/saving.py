@@ -1,23 +1,21 @@
-"""When checkpoints are written, and what keeps a bad one from replacing a good one."""
+"""Decides when checkpoints are saved, and never saves weights that are not finite."""
 
 import math
 import time
-from dataclasses import asdict
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import Checkpoint
-from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor
 
-from mnorm.errors import RunError
+from mnorm.errors import RunError, Stopped
 from mnorm.runs.checkpoint_files import RECORD_KEY, RunRecord, SavedCheckpoint
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.resuming import start_between_updates
-from mnorm.runs.stopping import Stopped, StopRequest, largest_on_any_rank
+from mnorm.runs.lightning_internals import reset_loop_counters
+from mnorm.runs.stopping import StopRequest, max_over_ranks
 
-CHECK_EVERY = 20  # batches between looks at the loss, each of which waits for the device
+CHECK_EVERY = 20  # batches between checks of the loss; each check waits for the device
 
 
 class SaveCheckpoints(Checkpoint):
@@ -26,7 +24,7 @@ class SaveCheckpoints(Checkpoint):
     Lightning's ModelCheckpoint may leave last.ckpt stale, and forgets the best score when a run is moved.
 
     Args:
-        resumed: The checkpoint from which the run goes on, if any.
+        resumed: The checkpoint from which the run resumes, if any.
         every_seconds: The longest time between two saves of last.ckpt.
     """
 
@@ -47,10 +45,10 @@ class SaveCheckpoints(Checkpoint):
         self._loss_is_finite: Tensor | bool = True  # stays on the device, so that a step never waits for it
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: Any) -> None:
-        checkpoint[RECORD_KEY] = asdict(self.record)
+        checkpoint[RECORD_KEY] = self.record.as_dict()
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: Any) -> None:
-        start_between_updates(checkpoint, trainer.accumulate_grad_batches)
+        reset_loop_counters(checkpoint, trainer.accumulate_grad_batches)
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._saved_at = time.monotonic()
@@ -59,7 +57,7 @@ class SaveCheckpoints(Checkpoint):
         if batch_index % trainer.accumulate_grad_batches:
             return
         is_due = time.monotonic() - self._saved_at >= self.every_seconds
-        stop, is_due_anywhere = largest_on_any_rank(trainer, self.stop.reason, is_due)
+        stop, is_due_anywhere = max_over_ranks(trainer, self.stop.status, is_due)
         if stop or is_due_anywhere:
             self._save(trainer)
         if stop:
@@ -68,10 +66,10 @@ class SaveCheckpoints(Checkpoint):
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self._loss_is_finite = outputs["loss"].isfinite() & self._loss_is_finite
         if (index + 1) % CHECK_EVERY == 0:
-            self._refuse_unless(bool(self._loss_is_finite), trainer)
+            self._check_finite(bool(self._loss_is_finite), trainer)
 
     def on_validation_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if not trainer.sanity_checking and (stop := largest_on_any_rank(trainer, self.stop.reason)[0]):
+        if not trainer.sanity_checking and (stop := max_over_ranks(trainer, self.stop.status)[0]):
             self.record.validation_due = True
             self._save(trainer)
             raise Stopped(stop, trainer.global_step)
@@ -79,7 +77,7 @@ class SaveCheckpoints(Checkpoint):
     def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
         if trainer.sanity_checking:
             return
-        self._refuse_unless(math.isfinite(module.evaluation.cross_entropy), trainer)
+        self._check_finite(math.isfinite(module.evaluation.cross_entropy), trainer)
         record, accuracy = self.record, module.evaluation.accuracy.mean
         record.validation_due = False
         # A tie goes to the longer-trained model.
@@ -91,21 +89,21 @@ class SaveCheckpoints(Checkpoint):
     def _save(self, trainer: pl.Trainer, as_best: bool = False) -> None:
         weights = trainer.lightning_module.state_dict().values()
         weights_are_finite = torch.stack([value.isfinite().all() for value in weights])
-        self._refuse_unless(bool(weights_are_finite.all() & self._loss_is_finite), trainer)
+        self._check_finite(bool(weights_are_finite.all() & self._loss_is_finite), trainer)
         now = time.monotonic()
         self.record.seconds += now - self._saved_at
         self._saved_at = now
-        # The best first: a last.ckpt must never speak of a best.ckpt that was not written.
+        # best.ckpt first, so that last.ckpt never records a best.ckpt that was not written.
         for path in [self.folder.best, self.folder.last] if as_best else [self.folder.last]:
-            if trainer.state.fn == TrainerFn.FITTING:
+            if trainer.state.fn == "fit":
                 trainer.save_checkpoint(path, weights_only=False)
-            else:  # a validation that was cut short is being made up, with no optimizer at hand
+            else:  # repeating an interrupted validation: there is no optimizer, so the resumed state is saved
                 assert self.resumed is not None
-                trainer.strategy.save_checkpoint(self.resumed.content | {RECORD_KEY: asdict(self.record)}, path)
+                trainer.strategy.save_checkpoint(self.resumed.content | {RECORD_KEY: self.record.as_dict()}, path)
                 trainer.strategy.barrier()
 
-    def _refuse_unless(self, is_finite: bool, trainer: pl.Trainer) -> None:
-        if largest_on_any_rank(trainer, not is_finite)[0]:
+    def _check_finite(self, is_finite: bool, trainer: pl.Trainer) -> None:
+        if max_over_ranks(trainer, not is_finite)[0]:
             raise RunError(
                 f"The loss or the weights stopped being finite by step {trainer.global_step}, and no checkpoint "
                 "was replaced. Start a run with a lower --model.lr, or with --trainer.gradient_clip_val."

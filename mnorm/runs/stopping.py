@@ -11,21 +11,14 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from mnorm.errors import Stopped
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-OUT_OF_TIME = 124  # the status with which timeout(1) ends
+OUT_OF_TIME = 124  # the exit status that timeout(1) uses
 
 
-class Stopped(Exception):
-    """The run was asked to stop, and did. `status` is the exit status that says why."""
-
-    def __init__(self, status: int, saved_step: int | None = None) -> None:
-        super().__init__(status, saved_step)
-        self.status = status
-        self.saved_step = saved_step
-
-
-def largest_on_any_rank(trainer: pl.Trainer, *values: int) -> list[int]:
-    """How ranks agree. Every rank must call it at the same point."""
+def max_over_ranks(trainer: pl.Trainer, *values: int) -> list[int]:
+    """The maximum of each value over all ranks. Every rank must call it at the same point."""
     if trainer.world_size == 1:
         return list(values)
     mine = torch.tensor(values, dtype=torch.long, device=trainer.strategy.root_device)
@@ -33,7 +26,7 @@ def largest_on_any_rank(trainer: pl.Trainer, *values: int) -> list[int]:
 
 
 class StopRequest(pl.Callback):
-    """Notes a wish to stop, and does nothing else inside a signal handler.
+    """Records a request to stop. The run acts on it later, outside the signal handler.
 
     Lightning's handler runs a collective inside the signal, which can hang, and exits with status 0.
     """
@@ -43,8 +36,8 @@ class StopRequest(pl.Callback):
         self._signal = 0
 
     @property
-    def reason(self) -> int:
-        """The exit status to stop with, or 0 to go on."""
+    def status(self) -> int:
+        """The exit status to stop with, or 0 to continue."""
         if self._signal:
             return 128 + self._signal
         return OUT_OF_TIME if time.monotonic() >= self._deadline else 0
@@ -52,13 +45,13 @@ class StopRequest(pl.Callback):
     @contextmanager
     def listening(self) -> Iterator[None]:
         before = {number: signal.getsignal(number) for number in SIGNALS}
-        self._install(dict.fromkeys(SIGNALS, self._note))
+        self._install(dict.fromkeys(SIGNALS, self._record_signal))
         try:
             yield
         finally:
             self._install(before)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _record_signal(self, number: int, frame: Any) -> None:
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
         self._signal = number
@@ -69,12 +62,12 @@ class StopRequest(pl.Callback):
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def _take_over(self, *args: Any, **kwargs: Any) -> None:
+    def _reinstall(self, *args: Any, **kwargs: Any) -> None:
         """Lightning installs its own handler just before each of the hooks below."""
-        self._install(dict.fromkeys(SIGNALS, self._note))
+        self._install(dict.fromkeys(SIGNALS, self._record_signal))
 
-    on_sanity_check_start = on_train_start = on_validation_start = on_test_start = _take_over
+    on_sanity_check_start = on_train_start = on_validation_start = on_test_start = _reinstall
 
     def on_test_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        if stop := largest_on_any_rank(trainer, self.reason)[0]:
+        if stop := max_over_ranks(trainer, self.status)[0]:
             raise Stopped(stop)

@@ -1,11 +1,11 @@
-"""TensorBoard events in the run folder: one unbroken curve, and a picture of what the model is fed."""
+"""TensorBoard events in the run folder: curves that continue across a resume, and a picture of the first batch."""
 
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -15,13 +15,14 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from data_modules.batches import Episode, ImageBatch
-from mnorm.runs.folder import writing
+from mnorm.runs.lightning_internals import logging_interval
+from mnorm.writing import writing
 
 ROWS, COLUMNS = 10, 16  # the most that a picture shows
 
 
 class RunLogger(TensorBoardLogger):
-    """Writes into the run folder itself, and hides the events that a lost stretch of training left."""
+    """Writes into the run folder itself. On a resume, it hides the events after the resumed step."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
         purge_step = resumed_step + 1 if resumed_step else 0
@@ -36,7 +37,7 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        # No hparams.yaml: config.yaml has it all. Flushing keeps the events level with the checkpoints.
+        # No hparams.yaml: config.yaml has it all. Flushing keeps the events as recent as the checkpoints.
         with writing(self.folder):
             self.experiment.flush()
 
@@ -63,7 +64,7 @@ def quiet_writer_thread() -> Iterator[None]:
 
 
 class LogFirstBatch(pl.Callback):
-    """Shows the first training episode, a class a row with its support on the left, or batch, a domain a row."""
+    """Logs the first training episode, with a row for each class, or the first batch, with a row for each domain."""
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_index: int) -> None:
         if batch_index > 0:
@@ -97,7 +98,7 @@ class LogDataWait(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self._worked += self._lap()
-        every = cast(Any, trainer).log_every_n_steps
+        every = logging_interval(trainer)
         if (index + 1) % trainer.accumulate_grad_batches == 0 and trainer.global_step % every == 0:
             for logger in trainer.loggers:
                 logger.log_metrics(

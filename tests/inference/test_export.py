@@ -16,14 +16,11 @@ from tests.command import DOMAINS, FEW_SHOT
 from tests.data_modules import trees
 
 BEST = "run/checkpoints/best.ckpt"
-QUICK = [("maml", "metanorm"), ("versa", "tasknorm_i"), ("domain_generalization", "dson")]
 # Every norm in both kinds of call, and every algorithm with the norms that hand it the most state.
-OTHERS = [
+EXPORTED = [
     (algorithm, norm)
     for algorithm, norm in pairings()
-    if (algorithm in ("protonet", "domain_generalization") or norm in ("metanorm", "tasknorm_i"))
-    and norm != "tbn"
-    and (algorithm, norm) not in QUICK
+    if (algorithm in ("protonet", "domain_generalization") or norm in ("metanorm", "tasknorm_i")) and norm != "tbn"
 ]
 WITHOUT_MNORM = """
 import sys
@@ -51,7 +48,8 @@ def assert_onnx_matches(classifier, folder):
     return images, rows
 
 
-@pytest.mark.parametrize(("algorithm", "norm"), QUICK + [pytest.param(*p, marks=pytest.mark.slow) for p in OTHERS])
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "norm"), EXPORTED)
 def test_onnxruntime_gives_the_predictions(mnorm, resnet_weights, algorithm, norm):
     flags = [FEW_SHOT if is_episodic(algorithm) else DOMAINS, f"--algorithm {algorithm} --model.norm {norm}"]
     if algorithm == "cnaps" or norm.startswith("ibn"):
@@ -61,6 +59,7 @@ def test_onnxruntime_gives_the_predictions(mnorm, resnet_weights, algorithm, nor
     assert_onnx_matches(library.Classifier(BEST, folder if is_episodic(algorithm) else None), folder)
 
 
+@pytest.mark.slow
 def test_omniglots_inversion_is_inside_and_the_program_runs_without_mnorm(mnorm, real_data):
     small = "--trainer.max_steps 1 --data.train_ways 5 --data.val_episodes 1 --data.test_episodes 1 --model.norm metabn"
     mnorm("fit --config omniglot_protonet.yaml --run_dir run --data.root", real_data, small)

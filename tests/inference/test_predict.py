@@ -28,7 +28,7 @@ def written():
 
 @pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa"])
 def test_uneven_classes_and_one_query_give_names_and_match_the_call(mnorm, algorithm):
-    mnorm("fit", FEW_SHOT, f"--algorithm {algorithm} --run_dir run")
+    mnorm.trained(f"{FEW_SHOT} --algorithm {algorithm}")
     flag, query = support({"owl": 1, "fox": 2, "élan": 5}), "support/owl/0.png"
     mnorm(PREDICT, flag, query)
     classifier = library.Classifier(BEST, "support")
@@ -61,7 +61,7 @@ def test_predictions_are_those_of_the_runs_own_test(mnorm):
 
 
 def test_folders_as_users_save_them_and_refusals(mnorm):
-    mnorm("fit", FEW_SHOT, "--run_dir run")
+    mnorm.trained(FEW_SHOT)
     flag = support({"a": 1, "b": 2})
     trees.save(Path("new/one.png"))
     mnorm(PREDICT, flag, "new")

@@ -49,6 +49,7 @@ def test_two_ranks_give_the_weights_of_one(mnorm, command):
     assert_close_runs(two, "one")
 
 
+@slow
 def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mnorm, resnet_weights):
     command = [f"fit {DOMAINS} {EXACT} --data.batch_size 6 --data.augment true --model.norm_options.hidden 4"]
     command += ["--trainer.val_check_interval 4 --model.backbone resnet18 --model.pretrained", resnet_weights]
@@ -59,13 +60,14 @@ def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mno
     assert_close_runs("two", "one")
 
 
+@slow
 @pytest.mark.parametrize(
     ("data", "flags", "devices", "n"),
     [
-        pytest.param(FEW_SHOT, "", 3, 7, marks=slow),
+        (FEW_SHOT, "", 3, 7),
         (FEW_SHOT, "--data.test_episodes 1", 2, 1),
         (FEW_SHOT, "", 2, 7),
-        pytest.param(DOMAINS, "--data.eval_batch_size 3", 3, 21, marks=slow),
+        (DOMAINS, "--data.eval_batch_size 3", 3, 21),
     ],
     ids=["7 on 3", "1 on 2", "7 on 2", "images on 3"],
 )

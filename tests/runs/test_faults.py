@@ -18,14 +18,15 @@ FIT = f"fit {FEW_SHOT} --trainer.accelerator cpu --trainer.max_steps 6 --data.ba
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("number", "devices", "whole_group"),
     [
         (signal.SIGINT, 1, True),  # as a terminal sends it
         (signal.SIGTERM, 2, False),  # as kill does
-        pytest.param(signal.SIGINT, 2, True, marks=slow),
-        pytest.param(signal.SIGTERM, 1, False, marks=slow),
-        pytest.param(signal.SIGTERM, 2, True, marks=slow),  # as a scheduler does
+        (signal.SIGINT, 2, True),
+        (signal.SIGTERM, 1, False),
+        (signal.SIGTERM, 2, True),  # as a scheduler does
     ],
 )
 def test_a_signal_saves_and_leaves_no_process(mnorm, number, devices, whole_group):
@@ -61,6 +62,7 @@ def test_twenty_kills_at_random_moments(mnorm):
     assert_same_run("run", "unbroken")
 
 
+@slow
 @pytest.mark.parametrize("first_to_fail", ["checkpoint", "events"])
 def test_a_write_that_fails_halfway_leaves_the_earlier_checkpoint(mnorm, first_to_fail):
     mnorm(FIT, "--run_dir run")

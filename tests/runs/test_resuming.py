@@ -9,36 +9,35 @@ import torch
 import yaml
 
 from mnorm.algorithms.optimization import rate_factor
-from mnorm.cli.experiment import Experiment
+from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
 from tests.data_modules import trees
 from tests.runs.faults import fault
 
 STEPS = "--trainer.accelerator cpu --trainer.max_steps 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"
-SAMPLING = f"fit {FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # with dropout too
-AUGMENTED = f"fit {DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2"
+VERSA = f"{FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # it samples, and has dropout
+SAMPLING = f"fit {VERSA}"
+AUGMENTED = f"{DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2"
 CUTS = [(0, "train"), (1, "train"), (2, "train"), (3, "val"), (3, "train"), (6, "train"), (7, "val"), (7, "test")]
 
 
-@pytest.mark.parametrize("command", [SAMPLING, AUGMENTED], ids=["versa", "domains"])
-def test_a_cut_anywhere_changes_nothing(mnorm, command):
-    mnorm(command, "--run_dir unbroken")
-    for step, during in CUTS:
-        run = f"--run_dir {during}{step} --data.num_workers {2 if step in (1, 3) else 0}"
-        status, _, err = mnorm.run(command, run, fault("Signal", step=step, during=during))
-        if status == 0:  # the domain run's test is one batch, so it was done
-            assert (command, during) == (AUGMENTED, "test")
-            continue
+@pytest.mark.parametrize(("step", "during"), CUTS)
+@pytest.mark.parametrize("flags", [VERSA, AUGMENTED], ids=["versa", "domains"])
+def test_a_cut_anywhere_changes_nothing(mnorm, flags, step, during):
+    mnorm.trained(flags, "unbroken")
+    command = f"fit {flags} --run_dir run --data.num_workers {2 if (step, during) in ((1, 'train'), (3, 'val')) else 0}"
+    status, _, err = mnorm.run(command, fault("Signal", step=step, during=during))
+    if (flags, during) != (AUGMENTED, "test"):  # that test is one batch, so it is finished when the signal comes
         assert status == 143, err
-        assert checkpoint(f"{during}{step}")["global_step"] == step + (during == "train")
-        assert not Path(f"{during}{step}/results.json").exists()
-        mnorm(command, run)
-        assert_same_run(f"{during}{step}", "unbroken")
+        assert checkpoint("run")["global_step"] == step + (during == "train")
+        assert not Path("run/results.json").exists()
+        mnorm(command)
+    assert_same_run("run", "unbroken")
 
 
 def test_lost_steps_are_trained_again_and_the_curve_does_not_double_back(mnorm):
-    mnorm(SAMPLING, "--run_dir unbroken")
+    mnorm.trained(VERSA, "unbroken")
     for step, saved in ((2, None), (5, 3)):
         assert mnorm.run(SAMPLING, "--run_dir run", fault("Crash", step=step)).status == 9
         assert (checkpoint("run")["global_step"] if saved else None) == saved
@@ -53,11 +52,11 @@ def test_last_is_saved_by_time_too(mnorm):
     assert checkpoint("run")["global_step"] == 5
 
 
-def test_a_time_limit_stops_a_run_that_can_go_on(mnorm):
+def test_a_time_limit_stops_a_run_that_can_resume(mnorm):
     status, _, err = mnorm.run(SAMPLING, "--run_dir run --trainer.max_time 00:00:00:00")
     assert (status, checkpoint("run")["global_step"]) == (124, 0)
-    mnorm(err.splitlines()[-1].partition("To go on: mnorm ")[2], "--trainer.max_time 01:00:00:00")
-    mnorm(SAMPLING, "--run_dir unbroken")
+    mnorm(err.splitlines()[-1].partition("To resume: mnorm ")[2], "--trainer.max_time 01:00:00:00")
+    mnorm.trained(VERSA, "unbroken")
     assert_same_run("run", "unbroken")
 
 
@@ -84,7 +83,7 @@ def test_a_finished_run_prints_its_result_and_can_only_be_extended(mnorm):
 
 
 def test_a_worse_model_never_becomes_the_best_after_a_resume(mnorm):
-    mnorm(SAMPLING, "--run_dir run")
+    mnorm.trained(VERSA)
     for name in ("best", "last"):
         content = checkpoint("run", name)
         content["mnorm_run"]["best_accuracy"] = 1.0
@@ -95,8 +94,8 @@ def test_a_worse_model_never_becomes_the_best_after_a_resume(mnorm):
     assert Path("moved/checkpoints/best.ckpt").read_bytes() == best
 
 
-def test_any_other_checkpoint_goes_on_in_a_new_folder(mnorm):
-    mnorm(SAMPLING, "--run_dir unbroken")
+def test_any_other_checkpoint_resumes_in_a_new_folder(mnorm):
+    mnorm.trained(VERSA, "unbroken")
     mnorm.run(SAMPLING, "--run_dir cut", fault("Signal", step=4))
     shutil.copy("cut/checkpoints/last.ckpt", "alone.ckpt")
     mnorm("fit --ckpt_path cut/checkpoints/last.ckpt --run_dir copy")
@@ -110,7 +109,7 @@ def test_any_other_checkpoint_goes_on_in_a_new_folder(mnorm):
 
 
 def test_a_command_that_names_a_checkpoint_can_be_run_again(mnorm):
-    mnorm(SAMPLING, "--run_dir first")
+    mnorm.trained(VERSA, "first")
     branch = "fit --ckpt_path first/checkpoints/last.ckpt --trainer.max_steps 12 --run_dir"
     mnorm(branch, "unbroken")
     mnorm.run(branch, "run", fault("Signal", step=9))
@@ -118,18 +117,18 @@ def test_a_command_that_names_a_checkpoint_can_be_run_again(mnorm):
     assert_same_run("run", "unbroken")
 
 
-def test_without_last_the_run_goes_on_from_best(mnorm):
-    mnorm(SAMPLING, "--run_dir unbroken")
+def test_without_last_the_run_resumes_from_best(mnorm):
+    mnorm.trained(VERSA, "unbroken")
     mnorm.run(SAMPLING, "--run_dir run", fault("Signal", step=4))
     Path("run/checkpoints/last.ckpt").write_bytes(b"damaged")
-    assert "goes on from its best.ckpt" in mnorm.refused(SAMPLING, "--run_dir run")
+    assert "resumes from its best.ckpt" in mnorm.refused(SAMPLING, "--run_dir run")
     Path("run/checkpoints/last.ckpt").unlink()
     assert "resumed at step 3" in mnorm(SAMPLING, "--run_dir run")
     assert_same_run("run", "unbroken")
 
 
 def test_an_extension_keeps_the_earlier_result_and_can_be_shortened(mnorm):
-    mnorm(SAMPLING, "--run_dir run")
+    mnorm.trained(VERSA)
     first = Path("run/results.json").read_text()
     mnorm.run("fit --run_dir run --trainer.max_steps 9000", fault("Signal", step=7))
     assert Path("run/results_7.json").read_text() == first
@@ -180,7 +179,7 @@ def test_a_folder_of_other_files_is_not_overwritten(mnorm, name):
 
 
 def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch):
-    mnorm(SAMPLING, "--run_dir unbroken")
+    mnorm.trained(VERSA, "unbroken")
     shutil.copy("unbroken/checkpoints/last.ckpt", "hpc_ckpt_1.ckpt")
     slurm = {"NTASKS": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
     for key, value in slurm.items():
@@ -189,7 +188,7 @@ def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch
     assert_same_run("run", "unbroken")
 
 
-def test_a_run_from_before_a_key_was_added_goes_on_and_is_pooled_with_new_ones(mnorm):
+def test_a_run_from_before_a_key_was_added_resumes_and_is_pooled_with_new_ones(mnorm):
     command = f"fit {FEW_SHOT} {STEPS}"
     mnorm(command, "--run_dir runs/unbroken")
     assert mnorm.run(command, "--run_dir old", fault("Signal", step=3, during="train")).status == 143

@@ -1,0 +1,48 @@
+# What `mnorm list` prints. It is kept apart from the classes so that the command need not import torch.
+# A test checks the names and the bracketed traits against the classes.
+start:
+  generated_fewshot.yaml: The demo, on synthetic images. No download; a minute or two on a CPU.
+  pacs_metanorm.yaml: Domain generalization on PACS. On a CPU, take pacs_metanorm_short.yaml.
+  omniglot_protonet_short.yaml: Few-shot learning on Omniglot, short enough for a CPU.
+  folder_fewshot_cosine.yaml: Few-shot learning on your own <class>/<image> folders.
+  folder_domains.yaml: Domain generalization on your own <domain>/<class>/<image> folders.
+norms:
+  none: No normalization, only a scale and a shift.
+  cbn: Conventional batch norm, with running moments at test.
+  frozen: The pretrained network's running moments, never updated.
+  tbn: The batch's own moments, at test too. [transductive]
+  brn: Batch renormalization.
+  ln: Layer norm.
+  in: Instance norm.
+  gn: Group norm.
+  rn: Reptile norm, with the moments of the support set and one query. [few-shot only]
+  metabn: The support set's moments, for support and queries alike. [few-shot only]
+  tasknorm_i: TaskNorm, which blends the support set's moments with instance moments. [few-shot only]
+  tasknorm_l: TaskNorm with layer moments. [few-shot only]
+  tasknorm_r: TaskNorm with running moments. [few-shot only]
+  metanorm: MetaNorm, whose hypernetworks infer a correction to the moments.
+  metanorm_direct: MetaNorm as its paper prints it. Tied to one image size.
+  ibn_a: IBN-a, with instance norm on half the channels in a ResNet's first stages.
+  ibn_b: IBN-b, with instance norm in a ResNet's stem and after two residual sums.
+  dsbn: A batch norm for each source domain. [domains only]
+  sn: Switchable norm, a learned mixture of instance, layer and batch moments.
+  dson: For each source domain, a learned mixture of instance and batch moments. [domains only]
+algorithms:
+  protonet: Prototypical networks.
+  maml: MAML, first or second order.
+  versa: VERSA, which infers a distribution over classifiers.
+  cnaps: CNAPs, which adapts a frozen ResNet-18 with FiLM layers.
+  domain_generalization: A classifier trained on source domains, for an unseen domain.
+datasets:
+  pacs: PACS, with one domain left out.
+  officehome: Office-Home, with one domain left out.
+  omniglot: Omniglot, in episodes.
+  miniimagenet: miniImageNet, in episodes.
+  metadataset: Meta-Dataset, in episodes of variable ways and shots.
+  domainnet: Few-shot DomainNet, with unseen classes and an unseen domain.
+  folder_fewshot: Your own <class>/<image> folders, in episodes.
+  folder_domains: Your own <domain>/<class>/<image> folders, with one domain left out.
+  folder_fewshot_domains: The same folders, with unseen classes and an unseen domain.
+  generated_fewshot: Synthetic glyphs, in episodes.
+  generated_domains: Synthetic glyphs, with one domain left out.
+  generated_fewshot_domains: Synthetic glyphs, with unseen classes and an unseen domain.

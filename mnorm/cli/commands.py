@@ -1,0 +1,110 @@
+"""Each command as a call of the Python interface. Whatever needs torch is imported inside the command."""
+
+import shlex
+import sys
+import warnings
+from argparse import Namespace
+from typing import Literal
+
+import mnorm
+from mnorm.cli.listing import listing
+from mnorm.config.files import dump_config
+from mnorm.errors import Stopped
+
+
+def run_fit(options: Namespace, flags: list[str]) -> None:
+    if _shows_config(options, flags):
+        return
+    try:
+        mnorm.fit(
+            options.config, run_dir=options.run_dir, ckpt_path=options.ckpt_path, trust=options.trust, flags=flags
+        )
+    except Stopped as stopped:
+        from pytorch_lightning.utilities import rank_zero_only
+
+        again = [word for name in options.config or [] for word in ("--config", name)]
+        again += [word for module in options.trust for word in ("--trust", module)]
+        again += [*flags, *(["--run_dir", str(stopped.run_dir)] if stopped.run_dir else [])]
+        rank_zero_only(print)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
+        raise
+
+
+def run_test(options: Namespace, flags: list[str], split: Literal["test", "val"] = "test") -> None:
+    if not _shows_config(options, flags, overrides_checkpoint=True):
+        mnorm.evaluate(
+            options.ckpt_path, split, config=options.config, run_dir=options.run_dir, trust=options.trust, flags=flags
+        )
+
+
+def run_validate(options: Namespace, flags: list[str]) -> None:
+    run_test(options, flags, "val")
+
+
+def run_sweep(options: Namespace, flags: list[str]) -> None:
+    arguments = {key: getattr(options, key) for key in ("sweep_dir", "index", "dry_run", "trust")}
+    try:
+        mnorm.sweep(options.file, **arguments, flags=flags)
+    except Stopped:
+        print("The sweep is stopped. The same command resumes it.", file=sys.stderr)
+        raise
+
+
+def run_report(options: Namespace, flags: list[str]) -> None:
+    mnorm.report(*options.folders, baseline=options.baseline, output=options.output, validation=options.validation)
+
+
+def run_predict(options: Namespace, flags: list[str]) -> None:
+    from data_modules.errors import truncated_list
+    from mnorm.inference.predictions import check_predictions_path, write_predictions
+
+    check_predictions_path(options.output)
+    classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        rows = classifier.predict(*options.images, batch_size=options.batch_size, skip_broken=options.skip_broken)
+    for note in notes or ():
+        print(f"Note: {note.message}", file=sys.stderr)
+    write_predictions(options.output, rows)
+    classes = truncated_list(classifier.classes)
+    print(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
+
+
+def run_export(options: Namespace, flags: list[str]) -> None:
+    from data_modules.errors import truncated_list
+    from mnorm.inference.exporting import check_export_path
+
+    check_export_path(options.output)
+    classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
+    classifier.export(options.output)
+    classes = truncated_list(classifier.classes)
+    print(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
+
+
+def run_data(options: Namespace, flags: list[str]) -> None:
+    from mnorm.config.request import Request
+    from mnorm.runs.data_check import check_data, preset_for
+
+    if flags and not flags[0].startswith("-"):
+        options.config = [preset_for(flags.pop(0)), *(options.config or [])]
+    options.run_dir = options.ckpt_path = None
+    if not _shows_config(options, flags):
+        check_data(Request.of(options.config, {}, flags, options.trust), options.download, options.mirror)
+
+
+def run_list(options: Namespace, flags: list[str]) -> None:
+    print(listing())
+
+
+def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bool = False) -> bool:
+    """Carries out --print_config or --help_all, if one was given."""
+    if not (options.print_config or options.help_all):
+        return False
+    from mnorm.config.request import Request
+    from mnorm.runs.destination import Destination
+
+    if options.help_all and not (options.config or options.run_dir or options.ckpt_path):
+        options.config = ["generated_fewshot.yaml"]
+        print("These are the settings of generated_fewshot.yaml. Add --config to see those of another.\n")
+    destination = Destination.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
+    parsed = destination.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
+    print(parsed.help() if options.help_all else dump_config(parsed.config), end="")
+    return True

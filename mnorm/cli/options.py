@@ -1,0 +1,177 @@
+"""Each command's options and help. Settings such as `--model.lr` are passed on as text."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import mnorm
+from mnorm.config.presets import find_config, written_settings
+from mnorm.errors import ConfigError
+
+SUMMARIES = {
+    "fit": "train, then test the best checkpoint",
+    "test": "score a checkpoint on the test split",
+    "validate": "score a checkpoint on the validation split",
+    "sweep": "run a grid of experiments, or resume one",
+    "report": "turn runs into tables and figures",
+    "predict": "classify images into a CSV file",
+    "export": "write a classifier as ONNX or torch.export",
+    "data": "download a data set, or check a copy of it",
+    "list": "show the presets, sweeps, norms, algorithms and data sets",
+}
+TAKE_SETTINGS = ("fit", "test", "validate", "sweep", "data")
+
+FIT_SETTINGS = """common settings, which override the config:
+  --model.norm NAME       metanorm, frozen, cbn, ..., or mine.MyNorm
+  --model.backbone NAME   conv4, resnet18, ..., or mine.MyNetwork
+  --model.pretrained NAME timm/<name>, a file of weights, or null
+  --model.lr RATE         the learning rate
+  --data.root PATH        the folder or archive of the images
+  --data.target DOMAIN    the domain to hold out for the test
+  --data.ways N, --data.shots N   classes and support images of an episode
+  --trainer.max_steps N   optimizer updates
+  --trainer.devices N     more than one uses DDP
+  --seed_everything N     seeds the weights and the batches
+  --algorithm NAME, --dataset NAME   see `mnorm list`, or give mine.MyClass
+"""
+TEST_SETTINGS = """settings that often differ from training:
+  --data.root PATH, --data.ways N, --data.shots N, --data.test_episodes N,
+  --data.eval_seed N, --model.query_mode MODE, --trainer.devices N
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. --help shows the options.")
+
+
+def top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mnorm", description=mnorm.__doc__, epilog="Try: mnorm fit --config generated_fewshot.yaml"
+    )
+    parser.add_argument("--version", action="version", version=f"mnorm {mnorm.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in SUMMARIES.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def parse(command: str, args: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, and the remaining words, which are settings."""
+    parser = Parser(
+        prog=f"mnorm {command}",
+        description=f"{SUMMARIES[command][0].upper()}{SUMMARIES[command][1:]}.",
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=26),
+        allow_abbrev=False,
+    )
+    OPTIONS[command](parser)
+    if command not in ("report", "list"):
+        add = parser.add_argument
+        add("--trust", action="append", default=[], metavar="MODULE", help="let a stored run import this module")
+    if command == "fit" and {"-h", "--help"} & set(args):
+        parser.epilog = FIT_SETTINGS + _settings_of_configs(args)
+    if command == "sweep":
+        return _parse_sweep(parser, args)
+    return parser.parse_known_args(args) if command in TAKE_SETTINGS else (parser.parse_intermixed_args(args), [])
+
+
+def _parse_sweep(parser: Parser, args: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Declares the settings that were given, or the value of one could be taken for the sweep's file."""
+    given = dict.fromkeys(arg[2:].partition("=")[0] for arg in args if arg.startswith("--"))
+    keys = [key for key in given if key not in ("", "file", "sweep_dir", "index", "dry_run", "trust", "help")]
+    for key in keys:
+        parser.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS)
+    options = parser.parse_args(args)
+    return options, [f"--{key}={getattr(options, key)}" for key in keys]
+
+
+def _settings_of_configs(args: list[str]) -> str:
+    parser = Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    names = parser.parse_known_args(args)[0].config
+    keys = dict.fromkeys(key for name in names for key in written_settings(find_config(name)))
+    others = [f"--{key}" for key in keys if f"--{key} " not in FIT_SETTINGS]
+    lines = [", ".join(others[start : start + 3]) for start in range(0, len(others), 3)]
+    return "\nthis config also sets:\n  " + ",\n  ".join(lines) if lines else ""
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _add_config_options(parser: Parser, config_help: str) -> None:
+    parser.add_argument("--config", action="append", metavar="FILE", help=config_help)
+    parser.add_argument("--print_config", action="store_true", help="print all settings, and do nothing else")
+    parser.add_argument("--help_all", action="store_true", help="describe every setting of this config")
+
+
+def _fit(parser: Parser) -> None:
+    parser.usage = "mnorm fit --config FILE [--run_dir DIR] [--SETTING VALUE ...]"
+    _add_config_options(parser, "a preset (see `mnorm list`) or a YAML file")
+    parser.add_argument("--run_dir", type=_path, metavar="DIR", help="the run's folder; a run in it is resumed")
+    parser.add_argument("--ckpt_path", type=_path, metavar="FILE", help="a checkpoint to resume from")
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.usage, parser.epilog = "%(prog)s --ckpt_path FILE [--run_dir DIR] [--SETTING VALUE ...]", TEST_SETTINGS
+    parser.add_argument("--ckpt_path", type=_path, metavar="FILE", help="such as <run>/checkpoints/best.ckpt")
+    parser.add_argument("--run_dir", type=_path, metavar="DIR", help="a new folder in which to save the result")
+    _add_config_options(parser, "a YAML file of settings to change")
+
+
+def _data(parser: Parser) -> None:
+    parser.usage = "mnorm data (NAME | --config FILE) [--download] [--data.KEY VALUE ...]"
+    parser.epilog = (
+        "It prints the counts, unreadable files and duplicates, and checks that the\n"
+        "episodes fit. `mnorm list` shows the names. --data.root says where the data is."
+    )
+    parser.add_argument("--download", action="store_true", help="download it into --data.root if it is absent")
+    parser.add_argument("--mirror", metavar="URL", help="download the same files from this address")
+    _add_config_options(parser, "a preset or a YAML file, whose data is checked")
+
+
+def _sweep(parser: Parser) -> None:
+    parser.epilog = (
+        "Any other flag, such as --data.root PATH, is set in every run. One that names an\n"
+        "axis chooses its values: --seed_everything 0, or --model.norm [cbn,tbn]."
+    )
+    parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list`)")
+    parser.add_argument("--sweep_dir", type=_path, metavar="DIR", help="by default lightning_logs/<sweep's name>")
+    parser.add_argument("--index", type=int, metavar="N", help="run only this cell, counted from 0")
+    parser.add_argument("--dry_run", action="store_true", help="show the cells and their states, and run nothing")
+
+
+def _report(parser: Parser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="a run, or a folder above runs")
+    parser.add_argument("--baseline", metavar="ROW", help="add the paired differences from this row, such as frozen")
+    formats = "also write a .md, .tex, .html, .svg or .csv file; repeatable"
+    parser.add_argument("--output", action="append", default=[], metavar="FILE", help=formats)
+    parser.add_argument("--validation", action="store_true", help="show only validation accuracy, for tuning")
+
+
+def _add_classifier_options(parser: Parser, output_help: str) -> None:
+    parser.add_argument("--ckpt_path", required=True, metavar="FILE", help="such as <run>/checkpoints/best.ckpt")
+    parser.add_argument("--support", metavar="DIR", help="for a few-shot checkpoint: examples as <class>/<image>")
+    parser.add_argument("--output", type=_path, required=True, metavar="FILE", help=output_help)
+
+
+def _predict(parser: Parser) -> None:
+    parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+    _add_classifier_options(parser, "a .csv file of path, label and probability")
+    parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="images in memory at a time")
+    parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
+    parser.add_argument("--skip_broken", action="store_true", help="leave out images that cannot be read")
+
+
+OPTIONS: dict[str, Callable[[Parser], None]] = {
+    "fit": _fit,
+    "test": _evaluate,
+    "validate": _evaluate,
+    "sweep": _sweep,
+    "report": _report,
+    "predict": _predict,
+    "export": lambda parser: _add_classifier_options(parser, "a .onnx file, or .pt2 for torch.export"),
+    "data": _data,
+    "list": lambda parser: None,
+}

@@ -1,0 +1,1 @@
+"""Typed settings, presets, plug-ins and the parser."""

@@ -1,0 +1,183 @@
+"""Parses a request into a typed, checked config, with Lightning's parser for the classes that it names."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, Namespace
+from pytorch_lightning import Trainer
+from pytorch_lightning.cli import LightningArgumentParser
+
+from data_modules import DataModule
+from mnorm.algorithms import Algorithm
+from mnorm.config.components import Components
+from mnorm.config.plugins import Plugins, is_plugin
+from mnorm.config.request import Layer, Request
+from mnorm.config.roles import Role, setting
+from mnorm.config.settings import Config, flatten
+from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
+from mnorm.errors import ConfigError, check_count, check_number
+from mnorm.norms import NORMS, NormFactory
+from mnorm.norms.core.factory import option_names
+
+Options = dict[str, bool | int | float | str] | None
+
+
+@dataclass(frozen=True)
+class ParsedConfig:
+    """A config, with the classes that it names and the request that it came from."""
+
+    config: Config
+    components: Components
+    request: Request
+
+    def check(self) -> None:
+        """Refuses settings that could not work with any data, on any machine."""
+        norm = self.request.plugins.load("model.norm", self.config.norm)
+        self.request.plugins.load("model.backbone", self.config.model["backbone"])
+        factory = NormFactory(norm, **(self.config.model.get("norm_options") or {}))
+        self.components.algorithm.check_pairing(factory, self.components.data_module.setting)
+        check_trainer_settings(self.config.trainer)
+
+    def may_change_at_test(self, key: str) -> bool:
+        return setting(key).role is Role.TEST or key in [f"model.{k}" for k in self.components.algorithm.test_options]
+
+    def with_defaults(self, saved: Config, source: Path) -> Config:
+        """A stored config, ready to compare with this one: checked, and with the defaults of keys added since."""
+        if (saved.algorithm, saved.dataset) != (self.config.algorithm, self.config.dataset):
+            return saved  # it differs anyway, and its classes need not be imported to say so
+        return parse(Request(self.request.plugins), Layer.stored(saved, source)).config
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """The trainer's settings, with the callbacks, loggers and strategies that they name built."""
+        parser = _trainer_parser()
+        built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
+        return dict(vars(built.trainer)) | self.request.trainer_objects
+
+    def help(self) -> str:
+        return _parser_for(self.components).format_help()
+
+
+def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
+    """Applies the stored settings, if there are any, then the request's layers, then its flags."""
+    layers = [stored, *request.layers] if stored else request.layers
+    keys = {key: value for layer in layers for key, value in flatten(layer.settings).items()}
+    for key in ("algorithm", "dataset"):
+        if keys.get(key) is None:
+            raise ConfigError(f"No {key} is set. Start from a preset with --config; `mnorm list` shows them.")
+    has_target = "data.target" in keys or request.has_flag("data.target")
+    components = Components.load(keys["algorithm"], keys["dataset"], has_target, request.plugins)
+
+    parser = _parser_for(components)
+    values = parser.get_defaults()
+    dataset_is_set_in = max(place for place, layer in enumerate(layers) if "dataset" in layer.settings)
+    for place, layer in enumerate(layers):
+        settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
+        if is_plugin(keys["dataset"]) and layer.is_config_file and place < dataset_is_set_in:
+            settings = _without_other_data_keys(settings, vars(values.data))
+        sets_weights = "model.pretrained" in flatten(settings)
+        values = _apply(partial(parser.parse_object, settings), values, layer.source, sets_weights, request.plugins)
+    sets_weights = request.has_flag("model.pretrained")
+    values = _apply(
+        partial(parser.parse_args, request.flags), values, "the command line", sets_weights, request.plugins
+    )
+    return ParsedConfig(_as_config(keys["algorithm"], keys["dataset"], _dump(parser, values)), components, request)
+
+
+def _apply(
+    parse_into: Callable[[Namespace], Namespace], before: Namespace, source: str, sets_weights: bool, plugins: Plugins
+) -> Namespace:
+    """Applies a layer. A switch of norm or backbone drops the inherited settings that were for the old one."""
+    try:
+        after = parse_into(before.clone())
+    except ArgumentError as error:
+        raise ConfigError(f"In {source}: {_summary(error)} `mnorm fit --help_all` shows all options.") from error
+    old, new = before.model, after.model
+    if new.norm != old.norm and old.get("norm_options"):
+        known = option_names(plugins.load("model.norm", new.norm))
+        options = (new.norm_options or {}).items()
+        new.norm_options = {k: v for k, v in options if k in known or old.norm_options.get(k) != v} or None
+    if new.backbone != old.backbone and is_plugin(new.backbone) and not sets_weights and "pretrained" in new:
+        new.pretrained = None  # or a preset's weights would silently replace the user's own
+    return after
+
+
+def _without_other_data_keys(settings: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """A preset's settings without those that only its own data set has, such as `data.root`."""
+    kept = {key: value for key, value in settings.items() if not str(key).startswith("data.") or key[5:] in known}
+    return kept | {"data": {key: value for key, value in kept.get("data", {}).items() if key in known}}
+
+
+def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
+    if values["seed_everything"] is True:  # as Lightning reads it
+        values["seed_everything"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
+    check_count("seed_everything", values["seed_everything"], minimum=0)
+    check_number("seed_everything", values["seed_everything"], maximum=2**32 - 1)
+    check_number("save_minutes", values["save_minutes"])
+    for key, path in values["data"].items():
+        if setting(f"data.{key}").is_data_path and path is not None:
+            values["data"][key] = str(Path(path).expanduser().absolute())
+    # Lightning's defaults are left out, since its arguments come and go between releases.
+    values["trainer"] = {key: value for key, value in values["trainer"].items() if value != _lightning_defaults()[key]}
+    return Config.from_dict({"algorithm": algorithm, "dataset": dataset} | values)
+
+
+def _parser_for(components: Components) -> LightningArgumentParser:
+    return _build_parser(components.algorithm, components.data_module, components.dataset_keys)
+
+
+@lru_cache(maxsize=64)  # reading the classes' signatures takes longer than parsing, and a sweep parses every cell
+def _build_parser(
+    algorithm: type[Algorithm], data_module: type[DataModule], dataset_keys: tuple[str, ...]
+) -> LightningArgumentParser:
+    parser = LightningArgumentParser(
+        prog="mnorm fit", usage="mnorm fit --config FILE [options]", description="", exit_on_error=False,
+        allow_abbrev=False, add_help=False,
+    )  # fmt: skip
+    parser.add_argument("--seed_everything", type=bool | int, default=0, help="Seeds the weights and the batches.")
+    parser.add_argument("--save_minutes", type=float, default=10.0, help="The longest time between two saves.")
+    # Plain text, so that jsonargparse never imports them: see `Plugins`.
+    parser.add_argument("--model.norm", type=str, default="metanorm", help=f"{', '.join(NORMS)}, or an import path.")
+    parser.add_argument("--model.backbone", type=str | None, help="conv4, a name of timm's, or an import path.")
+    parser.add_class_arguments(algorithm, "model", skip={"spec", "norm", "backbone"}, fail_untyped=False)
+    if "root" in dataset_keys:
+        parser.add_argument("--data.root", type=str | None, help="The argument `root` of your Dataset.")
+    if "dataset_options" in dataset_keys:
+        parser.add_argument("--data.dataset_options", type=Options, help="The other arguments of your Dataset.")
+    parser.add_class_arguments(data_module, "data", skip={"seed", "dataset"}, fail_untyped=False)
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
+    for action in parser._actions:
+        if action.dest.removeprefix("trainer.") in UNSUPPORTED:
+            action.help = argparse.SUPPRESS
+    return parser
+
+
+@lru_cache
+def _trainer_parser() -> LightningArgumentParser:
+    parser = LightningArgumentParser()
+    parser.add_lightning_class_args(Trainer, "trainer")
+    return parser
+
+
+@lru_cache
+def _lightning_defaults() -> dict[str, Any]:
+    return dict(_dump(_trainer_parser(), _trainer_parser().get_defaults())["trainer"])
+
+
+def _dump(parser: LightningArgumentParser, values: Namespace) -> dict[str, Any]:
+    return dict(yaml.safe_load(parser.dump(values, skip_unset=False, skip_validation=True)))
+
+
+def _summary(error: ArgumentError) -> str:
+    """jsonargparse's message on one line, without its list of the types that it tried."""
+    text = " ".join(line.strip() for line in str(error).splitlines())
+    is_number_for_text = re.search(r'"data\.(target|sources)".*Given value: .*\d', text)
+    hint = " Put quotes around a name that looks like a number." if is_number_for_text else ""
+    return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "." + hint

@@ -1,0 +1,158 @@
+"""A user's own norm, backbone, data set or algorithm: the name under which it is stored, and when it is imported."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from data_modules import DATASETS, DataModule
+from mnorm.algorithms import ALGORITHMS, Algorithm
+from mnorm.errors import ConfigError, first_line
+from mnorm.norms import NORMS, Norm
+
+# The keys that take a plug-in, and what each expects.
+PLUGIN_KEYS = {
+    "algorithm": "a subclass of mnorm.algorithms.Algorithm",
+    "dataset": "a torch Dataset, a class or function that returns one, or a subclass of data_modules.DataModule",
+    "model.norm": "a subclass of mnorm.norms.Norm",
+    "model.backbone": "an nn.Module, or a class or function that returns one",
+}
+BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model.norm": NORMS}
+
+
+def is_plugin(name: Any) -> bool:
+    """An import path such as `mine.MixNorm`, or the name of an object that has none, such as `<mine.Net 1a2b3c4d>`."""
+    return isinstance(name, str) and "." in name
+
+
+class Plugins:
+    """The objects that the user passed in, and the modules that may be imported.
+
+    Args:
+        trust: Modules, or packages, from which a stored file may import.
+    """
+
+    def __init__(self, trust: str | Iterable[str] = ()) -> None:
+        names = [trust] if isinstance(trust, str) else trust
+        self.trusted = {name.strip().removesuffix(".py") for group in names for name in group.split(",")}
+        self._objects: dict[str, Any] = {}
+
+    def add(self, key: str, value: Any) -> Any:
+        """Takes a value that the user gave for `key`, and returns its name. To name a module is to trust it."""
+        if value is not None and not isinstance(value, str):
+            _check_kind(key, value, f"{key} is {_type_name(value)}, which")
+            name = name_of(key, value)
+            self._objects[name], value = value, name
+        if is_plugin(value) and not value.startswith("<"):
+            self.trusted.add(value.rpartition(".")[0])
+        return value
+
+    def load(self, key: str, name: Any) -> Any:
+        """The class or object that `name` stands for. A built-in backbone stays a name."""
+        if not is_plugin(name):
+            return _built_in(key, name)
+        if name not in self._objects:
+            self._objects[name] = self._import(key, name)
+        _check_kind(key, self._objects[name], f"{key} is {name}, which")
+        return self._objects[name]
+
+    def _import(self, key: str, path: str) -> Any:
+        if path.startswith("<"):
+            raise ConfigError(
+                f"This run's {key} is {path}, a Python object without an import path, so it was not stored. Pass it "
+                "again in Python. To use the command, train with the import path of a class or function instead."
+            )
+        module_name, _, attribute = path.rpartition(".")
+        if not all(part.isidentifier() for part in path.split(".")) or attribute == "py":
+            raise ConfigError(f"{key} is {path!r}. {_choices(key)} For a class in mine.py, write mine.ClassName.")
+        if not self._is_trusted(module_name):
+            raise ConfigError(
+                f"The stored {key} is {path}, and importing {module_name} would run its code. If you trust that "
+                f'module, add --trust {module_name}, or in Python trust=["{module_name}"].'
+            )
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # last, so that a user's file never hides a library
+        importlib.invalidate_caches()  # the file may be newer than this process
+        try:
+            module = importlib.import_module("__main__" if module_name == _script_name() else module_name)
+        except Exception as error:  # the user's code can fail in any way
+            raise ConfigError(
+                f"{key} is {path}, but {module_name} could not be imported ({type(error).__name__}: "
+                f"{first_line(error)}). Put a working {module_name.replace('.', '/')}.py in the working directory, "
+                "or install it. `mnorm list` shows what is built in."
+            ) from error
+        if not hasattr(module, attribute):
+            where = getattr(module, "__file__", module_name)
+            raise ConfigError(f"{key} is {path}, but {where} defines no {attribute}. Check the name.")
+        return getattr(module, attribute)
+
+    def _is_trusted(self, module: str) -> bool:
+        names = {module, "__main__"} if module == _script_name() else {module}
+        return any(f"{name}.".startswith(f"{trusted}.") for name in names for trusted in self.trusted)
+
+
+def name_of(key: str, value: Any) -> str:
+    """A built-in's name, an import path, or else a description in angle brackets."""
+    for name, built_in in BUILT_IN.get(key, {}).items():
+        if value is built_in:
+            return name
+    definition = value if isinstance(value, type) or inspect.isfunction(value) else type(value)
+    module, name = definition.__module__, definition.__qualname__
+    path = f"{_script_name() if module == '__main__' else module}.{name}"
+    if getattr(sys.modules.get(module), name, None) is value:
+        return path
+    # Many different networks are an nn.Sequential, or come from a lambda.
+    return f"<{path} {_structure_hash(value)}>" if key == "model.backbone" else f"<{path}>"
+
+
+def _structure_hash(backbone: Any) -> str:
+    with torch.random.fork_rng(devices=[]):
+        network = backbone if isinstance(backbone, nn.Module) else backbone()
+    _check_kind("model.backbone", network, f"model.backbone returned {_type_name(network)}, which")
+    layers = [(name, type(layer).__name__) for name, layer in network.named_modules()]
+    shapes = [list(weight.shape) for weight in network.parameters() if not nn.parameter.is_lazy(weight)]
+    return hashlib.sha256(repr([layers, shapes]).encode()).hexdigest()[:8]
+
+
+def _script_name() -> str:
+    """The name under which the running script can be imported later. A notebook has none."""
+    main = sys.modules["__main__"]
+    name = main.__spec__.name if getattr(main, "__spec__", None) else Path(getattr(main, "__file__", "")).stem  # type: ignore[union-attr]
+    return name if all(part.isidentifier() for part in name.split(".")) else "__main__"
+
+
+def _built_in(key: str, name: Any) -> Any:
+    if key not in BUILT_IN:
+        return name
+    if not isinstance(name, str) or name not in BUILT_IN[key]:
+        raise ConfigError(f"{key} is {name!r}, which is unknown. {_choices(key)} Or give an import path: mine.Name.")
+    return BUILT_IN[key][name]
+
+
+def _choices(key: str) -> str:
+    if key in BUILT_IN:
+        return f"Choose one of: {', '.join(BUILT_IN[key])}."
+    return "Give a name such as conv4 or resnet18, and its weights with --model.pretrained."
+
+
+def _check_kind(key: str, value: Any, subject: str) -> None:
+    if key == "dataset":
+        fits = isinstance(value, Dataset) or (callable(value) and not isinstance(value, DataModule | nn.Module))
+    elif key == "model.backbone":
+        fits = callable(value)
+    else:
+        fits = isinstance(value, type) and issubclass(value, Algorithm if key == "algorithm" else Norm)
+    if not fits:
+        raise ConfigError(f"{subject} does not fit. It must be {PLUGIN_KEYS[key]}. {_choices(key)}")
+
+
+def _type_name(value: Any) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {type(value).__name__}"

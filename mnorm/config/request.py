@@ -1,0 +1,154 @@
+"""What the user asked for: config files, keyword arguments and flags, as layers of which the later override."""
+
+import argparse
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mnorm.config.files import is_written_by_a_run
+from mnorm.config.plugins import PLUGIN_KEYS, Plugins
+from mnorm.config.presets import find_config, read_with_bases
+from mnorm.config.roles import Role, setting
+from mnorm.config.settings import SECTIONS, Config, flatten
+from mnorm.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+ConfigLike = PathLike | Sequence[PathLike] | None
+
+
+@dataclass
+class Layer:
+    """The settings from one source. `source` names it in messages."""
+
+    source: str
+    settings: dict[str, Any]
+    is_config_file: bool = False
+
+    @classmethod
+    def stored(cls, config: Config, source: Path) -> "Layer":
+        """The settings of a checkpoint or run folder. Without the machine's, they name no class but a plug-in."""
+        settings = config.stored().as_dict()
+        if "class_path" in repr(settings):  # jsonargparse would import it
+            raise ConfigError(f"{source} names a class_path, which `mnorm fit` never stores. Do not use this file.")
+        return cls(str(source), settings)
+
+
+@dataclass
+class Request:
+    """The arguments of `fit` or `evaluate`, before they are parsed. Another process can run it.
+
+    Attributes:
+        flags: Settings as on the command line. They override all layers.
+        trainer_objects: Callbacks, loggers and the like that were passed in Python. They are not stored.
+    """
+
+    plugins: Plugins
+    layers: list[Layer] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    trainer_objects: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, config: ConfigLike, settings: Mapping[str, Any], flags: Sequence[str], trust: str | Iterable[str]
+    ) -> "Request":
+        request = cls(Plugins(trust))
+        if isinstance(config, Mapping):
+            raise ConfigError("config takes a preset or a file. Pass a dict of settings as keywords: fit(**settings).")
+        for name in [config] if isinstance(config, str | os.PathLike) else config or []:
+            request._add_file(find_config(os.fspath(name)))
+        request._add_keywords(settings)
+        request._add_flags(flags)
+        return request
+
+    @property
+    def has_config_file(self) -> bool:
+        return any(layer.is_config_file for layer in self.layers)
+
+    def has_flag(self, key: str) -> bool:
+        return any(flag.partition("=")[0] == f"--{key}" for flag in self.flags)
+
+    def _add_file(self, path: Path) -> None:
+        for source, settings in read_with_bases(path).items():
+            # A file that a user writes is that user's own word. One that a run wrote needs `trust`.
+            if not is_written_by_a_run(source):
+                for key, value in flatten(settings).items():
+                    if key in PLUGIN_KEYS and isinstance(value, str):
+                        self.plugins.add(key, value)
+            self.layers.append(Layer(str(source), settings, is_config_file=True))
+
+    def _add_keywords(self, keywords: Mapping[str, Any]) -> None:
+        for section in SECTIONS:
+            if not isinstance(keywords.get(section, {}), Mapping):
+                raise ConfigError(
+                    f'{section}= takes a dict of settings. Pass a network as model={{"backbone": network}}, and a '
+                    "Dataset as dataset=."
+                )
+        given = {key: value for key, value in keywords.items() if key not in SECTIONS}
+        given |= {f"{section}.{key}": value for section in SECTIONS for key, value in keywords.get(section, {}).items()}
+        options = dict(given.pop("model.norm_options")) if isinstance(given.get("model.norm_options"), Mapping) else {}
+        if isinstance(norm := given.get("model.norm"), functools.partial):
+            given["model.norm"], options = norm.func, norm.keywords | options
+        # As flags, so that they join the preset's options and do not replace them.
+        self.flags += as_flags({f"model.norm_options.{name}": plain(value) for name, value in options.items()})
+
+        settings = {}
+        for key, value in given.items():
+            if key in PLUGIN_KEYS:
+                settings[key] = self.plugins.add(key, value)
+            elif is_plain(value := plain(value)):
+                settings[key] = value
+            elif key.startswith("trainer.") and setting(key).role is Role.MACHINE:
+                self.trainer_objects[key.removeprefix("trainer.")] = value
+            else:
+                raise ConfigError(f"{key} is stored with the run, so it takes numbers, text and lists, not {value!r}.")
+        self.layers.append(Layer("the keyword arguments", settings))
+
+    def _add_flags(self, flags: Sequence[str]) -> None:
+        """The algorithm and the data set are read first, since they decide which other flags there are."""
+        if isinstance(flags, str):
+            raise ConfigError(f"flags takes a list of words, such as {flags.split()}.")
+        for key in PLUGIN_KEYS:
+            parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            parser.add_argument(f"--{key}", dest="name", nargs="?", const="")
+            found, others = parser.parse_known_args(flags)
+            self.plugins.add(key, found.name)
+            if found.name is not None and key in ("algorithm", "dataset"):
+                self.layers.append(Layer("the command line", {key: found.name}))
+                flags = others
+        self.flags += flags
+
+
+def as_path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def plain(value: Any) -> Any:
+    """Paths, tuples and NumPy's numbers as the values that YAML would give."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | None)
+
+
+def as_text(value: Any) -> str:
+    """A value as it is written after a flag."""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    return [f"--{key}={as_text(value)}" for key, value in settings.items()]

@@ -1,0 +1,94 @@
+"""A run's settings as a type, and how two of them differ."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mnorm.config.roles import Role, setting
+from mnorm.errors import ConfigError
+
+SECTIONS = ("model", "data", "trainer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All settings of a run, as plain values. A plug-in appears by its name.
+
+    Attributes:
+        save_minutes: None in the config of a checkpoint or result, which leaves out the machine's settings.
+        model: The arguments of the algorithm.
+        data: The arguments of the data module.
+        trainer: The arguments of Lightning's Trainer that differ from its defaults.
+    """
+
+    algorithm: str
+    dataset: str
+    seed_everything: int
+    save_minutes: float | None = None
+    model: dict[str, Any]
+    data: dict[str, Any]
+    trainer: dict[str, Any]
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "Config":
+        return cls(
+            algorithm=settings["algorithm"],
+            dataset=settings["dataset"],
+            seed_everything=settings["seed_everything"],
+            save_minutes=settings.get("save_minutes"),
+            **{section: dict(settings.get(section, {})) for section in SECTIONS},
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: copy.deepcopy(value) for key, value in vars(self).items() if value is not None}
+
+    def flat(self) -> dict[str, Any]:
+        """The settings by dotted key, such as `data.shots`."""
+        return flatten(self.as_dict())
+
+    @property
+    def norm(self) -> str:
+        return str(self.model["norm"])
+
+    @property
+    def max_steps(self) -> int:
+        return int(self.trainer["max_steps"])
+
+    def stored(self) -> "Config":
+        """The part that checkpoints and results hold: all but the machine's settings."""
+
+        def kept(section: str) -> dict[str, Any]:
+            values = getattr(self, section).items()
+            return {key: value for key, value in values if setting(f"{section}.{key}").role is not Role.MACHINE}
+
+        return replace(self, save_minutes=None, model=kept("model"), data=kept("data"), trainer=kept("trainer"))
+
+    def changes_from(self, saved: "Config") -> dict[str, tuple[Any, Any]]:
+        """The old and new value of each setting that makes this another experiment than `saved`.
+
+        Both must have been parsed by this release, so that a key added since has its default in each.
+        """
+        before, after = saved.stored().flat(), self.stored().flat()
+        pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+        return {key: (old, new) for key, (old, new) in pairs.items() if old != new and setting(key).role != Role.FREE}
+
+    def refuse_changes_from(self, saved: "Config", is_allowed: Callable[[str], bool], advice: str) -> None:
+        changes = self.changes_from(saved).items()
+        if lines := [f"  {key}: {old} -> {new}" for key, (old, new) in changes if not is_allowed(key)]:
+            raise ConfigError("\n".join([f"These settings differ from the saved run's. {advice}", *lines]))
+
+    def has_other_data_path(self, saved: "Config") -> bool:
+        """Whether this config names data that exists at another path than the data of `saved`."""
+        before = saved.flat()
+        paths = {key: path for key, path in self.flat().items() if setting(key).is_data_path and path is not None}
+        return any(path != before.get(key) and Path(path).exists() for key, path in paths.items())
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"data": {"shots": 5}}` -> `{"data.shots": 5}`."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

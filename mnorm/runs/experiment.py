@@ -1,0 +1,91 @@
+"""Builds the data, model and trainer of a config. Validates the config before loading data."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from mnorm.algorithms import Algorithm
+from mnorm.backbones.pretrained import weights_from_checkpoint
+from mnorm.config.components import build_model
+from mnorm.config.parser import ParsedConfig
+from mnorm.errors import ConfigError, Stopped
+from mnorm.runs.checkpoint_files import SavedCheckpoint, load_weights
+from mnorm.runs.data_check import suggesting_download
+from mnorm.runs.lightning_internals import kill_launched_ranks
+from mnorm.runs.trainer import build_trainer
+
+
+class Experiment:
+    """Reads no images and writes nothing until `prepare`.
+
+    Attributes:
+        default_dir: The folder in which a new run gets its `version_N`.
+    """
+
+    model: Algorithm
+
+    def __init__(self, parsed: ParsedConfig, run_dir: Path | None) -> None:
+        parsed.check()
+        self.parsed = parsed
+        self.config = config = parsed.config
+        self.data = parsed.components.build_data(config)
+        name = "_".join(re.sub(r"[^\w.]", "", part) for part in (config.dataset, config.algorithm, config.norm))
+        self.default_dir = Path(config.trainer.get("default_root_dir", "lightning_logs")) / name
+        # Under SLURM, Lightning resumes from any hpc checkpoint in its root directory, so that must be the run's.
+        arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.default_dir}
+        self.trainer, self.stop = build_trainer(arguments)
+
+    def print(self, *lines: object) -> None:
+        if self.trainer.is_global_zero:
+            print(*lines, sep="\n", flush=True)
+
+    def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
+        """Builds the model, with the checkpoint's weights if there is one, then decodes and checks the data."""
+        with suggesting_download(self.parsed):
+            spec = self.data.spec
+        if stage == "fit":
+            self.data.check_shares(self.trainer.world_size, self.trainer.accumulate_grad_batches)
+        if checkpoint is not None:
+            self._refuse_other_training_data(checkpoint)
+        with nullcontext() if checkpoint is None else weights_from_checkpoint():
+            self.model = build_model(self.parsed.components.algorithm, spec, self.config, self.parsed.request.plugins)
+        if checkpoint is not None:
+            load_weights(self.model, checkpoint)
+        self.data.setup(stage)
+        self.print(*self.data.describe())
+        if self.saw_test_classes:
+            self.print(
+                f"WARNING: if {self.config.model['pretrained']} was trained on ImageNet, it has seen test classes "
+                f"of {self.data.title}. The result will say so, and cannot be compared with published figures."
+            )
+
+    @property
+    def saw_test_classes(self) -> bool:
+        return self.data.tests_on_imagenet and self.config.model.get("pretrained") is not None
+
+    def _refuse_other_training_data(self, checkpoint: SavedCheckpoint) -> None:
+        saved, now = checkpoint.record.protocol, self.data.protocol()
+        if now.target in (saved.sources or ()):
+            raise ConfigError(
+                f"data.target is {now.target}, but this checkpoint was trained on that domain. "
+                f"Its unseen domain is {saved.target}."
+            )
+        if saved.training_split != now.training_split:
+            raise ConfigError(
+                "This data is split differently from the checkpoint's, so its held-out part may have been trained "
+                f"on. The checkpoint's split: {saved.split_rule}. This one: {now.split_rule}. Set "
+                "--data.root and --data.lists to copies of the same images and lists."
+            )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, a signal requests a stop, and an error ends the ranks that this process started."""
+        try:
+            with self.stop.listening():
+                yield
+        except Stopped:
+            raise  # all ranks have agreed to stop
+        except BaseException:
+            kill_launched_ranks(self.trainer)  # or they would wait forever for this one
+            raise

@@ -1,0 +1,71 @@
+"""All use of Lightning's private parts. Check this file first when a new Lightning breaks a test."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities import disable_possible_user_warnings
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from mnorm.errors import ConfigError
+
+
+def reset_loop_counters(checkpoint: dict[str, Any], accumulated_passes: int) -> None:
+    """Rewrites a checkpoint's loop counters as a function of its step alone.
+
+    As saved, they depend on the hook that saved them. A resumed run would then validate and log at other steps
+    than an uninterrupted one.
+    """
+    loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
+    counts = {
+        "epoch_progress": 0,
+        "epoch_loop.batch_progress": step * accumulated_passes,
+        "epoch_loop.val_loop.batch_progress": 0,
+    }
+    for name, count in counts.items():
+        for scope in ("total", "current"):
+            loop[name][scope] = dict.fromkeys(loop[name][scope], count)
+        if "is_last_batch" in loop[name]:
+            loop[name]["is_last_batch"] = False
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+
+
+def restore_global_step(trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
+    """`trainer.validate` does not restore the step, and would log at step 0."""
+    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+
+
+def add_callbacks(trainer: Any, *callbacks: pl.Callback) -> None:
+    """For callbacks that need the run folder, which is chosen after the trainer is built."""
+    trainer.callbacks += callbacks
+
+
+def logging_interval(trainer: Any) -> int:
+    return int(trainer.log_every_n_steps)
+
+
+def kill_launched_ranks(trainer: pl.Trainer) -> None:
+    """Ends the DDP processes that this one started."""
+    for process in getattr(trainer.strategy.launcher, "procs", []):
+        process.kill()
+
+
+@contextmanager
+def lightning_messages_handled() -> Iterator[None]:
+    """Inside, Lightning's tips about epochs and workers are hidden, and its refusals become `ConfigError`."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    try:
+        with warnings.catch_warnings():
+            disable_possible_user_warnings()
+            warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's own use of an old torch name
+            for logger in levels:
+                logger.setLevel(logging.WARNING)
+            yield
+    except MisconfigurationException as error:
+        raise ConfigError(str(error)) from error
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,62 @@
+"""Imports run one way, as the data does."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Each may import only those before it.
+FLOW = [
+    "data_modules",
+    *("mnorm.errors", "mnorm.formats", "mnorm.writing", "mnorm.spreadsheets"),
+    *("mnorm.norms", "mnorm.testing", "mnorm.backbones", "mnorm.analysis", "mnorm.algorithms", "mnorm.config"),
+    *("mnorm.runs", "mnorm.inference", "mnorm.sweeps", "mnorm.reports", "mnorm.cli", "mnorm.__main__"),
+]
+SOURCES = [path for folder in ("mnorm", "data_modules") for path in sorted((ROOT / folder).rglob("*.py"))]
+
+
+def name_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def place_of(module, flow):
+    return next((place for place, name in enumerate(flow) if f"{module}.".startswith(f"{name}.")), None)
+
+
+@pytest.mark.parametrize("flow", [FLOW], ids=["mnorm"])
+def test_no_import_runs_against_the_flow(flow):
+    against = [
+        f"{name_of(path)} imports {imported}"
+        for path in SOURCES
+        if (own := place_of(name_of(path), flow)) is not None
+        for imported in imports_of(path)
+        if (place_of(imported, flow) or 0) > own
+    ]
+    assert against == []
+
+
+def test_every_module_has_a_place_in_the_flow():
+    assert [name_of(path) for path in SOURCES if place_of(name_of(path), FLOW) is None] == ["mnorm.__init__"]
+
+
+def test_the_data_modules_import_nothing_from_mnorm_and_the_norms_need_only_torch():
+    def packages(folder):
+        return {name.partition(".")[0] for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
+
+    assert "mnorm" not in packages("data_modules")
+    assert packages("mnorm/norms") - sys.stdlib_module_names == {"mnorm", "torch"}
+
+
+def test_nothing_else_imports_the_command():
+    others = [path for folder in ("benchmarks", "examples") for path in (ROOT / folder).glob("*.py")]
+    assert [path.name for path in others if any(name.startswith("mnorm.cli") for name in imports_of(path))] == []
