@@ -1,16 +1,29 @@
-"""LightningDataModules for few-shot learning, domain generalization and the two together."""
+"""LightningDataModules for few-shot learning, domain generalization and the two together.
 
+Imports flow one way: storage → datasets → sampling → settings → pairings. Each imports only from those before it.
+"""
+
+from data_modules import legacy
 from data_modules.batches import DataSpec, Episode, ImageBatch
-from data_modules.datasets.domainnet import FewShotDomainNet
-from data_modules.datasets.folders import FolderDomains, FolderFewShot, FolderFewShotDomains
-from data_modules.datasets.generated import GeneratedDomains, GeneratedFewShot, GeneratedFewShotDomains
-from data_modules.datasets.meta_dataset import MetaDataset
-from data_modules.datasets.miniimagenet import MiniImageNet
-from data_modules.datasets.officehome import OfficeHome
-from data_modules.datasets.omniglot import Omniglot
-from data_modules.datasets.pacs import PACS
 from data_modules.errors import DataError
+from data_modules.pairings import (
+    PACS,
+    FewShotDomainNet,
+    FolderDomains,
+    FolderFewShot,
+    FolderFewShotDomains,
+    GeneratedDomains,
+    GeneratedFewShot,
+    GeneratedFewShotDomains,
+    MiniImageNet,
+    OfficeHome,
+    Omniglot,
+)
+from data_modules.protocol import Protocol
 from data_modules.settings.base import DataModule
+from data_modules.settings.meta_dataset import MetaDataset
+
+legacy.register_module_aliases()
 
 DATASETS: dict[str, type[DataModule]] = {
     "pacs": PACS,
@@ -46,4 +59,5 @@ __all__ = [
     "MiniImageNet",
     "OfficeHome",
     "Omniglot",
+    "Protocol",
 ]

@@ -2,19 +2,25 @@
 
 from functools import cached_property
 from importlib.resources import files
-from typing import Any, Literal
+from pathlib import Path
 
 import yaml
 
 from data_modules.batches import SPLITS, Split
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.held_out import choose_domains
+from data_modules.datasets.splits import ClassSplit, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.sampling.episodes import TaskClass
-from data_modules.settings.base import absolute
-from data_modules.settings.few_shot import unrotated
-from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
-from data_modules.settings.held_out import choose_domains
 from data_modules.storage.downloading import Download, fetch
-from data_modules.storage.files import canonical, listed_images, locate_file, locate_named, plain, subfolders
+from data_modules.storage.files import (
+    absolute,
+    listed_images,
+    locate_file,
+    locate_named,
+    normalize_name,
+    normalize_path,
+    subfolders,
+)
 from data_modules.storage.index import FolderScan, ImageIndex
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
@@ -53,31 +59,16 @@ CHECKSUMS = {  # of each domain's archive, training list and test list
 }
 
 
-class FewShotDomainNet(FewShotDomainsDataModule):
-    """Few-shot DomainNet. Only the images in the official lists are used: the folders also hold duplicates.
-
-    Args:
-        root: A folder with the domains, as folders or zips, or a folder above them.
-        lists: The folder with `<domain>_{train,test}.txt`. By default they are looked for under `root`.
-        split: `disjoint`, or the paper's tables as `printed`, where some test classes are trained on too.
-        image_size: The side of the square images, in pixels.
-    """
+class DomainNetDataSet(DataSet):
+    """Only the `target` and `sources` domains are read or downloaded, since all six take 18 GB."""
 
     title = "Few-shot DomainNet"
-    downloadable = "it (18 GB for all domains)"
 
-    def __init__(
-        self,
-        root: str = "data",
-        lists: str | None = None,
-        split: Literal["disjoint", "printed"] = "disjoint",
-        image_size: int = 84,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(image_size=image_size, **kwargs)
+    def __init__(self, root: str, lists: str | None, split: str, target: str | None, sources: list[str] | None) -> None:
         self.root = absolute(root)
         self.lists = absolute(lists or root)
         self.split = split
+        self.named_domains = (target, sources)
 
     @cached_property
     def _split_names(self) -> dict[Split, list[str]]:
@@ -91,35 +82,35 @@ class FewShotDomainNet(FewShotDomainsDataModule):
         target, sources = choose_domains(self.title, names, *self.named_domains)
         return [names[number] for number in sorted([target, *sources])]
 
-    def download(self, mirror: str | None = None) -> None:
+    def download(self, cache_dir: Path, mirror: str | None) -> None:
         downloads = []
         for domain in self._needed_domains():
             archive, *lists = CHECKSUMS[domain]
-            if locate_named(self.root, domain, self.cache_dir, not_beside=OTHER_DATA_SETS) is None:
+            if locate_named(self.root, domain, cache_dir, not_beside=OTHER_DATA_SETS) is None:
                 folder = f"{SERVER}/groundtruth" if domain in ("clipart", "painting") else SERVER
                 downloads.append(Download(f"{folder}/{domain}.zip", f"{domain}.zip", archive))
             for name, md5 in zip(_list_names(domain), lists, strict=True):
                 downloads.append(Download(f"{SERVER}/domainnet/txt/{name}", name, md5))
         fetch(downloads, self.root, mirror)
 
-    def scan(self) -> ImageIndex:
-        wanted = {plain(name) for names in self._split_names.values() for name in names}
+    def scan(self, cache_dir: Path) -> ImageIndex:
+        wanted = {normalize_name(name) for names in self._split_names.values() for name in names}
         scan = FolderScan()
         for domain in self._needed_domains():
-            folder = locate_named(self.root, domain, self.cache_dir, not_beside=OTHER_DATA_SETS)
-            lists = [locate_file(self.lists, name, self.cache_dir) for name in _list_names(domain)]
+            folder = locate_named(self.root, domain, cache_dir, not_beside=OTHER_DATA_SETS)
+            lists = [locate_file(self.lists, name, cache_dir) for name in _list_names(domain)]
             if folder is None or None in lists:
-                lacking = f"{domain}/ or {domain}.zip" if folder is None else " and ".join(_list_names(domain))
+                absent = f"{domain}/ or {domain}.zip" if folder is None else " and ".join(_list_names(domain))
                 raise DataNotFound(
-                    f"DomainNet's {lacking} was not found at {self.lists if folder else self.root}. Set "
+                    f"DomainNet's {absent} was not found at {self.lists if folder else self.root}. Set "
                     "--data.root and --data.lists, or name the domains that you have with --data.sources."
                 )
             listed = {key: name for path in filter(None, lists) for key, name in listed_images(path).items()}
             start = len(scan.files)
             for class_folder in subfolders(folder):
-                if plain(class_folder.name) in wanted:
+                if normalize_name(class_folder.name) in wanted:
                     scan.add_class(class_folder, class_folder.name, domain)
-            found = {canonical(file.name): file for file in scan.files[start:]}
+            found = {normalize_path(file.name): file for file in scan.files[start:]}
             needed = [key for key in listed if key.count("/") != 2 or key.split("/")[1] in wanted]
             if missing := [listed[key] for key in needed if key not in found]:
                 raise DataError(
@@ -128,15 +119,17 @@ class FewShotDomainNet(FewShotDomainsDataModule):
             scan.files[start:] = [found[key] for key in needed]
         return scan.index()
 
-    def split_classes(self) -> dict[Split, list[TaskClass]]:
-        labels = {plain(name): label for label, name in enumerate(self.scanned.class_names)}
+    def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
+        labels = {normalize_name(name): label for label, name in enumerate(index.class_names)}
         names = self._split_names
-        self.split_rule = f"the {self.split} classes"
+        rule = f"the {self.split} classes"
         if leaked := [name for name in names["test"] if name in names["train"] + names["val"]]:
-            self.split_rule += f". WARNING: it leaks {len(leaked)} test classes into training or validation"
-        if absent := [name for split in SPLITS for name in names[split] if plain(name) not in labels]:
-            self.split_rule += f"; no images of {truncated_list(absent)}"
-        return unrotated({s: sorted(labels[plain(n)] for n in names[s] if plain(n) in labels) for s in SPLITS})
+            rule += f". WARNING: it leaks {len(leaked)} test classes into training or validation"
+        if absent := [name for split in SPLITS for name in names[split] if normalize_name(name) not in labels]:
+            rule += f"; no images of {truncated_list(absent)}"
+        keys = {split: map(normalize_name, names[split]) for split in SPLITS}
+        present = {split: sorted(labels[key] for key in keys[split] if key in labels) for split in SPLITS}
+        return ClassSplit(unrotated(present), rule)
 
 
 def _list_names(domain: str) -> tuple[str, str]:

@@ -1,96 +1,65 @@
-"""The user's own images, in all three settings."""
+"""The user's own image folders."""
 
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
-from data_modules.batches import SPLITS, Split
+from data_modules.batches import SPLITS
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.splits import ClassSplit, SourceSplit, check_disjoint_classes, unrotated
 from data_modules.errors import DataError, DataNotFound
-from data_modules.sampling.episodes import TaskClass
 from data_modules.seeding import shuffled
-from data_modules.settings.base import absolute
-from data_modules.settings.domains import DomainsDataModule
-from data_modules.settings.few_shot import FewShotDataModule, unrotated
-from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
-from data_modules.settings.indexed import ImageDataModule
-from data_modules.storage.files import plain, unpacked
+from data_modules.storage.files import absolute, normalize_name, unpacked
 from data_modules.storage.index import FolderScan, ImageIndex
 from data_modules.storage.layouts import scan_tree
 
 
-class Folder(ImageDataModule):
-    """Images as <class>/<image> or <domain>/<class>/<image>.
-
-    Args:
-        root: The folder above the classes or domains, or an archive of it.
-        image_size: The side of the square images, in pixels.
-        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
-    """
+class FolderDataSet(DataSet):
+    """Images as <class>/<image> or <domain>/<class>/<image>, split by any train, val and test folders or by seed."""
 
     title = "Image folders"
 
-    def __init__(self, root: str = "data", image_size: int = 112, split_folders: bool = True, **kwargs: Any) -> None:
-        super().__init__(image_size=image_size, **kwargs)
+    def __init__(self, root: str, split_folders: bool = True) -> None:
         self.root = absolute(root)
         self.split_folders = split_folders
 
-    def scan(self) -> ImageIndex:
+    def scan(self, cache_dir: Path) -> ImageIndex:
         if not self.root.exists():
             raise DataNotFound(f"{self.root} does not exist. Set --data.root to the folder or archive of your images.")
         scan = FolderScan()
-        scan_tree(self.root if self.root.is_dir() else unpacked(self.root, self.cache_dir), scan)
-        index = scan.index()
-        if self.setting != "few_shot" and len(index.domain_names) < 2:
-            raise DataError(
-                f"{self.root} holds <class>/<image>, and no domains. Arrange it as <domain>/<class>/<image> with "
-                "two domains or more, or use folder_fewshot_cosine.yaml."
-            )
-        return index
+        scan_tree(self.root if self.root.is_dir() else unpacked(self.root, cache_dir), scan)
+        return scan.index()
 
-
-class FolderFewShot(Folder, FewShotDataModule):
-    """Your own images, in episodes. Without train, val and test folders the classes are split 50/25/25."""
-
-    def split_classes(self) -> dict[Split, list[TaskClass]]:
-        given, names = self.scanned.labels_by_split(), self.scanned.class_names
+    def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
+        given = index.labels_by_split()
         if len(given) == 1 or not self.split_folders:
-            return unrotated(self.seeded_split(train=len(names) // 2, val=(len(names) + 1) // 4))
+            return super().split_classes(index, seed)
 
-        pool_them = "--data.split_folders false pools the folders and splits the classes by seed."
+        fix = "--data.split_folders false pools the folders and splits the classes by seed."
         if "" in given or "train" not in given or "test" not in given:
-            raise DataError(f"{self.root} needs all of its images in train, test and, if wanted, val. {pool_them}")
+            raise DataError(f"{self.root} needs all of its images in train, test and optionally val folders. {fix}")
         labels = {split: given[split] for split in SPLITS if split in given}
-        self.refuse_shared_classes(labels, self.root, pool_them)
-        self.split_rule = "the train, val and test folders"
-        if "val" not in labels:
-            order = shuffled({label: plain(names[label]) for label in labels["train"]}, self.split_seed)
-            labels["val"], labels["train"] = sorted(order[: len(order) // 3]), sorted(order[len(order) // 3 :])
-            self.split_rule = (
-                f"the test folder; a third of train's classes drawn for validation, seed {self.split_seed}"
-            )
-        return unrotated(labels)
+        check_disjoint_classes(index, labels, self.root, fix)
+        if "val" in labels:
+            return ClassSplit(unrotated(labels), "the train, val and test folders")
+        order = shuffled({label: normalize_name(index.class_names[label]) for label in labels["train"]}, seed)
+        labels["val"], labels["train"] = sorted(order[: len(order) // 3]), sorted(order[len(order) // 3 :])
+        rule = f"the test folder; a third of train's classes drawn for validation, seed {seed}"
+        return ClassSplit(unrotated(labels), rule)
 
-    def describe(self) -> list[str]:
-        domains = self.scanned.domain_names
-        pooled = self.setting == "few_shot" and len(domains) > 1
-        return super().describe() + [f"Classes of one name are pooled over the domains {', '.join(domains)}."] * pooled
-
-
-class FolderDomains(Folder, DomainsDataModule):
-    """Your own images as <domain>/<class>/<image>, leave one domain out."""
-
-    def split_source(self, domain: int) -> tuple[list[int], list[int]]:
-        index = self.scanned
+    def split_sources(self, index: ImageIndex, sources: list[int], seed: int, cache_dir: Path) -> SourceSplit:
         splits = np.array(index.splits)
 
         def images(source: int, split: str) -> list[int]:
             return list(np.flatnonzero((index.domains == source) & (splits == split)).tolist())
 
-        if self.split_folders and all(images(s, "train") and images(s, "val") for s in self.domains.sources):
-            self.split_rule = "the sources' train and val folders; all of the target is tested"
-            return images(domain, "train"), images(domain, "val")
-        return super().split_source(domain)
+        given = {source: (images(source, "train"), images(source, "val")) for source in sources}
+        if self.split_folders and all(train and val for train, val in given.values()):
+            return SourceSplit(given, "the sources' train and val folders; all of the target is tested")
+        return super().split_sources(index, sources, seed, cache_dir)
 
-
-class FolderFewShotDomains(FolderFewShot, FewShotDomainsDataModule):
-    """Your own images as <domain>/<class>/<image>, with unseen classes and queries from an unseen domain."""
+    def no_domains_message(self) -> str:
+        return (
+            f"{self.root} holds <class>/<image>, and no domains. Arrange it as <domain>/<class>/<image> with "
+            "two domains or more, or use folder_fewshot_cosine.yaml."
+        )

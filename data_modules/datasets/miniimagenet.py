@@ -2,15 +2,22 @@
 
 import csv
 from pathlib import Path
-from typing import Any
 
-from data_modules.batches import SPLITS, Split
+from data_modules.batches import SPLITS
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.splits import ClassSplit, check_disjoint_classes, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.sampling.episodes import TaskClass
-from data_modules.settings.base import absolute
-from data_modules.settings.few_shot import FewShotDataModule, unrotated
 from data_modules.storage.decoding import Preprocessing
-from data_modules.storage.files import child, locate, locate_file, plain, read_lines, subfolders, unpacked
+from data_modules.storage.files import (
+    absolute,
+    child,
+    locate,
+    locate_file,
+    normalize_name,
+    read_lines,
+    subfolders,
+    unpacked,
+)
 from data_modules.storage.index import FolderScan, ImageFile, ImageIndex
 from data_modules.storage.layouts import SPLIT_NAMES
 
@@ -18,33 +25,25 @@ CLASSES = {"train": 64, "val": 16, "test": 20}
 IMAGES = 60_000
 
 
-class MiniImageNet(FewShotDataModule):
-    """miniImageNet, as train, val and test folders, or as one folder of images with the three CSV files.
-
-    Args:
-        root: The data set's folder, a folder above it, or its archive.
-        lists: The folder with train.csv, val.csv and test.csv, if they are not with the images.
-        image_size: The side of the square images, in pixels.
-    """
+class MiniImageNetDataSet(DataSet):
+    """Reads train, val and test folders, or one folder of images with the three CSV files."""
 
     title = "miniImageNet"
     tests_on_imagenet = True
 
-    def __init__(self, root: str = "data", lists: str | None = None, image_size: int = 84, **kwargs: Any) -> None:
-        super().__init__(image_size=image_size, **kwargs)
+    def __init__(self, root: str, lists: str | None = None) -> None:
         self.root = absolute(root)
         self.lists = None if lists is None else absolute(lists)
 
-    @property
-    def preprocessing(self) -> Preprocessing:
-        return Preprocessing(self.image_size, resample="lanczos")
+    def preprocessing(self, image_size: int) -> Preprocessing:
+        return Preprocessing(image_size, resample="lanczos")
 
-    def scan(self) -> ImageIndex:
+    def scan(self, cache_dir: Path) -> ImageIndex:
         scan = FolderScan()
         if self.lists is not None and self.root.exists():
-            lists = locate_file(self.lists, "train.csv", self.cache_dir) or self.lists / "train.csv"
-            self._scan_listed(self.root if self.root.is_dir() else unpacked(self.root, self.cache_dir), lists, scan)
-        elif (folder := locate(self.root, self.title, _is_miniimagenet, self.title, self.cache_dir)) is None:
+            lists = locate_file(self.lists, "train.csv", cache_dir) or self.lists / "train.csv"
+            self._scan_listed(self.root if self.root.is_dir() else unpacked(self.root, cache_dir), lists, scan)
+        elif (folder := locate(self.root, self.title, _is_miniimagenet, self.title, cache_dir)) is None:
             raise DataNotFound(
                 f"miniImageNet was not found at {self.root}. It is derived from ImageNet, so it cannot be "
                 "downloaded for you. Set --data.root to a folder with train/, val/ and test/, each holding class "
@@ -64,26 +63,27 @@ class MiniImageNet(FewShotDataModule):
             rows = _read_csv(path := train_list.with_name(f"{split}.csv"))
             if missing := [name for name in rows if name.casefold() not in found]:
                 raise DataError(
-                    f"{path} lists images that are not in {folder}: {truncated_list(missing, 3)}. Set --data.root to the "
-                    "folder of the images, and --data.lists to that of their CSV files."
+                    f"{path} lists images that are not in {folder}: {truncated_list(missing, 3)}. "
+                    "Set --data.root to the folder of the images, and --data.lists to the folder of their CSV files."
                 )
             for name, label in rows.items():
                 scan.files.append(ImageFile.at(found[name.casefold()], "", label, f"{label}/{name}", split))
 
-    def split_classes(self) -> dict[Split, list[TaskClass]]:
-        given = self.scanned.labels_by_split()
+    def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
+        given = index.labels_by_split()
         labels = {split: given.get(split, []) for split in SPLITS}
-        self.refuse_shared_classes(
-            labels, self.root, "This may be the other data set of that name, for classification."
-        )
-        self.split_rule = "as given"
-        if {split: len(labels[split]) for split in SPLITS} != CLASSES or len(self.scanned.names) != IMAGES:
-            self.split_rule += f"; {len(self.scanned.names):,} images, not the published 64/16/20 classes of 600"
-        return unrotated(labels)
+        fix = "This may be the classification data set of the same name. Get the few-shot one."
+        check_disjoint_classes(index, labels, self.root, fix)
+        rule = "as given"
+        if {split: len(labels[split]) for split in SPLITS} != CLASSES or len(index.names) != IMAGES:
+            rule += f"; {len(index.names):,} images, not the published 64/16/20 classes of 600"
+        return ClassSplit(unrotated(labels), rule)
 
 
 def _split_folders(folder: Path) -> dict[str, Path]:
-    splits = {SPLIT_NAMES[key]: path for path in subfolders(folder) if (key := plain(path.name)) in SPLIT_NAMES}
+    splits = {
+        SPLIT_NAMES[key]: path for path in subfolders(folder) if (key := normalize_name(path.name)) in SPLIT_NAMES
+    }
     return splits if len(splits) == len(SPLITS) and all(map(subfolders, splits.values())) else {}
 
 
@@ -98,10 +98,12 @@ def _read_csv(path: Path) -> dict[str, str]:
     # No name holds a semicolon or tab, so a spreadsheet's separators can be taken as commas.
     lines = [line.replace(";", ",").replace("\t", ",") for line in read_lines(path)]
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, skipinitialspace=True) if any(row)]
-    header = [plain(cell) for cell in rows[0]] if rows else []
+    header = [normalize_name(cell) for cell in rows[0]] if rows else []
     if not {"filename", "label"} <= set(header):
         raise DataError(f"{path} must begin with the line `filename,label`.")
     name, label = header.index("filename"), header.index("label")
     if short := [row for row in rows[1:] if len(row) <= max(name, label) or not (row[name] and row[label])]:
-        raise DataError(f"{path} has a row without a filename or label: {','.join(short[0])}. Mend it.")
+        raise DataError(
+            f"{path} has a row without a filename or label: {','.join(short[0])}. Complete or delete that row."
+        )
     return {row[name]: row[label] for row in rows[1:]}

@@ -9,19 +9,13 @@ import torch
 from torch import Tensor
 
 from data_modules.batches import Episode, Split
+from data_modules.datasets.splits import TaskClass
 from data_modules.errors import DataError
 from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.index import ImageIndex
 
 ALL_DOMAINS = -1  # as a domain's number: every image, whatever its domain
-
-
-class TaskClass(NamedTuple):
-    """A class as episodes see it. On Omniglot each rotation of a character is a class of its own."""
-
-    label: int
-    quarter_turns: int = 0
 
 
 class Shape(NamedTuple):

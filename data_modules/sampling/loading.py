@@ -56,15 +56,15 @@ class EvaluationBatches(Dataset[Any]):
         return self.draw(number)
 
 
-def leave_signals_to_parent(worker_id: int) -> None:
+def ignore_signals_in_worker(worker_id: int) -> None:
     """Ctrl-C and schedulers signal every process. A worker that died of it would spoil the parent's save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from_parent, daemon=True).start()
 
 
-def _obey_only_the_parent() -> None:
+def _exit_on_sigterm_from_parent() -> None:
     """The parent ends its workers with SIGTERM too, and would wait for ever for one that ignored it."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar
 
 import platformdirs
@@ -12,9 +11,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from data_modules.batches import DataSpec, Setting, Split
 from data_modules.errors import DataError, check_at_least
-from data_modules.sampling.loading import EvaluationBatches, Part, TrainingStream, leave_signals_to_parent
+from data_modules.protocol import Protocol
+from data_modules.sampling.loading import EvaluationBatches, Part, TrainingStream, ignore_signals_in_worker
 from data_modules.sampling.transfer import copy_beside_compute
 from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.files import absolute
 
 
 class DataModule(pl.LightningDataModule):
@@ -29,7 +30,7 @@ class DataModule(pl.LightningDataModule):
     """
 
     setting: ClassVar[Setting]
-    title: ClassVar[str]
+    title: str
     downloadable: ClassVar[str] = ""
     """What `download` gets, in words. Empty where users have to bring the data."""
     tests_on_imagenet = False
@@ -73,10 +74,8 @@ class DataModule(pl.LightningDataModule):
         """What a run should say of its data before it starts."""
         raise NotImplementedError
 
-    def protocol(self) -> dict[str, Any]:
-        """All that decides what a score means, in plain values: at least a `fingerprint` of the data, the
-        `split_rule` in words, and `training_split`, a hash of what is trained and validated on.
-        """
+    def protocol(self) -> Protocol:
+        """Everything about the data that decides what a score means."""
         raise NotImplementedError
 
     def inspect(self) -> list[str]:
@@ -140,12 +139,8 @@ class DataModule(pl.LightningDataModule):
             batches,
             batch_size=None,
             num_workers=self.num_workers,
-            worker_init_fn=leave_signals_to_parent,
+            worker_init_fn=ignore_signals_in_worker,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or starting a loader would draw from the model's generator
             **options,
         )
-
-
-def absolute(path: str | Path) -> Path:
-    return Path(path).expanduser().absolute()

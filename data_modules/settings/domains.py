@@ -8,20 +8,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from data_modules.batches import SPLITS, DataSpec, ImageBatch, Setting, Split
+from data_modules.datasets.held_out import HeldOut
+from data_modules.datasets.splits import SourceSplit
 from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.protocol import Protocol
 from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.sampling.loading import EvaluationBatches, Part
-from data_modules.seeding import digest, random_state, shuffled
-from data_modules.settings.held_out import HeldOut, choose_domains
+from data_modules.seeding import digest, random_state
 from data_modules.settings.indexed import ImageDataModule
-from data_modules.storage.files import canonical, plain
+from data_modules.storage.files import normalize_name, normalize_path
 
 IMAGES_PER_SOURCE = 16
-VALIDATION_SHARE = 0.1
 
 
 class DomainsDataModule(ImageDataModule):
-    """Leave one domain out. A data set supplies `scan`, and `split_source` if it has official lists.
+    """Serves batches of images from any `data_set` with domains, leaving one domain out for the test.
 
     Args:
         target: The domain that is held out for the test. It decides nothing in training.
@@ -49,17 +50,21 @@ class DomainsDataModule(ImageDataModule):
         self.eval_batch_size = eval_batch_size
         self.augment = augment
 
-    def split_source(self, domain: int) -> tuple[list[int], list[int]]:
-        """A source domain's training and validation images. Also sets `split_rule`."""
-        self.split_rule = f"{VALIDATION_SHARE:.0%} of each source held out with split_seed {self.split_seed}"
-        numbers = np.flatnonzero(self.scanned.domains == domain).tolist()
-        order = shuffled({number: canonical(self.scanned.names[number]) for number in numbers}, self.split_seed)
-        held_out = max(1, round(len(order) * VALIDATION_SHARE))
-        return sorted(order[held_out:]), sorted(order[:held_out])
-
     @cached_property
     def domains(self) -> HeldOut:
-        return choose_domains(self.title, self.scanned.domain_names, *self.named_domains)
+        return self._hold_out(*self.named_domains)
+
+    @cached_property
+    def _source_split(self) -> SourceSplit:
+        return self.data_set.split_sources(self.scanned, self.domains.sources, self.split_seed, self.cache_dir)
+
+    @cached_property
+    def split_rule(self) -> str:
+        return self._source_split.rule
+
+    def split_source(self, domain: int) -> tuple[list[int], list[int]]:
+        """A source domain's training and validation images."""
+        return self._source_split.images[domain]
 
     @cached_property
     def images(self) -> dict[Split, list[np.ndarray]]:
@@ -146,15 +151,14 @@ class DomainsDataModule(ImageDataModule):
             ),
         ]
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self) -> Protocol:
         images = self.images_by_split()
-        training = [(split, canonical(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
-        return {
-            "target": self.index.domain_names[self.domains.target],
-            "sources": self.spec["sources"],
-            "training_split": digest([*map(plain, self.index.class_names), *training])[:16],
-            "images": self._counts(),
-            "absent_classes": self._absent_classes(),
-            "eval_batch_size": self.eval_batch_size,
-            **super().protocol(),
-        }
+        training = [(split, normalize_path(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
+        return self._protocol(
+            target=self.index.domain_names[self.domains.target],
+            sources=self.spec["sources"],
+            training_split=digest([*map(normalize_name, self.index.class_names), *training])[:16],
+            images=self._counts(),
+            absent_classes=self._absent_classes(),
+            eval_batch_size=self.eval_batch_size,
+        )

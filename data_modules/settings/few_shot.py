@@ -1,24 +1,25 @@
 """Few-shot learning: episodes whose test classes were never seen in training."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property, partial
-from itertools import combinations
 from typing import Any, ClassVar
 
 import numpy as np
 
 from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
-from data_modules.errors import DataError, check_at_least, truncated_list
-from data_modules.sampling.episodes import EpisodeSampler, Layout, Shape, TaskClass
+from data_modules.datasets.splits import ClassSplit, TaskClass
+from data_modules.errors import check_at_least, truncated_list
+from data_modules.protocol import Protocol
+from data_modules.sampling.episodes import EpisodeSampler, Layout, Shape
 from data_modules.sampling.loading import EvaluationBatches, Part
-from data_modules.seeding import digest, shuffled
+from data_modules.seeding import digest
 from data_modules.settings.indexed import ImageDataModule
-from data_modules.storage.files import plain
+from data_modules.storage.files import normalize_name
 
 
 class FewShotDataModule(ImageDataModule):
-    """Serves lists of episodes. A data set supplies `scan` and `split_classes`.
+    """Serves lists of episodes from any `data_set`.
 
     Args:
         ways: Classes in an episode.
@@ -56,16 +57,16 @@ class FewShotDataModule(ImageDataModule):
         self.episodes = {"val": val_episodes, "test": test_episodes}
         self._samplers: dict[Split, EpisodeSampler] = {}
 
-    def split_classes(self) -> dict[Split, list[TaskClass]]:
-        """The classes of each split. Also sets `split_rule`."""
-        raise NotImplementedError
+    @cached_property
+    def _class_split(self) -> ClassSplit:
+        return self.data_set.split_classes(self.scanned, self.split_seed)
 
-    def seeded_split(self, train: int, val: int) -> dict[Split, list[int]]:
-        """Labels for `train` and `val` classes chosen by `split_seed`, and for the rest to test on."""
-        order = shuffled(dict(enumerate(map(plain, self.scanned.class_names))), self.split_seed)
-        self.split_rule = f"classes drawn with split_seed {self.split_seed}"
-        parts = (order[:train], order[train : train + val], order[train + val :])
-        return {split: sorted(part) for split, part in zip(SPLITS, parts, strict=True)}
+    @cached_property
+    def split_rule(self) -> str:
+        return self._class_split.rule
+
+    def split_classes(self) -> dict[Split, list[TaskClass]]:
+        return self._class_split.classes
 
     def layouts(self, split: Split) -> list[Layout]:
         return [Layout()]
@@ -80,15 +81,6 @@ class FewShotDataModule(ImageDataModule):
     def images_by_split(self) -> dict[Split, np.ndarray]:
         labels = {split: [label for label, _ in classes] for split, classes in self.classes.items()}
         return {split: np.flatnonzero(np.isin(self.index.labels, labels[split])) for split in SPLITS}
-
-    def refuse_shared_classes(self, labels: Mapping[Split, Iterable[int]], where: object, fix: str) -> None:
-        names = {split: {plain(n := self.scanned.class_names[i]): n for i in labels[split]} for split in labels}
-        for first, second in combinations(names, 2):
-            if shared := [name for key, name in names[first].items() if key in names[second]]:
-                raise DataError(
-                    f"In {where}, {first} and {second} share the classes {truncated_list(shared)}. Few-shot learning "
-                    f"tests on unseen classes. {fix}"
-                )
 
     def sampler(self, split: Split) -> EpisodeSampler:
         """A split's episodes, by number. Refuses a shape that too few of its classes can fill."""
@@ -119,10 +111,10 @@ class FewShotDataModule(ImageDataModule):
         )
 
     def training_batches(self) -> Callable[[Part], list[Episode]]:
-        return partial(_part, self.sampler("train"))
+        return partial(_training_batch, self.sampler("train"))
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
-        return EvaluationBatches(partial(_single, self.sampler(split)), self.episodes[split])
+        return EvaluationBatches(partial(_evaluation_batch, self.sampler(split)), self.episodes[split])
 
     def _left_out(self) -> dict[str, dict[str, str]]:
         return {split: sampler.left_out for split, sampler in self._samplers.items() if sampler.left_out}
@@ -132,29 +124,25 @@ class FewShotDataModule(ImageDataModule):
         notes = [f"{self.title}: {counts} classes for training / validation / test", *super().describe()]
         for split, reasons in self._left_out().items():
             listed = truncated_list(f"{name} ({reason})" for name, reason in reasons.items())
-            notes.append(f"Left out of the {split} episodes that they cannot fill: {listed}")
+            notes.append(f"Left out of the {split} episodes for which they have too few images: {listed}")
+        if self.setting == "few_shot" and len(domains := self.scanned.domain_names) > 1:
+            notes.append(f"Classes with the same name are pooled over the domains {', '.join(domains)}.")
         return notes
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self) -> Protocol:
         spec = self.spec
-        return {
-            "training_split": digest(
-                map(plain, [*spec["sources"], "/", *spec["classes"], "/", *self.class_names("val")])
-            )[:16],
-            "classes": {split: len(self.class_names(split)) for split in SPLITS},
+        trained_on = [*spec["sources"], "/", *spec["classes"], "/", *self.class_names("val")]
+        return self._protocol(
+            training_split=digest(map(normalize_name, trained_on))[:16],
+            classes={split: len(self.class_names(split)) for split in SPLITS},
+            left_out=self._left_out(),
             **self.shape._asdict(),
-            "left_out": self._left_out(),
-            **super().protocol(),
-        }
+        )
 
 
-def unrotated(labels: dict[Split, list[int]]) -> dict[Split, list[TaskClass]]:
-    return {split: [TaskClass(label) for label in of_split] for split, of_split in labels.items()}
-
-
-def _part(sampler: EpisodeSampler, part: Part) -> list[Episode]:
+def _training_batch(sampler: EpisodeSampler, part: Part) -> list[Episode]:
     return [sampler(number) for number in part.items]
 
 
-def _single(sampler: EpisodeSampler, number: int) -> list[Episode]:
+def _evaluation_batch(sampler: EpisodeSampler, number: int) -> list[Episode]:
     return [sampler(number)]

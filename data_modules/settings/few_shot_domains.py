@@ -1,12 +1,14 @@
 """Few-shot domain generalization: unseen classes, with queries from an unseen domain."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from data_modules.batches import DataSpec, Setting, Split
+from data_modules.datasets.held_out import HeldOut
+from data_modules.protocol import Protocol
 from data_modules.sampling.episodes import Layout
 from data_modules.settings.few_shot import FewShotDataModule
-from data_modules.settings.held_out import HeldOut, choose_domains
 
 
 class FewShotDomainsDataModule(FewShotDataModule):
@@ -28,7 +30,7 @@ class FewShotDomainsDataModule(FewShotDataModule):
 
     @cached_property
     def domains(self) -> HeldOut:
-        return choose_domains(self.title, self.scanned.domain_names, *self.named_domains)
+        return self._hold_out(*self.named_domains)
 
     def layouts(self, split: Split) -> list[Layout]:
         target, sources = self.domains
@@ -47,6 +49,6 @@ class FewShotDomainsDataModule(FewShotDataModule):
         target = self.scanned.domain_names[self.domains.target]
         return [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {target}"]
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self) -> Protocol:
         target = self.scanned.domain_names[self.domains.target]
-        return {"target": target, "sources": self.spec["sources"], **super().protocol()}
+        return replace(super().protocol(), target=target, sources=self.spec["sources"])

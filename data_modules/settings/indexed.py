@@ -1,4 +1,4 @@
-"""Data sets of image files: files → index → image cache."""
+"""What the three settings share: data set → index → image cache."""
 
 from dataclasses import asdict
 from functools import cached_property
@@ -7,33 +7,55 @@ from typing import Any
 import numpy as np
 
 from data_modules.batches import Split
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.held_out import HeldOut, choose_domains
 from data_modules.errors import DataError
+from data_modules.protocol import Protocol
 from data_modules.seeding import digest
 from data_modules.settings.base import DataModule
 from data_modules.settings.inspection import count_table, duplicate_report
 from data_modules.storage.cache import ImageCache
+from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.index import ImageIndex
 
 
 class ImageDataModule(DataModule):
-    """A data set whose images are decoded once. It supplies `scan`, and its setting's split.
+    """Serves the images of a `DataSet`, which are decoded once into a cache.
 
     Args:
-        split_seed: Decides a split that no list gives.
+        split_seed: The seed of the split, where no official list or folder gives one.
         skip_broken: Leave out images that cannot be decoded, instead of stopping.
+        data_set: Finds the images and splits them.
     """
 
-    split_rule: str
-    """How the data was split, in words. Set by the method that splits it."""
-
-    def __init__(self, split_seed: int = 0, skip_broken: bool = False, **kwargs: Any) -> None:
+    def __init__(self, split_seed: int = 0, skip_broken: bool = False, *, data_set: DataSet, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.data_set = data_set
         self.split_seed = split_seed
         self.skip_broken = skip_broken
 
-    def scan(self) -> ImageIndex:
-        """Finds the images, or raises a `DataError` that says how to get them."""
+    @cached_property
+    def title(self) -> str:  # type: ignore[override]
+        return self.data_set.title
+
+    @cached_property
+    def tests_on_imagenet(self) -> bool:  # type: ignore[override]
+        return self.data_set.tests_on_imagenet
+
+    @cached_property
+    def split_rule(self) -> str:
+        """How the data was split, in words."""
         raise NotImplementedError
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.data_set.preprocessing(self.image_size)
+
+    def download(self, mirror: str | None = None) -> None:
+        self.data_set.download(self.cache_dir, mirror)
+
+    def scan(self) -> ImageIndex:
+        return self.data_set.scan(self.cache_dir)
 
     def images_by_split(self) -> dict[Split, np.ndarray]:
         """The numbers of the images that each split can draw."""
@@ -66,17 +88,24 @@ class ImageDataModule(DataModule):
             notes.append(f"Skipped {len(self.cache.broken):,} broken images.")
         return notes
 
-    def protocol(self) -> dict[str, Any]:
+    def _hold_out(self, target: str | None, sources: list[str] | None) -> HeldOut:
+        index = self.scanned
+        if len(index.domain_names) < 2:
+            raise DataError(self.data_set.no_domains_message())
+        return choose_domains(self.title, index.domain_names, target, sources, index.domain_aliases)
+
+    def _protocol(self, **setting_fields: Any) -> Protocol:
         index = self.index
-        return {
-            "setting": self.setting,
-            "fingerprint": digest((self.cache.fingerprint, *index.labels.tolist(), *index.domains.tolist()))[:16],
-            "preprocessing": asdict(self.preprocessing),
-            "split_rule": self.split_rule,
-            "eval_seed": self.eval_seed,
-            "ignored_files": index.ignored_files,
-            "skipped_images": [index.names[number] for number in self.cache.broken],
-        }
+        return Protocol(
+            setting=self.setting,
+            fingerprint=digest((self.cache.fingerprint, *index.labels.tolist(), *index.domains.tolist()))[:16],
+            preprocessing=asdict(self.preprocessing),
+            split_rule=self.split_rule,
+            eval_seed=self.eval_seed,
+            ignored_files=index.ignored_files,
+            skipped_images=[index.names[number] for number in self.cache.broken],
+            **setting_fields,
+        )
 
     def inspect(self) -> list[str]:
         splits = self.images_by_split()

@@ -20,25 +20,29 @@ ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
 
 
-def plain(name: str) -> str:
+def absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def normalize_name(name: str) -> str:
     """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` are one."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
-def canonical(path: str) -> str:
+def normalize_path(path: str) -> str:
     """An image's relative path, in a spelling that does not depend on that of its folders."""
     folders, _, name = path.rpartition("/")
-    return f"{plain(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
+    return f"{normalize_name(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder is the operating system's or an editor's, not the user's."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((entry for entry in found if not is_litter(entry.name)), key=lambda entry: entry.name)
+        return sorted((entry for entry in found if not is_system_file(entry.name)), key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -51,7 +55,7 @@ def is_archive(path: Path) -> bool:
 
 def child(folder: Path, name: str) -> Path | None:
     """The subfolder that goes by `name` in any spelling."""
-    matches = [path for path in subfolders(folder) if plain(path.name) == plain(name)]
+    matches = [path for path in subfolders(folder) if normalize_name(path.name) == normalize_name(name)]
     if len(matches) > 1:
         raise DataError(
             f"{folder} has several folders for {name}: {truncated_list(p.name for p in matches)}. Keep one."
@@ -81,23 +85,23 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
     return None
 
 
-def locate(root: Path, what: str, is_it: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
-    """The folder for which `is_it` holds: `root`, one below it, or one inside an archive.
+def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
+    """The folder for which `is_match` holds: `root`, one below it, or one inside an archive.
 
     An archive below `root` is opened only if its name holds `archive_word`.
     """
 
     def find(folder: Path) -> list[Path]:
-        if is_it(folder):
+        if is_match(folder):
             return [folder]
-        named = (Path(entry) for entry in entries(folder) if plain(archive_word) in plain(entry.name))
+        named = (Path(entry) for entry in entries(folder) if normalize_name(archive_word) in normalize_name(entry.name))
         # An archive waits until its depth has been searched for the unpacked folder.
         archives = [path for path in named if is_archive(path)]
-        return archives + [path for path in subfolders(folder) if archives and is_it(path)]
+        return archives + [path for path in subfolders(folder) if archives and is_match(path)]
 
     found = root if root.is_file() else nearest(root, what, find) if root.is_dir() else None
     if found is not None and found.is_file():
-        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_it(folder) else [])
+        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_match(folder) else [])
     return found
 
 
@@ -107,12 +111,12 @@ def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[st
     One that lies beside a folder in `not_beside` belongs to another data set.
     """
 
-    def is_it(folder: Path) -> bool:
+    def is_match(folder: Path) -> bool:
         # Unzipping into a folder of the archive's name nests the real one inside it.
-        is_innermost = plain(folder.name) == plain(name) and child(folder, name) is None
+        is_innermost = normalize_name(folder.name) == normalize_name(name) and child(folder, name) is None
         return is_innermost and not any(child(folder.parent, other) for other in not_beside)
 
-    return locate(root, name, is_it, f"{name}.", cache_dir)
+    return locate(root, name, is_match, f"{name}.", cache_dir)
 
 
 def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
@@ -169,7 +173,7 @@ def listed_images(path: Path) -> dict[str, str]:
     The folder gives the class, so the label is not read.
     """
     names = (re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(path))
-    return {canonical("/".join(name.split("/")[-3:])): name for name in names}
+    return {normalize_path("/".join(name.split("/")[-3:])): name for name in names}
 
 
 def read_lines(path: Path) -> list[str]:

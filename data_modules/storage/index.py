@@ -5,7 +5,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from PIL import Image
 from data_modules.errors import DataError
 from data_modules.seeding import digest
 from data_modules.storage.decoding import IMAGE_SUFFIXES, open_image
-from data_modules.storage.files import canonical, entries, plain
+from data_modules.storage.files import entries, normalize_name, normalize_path
 
 
 def file_hash(source: str) -> str:
@@ -57,6 +57,7 @@ class ImageIndex:
     open: Callable[[str], Image.Image]
     identify: Callable[[str], str]  # a source's content, wherever it lies and whichever library decodes it
     ignored_files: int = 0
+    domain_aliases: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -66,10 +67,10 @@ class ImageIndex:
         identify: Callable[[str], str] = file_hash,
         ignored_files: int = 0,
     ) -> "ImageIndex":
-        ordered = sorted(files, key=lambda file: (canonical(file.name), file.name))
-        domain_names = sorted({file.domain for file in ordered}, key=lambda name: (plain(name), name))
+        ordered = sorted(files, key=lambda file: (normalize_path(file.name), file.name))
+        domain_names = sorted({file.domain for file in ordered}, key=lambda name: (normalize_name(name), name))
         for first, second in pairwise(domain_names):
-            if plain(first) == plain(second):
+            if normalize_name(first) == normalize_name(second):
                 raise DataError(f"The folders {first!r} and {second!r} name one domain. Merge them, or rename one.")
         class_names, labels = _number_classes({(f"{file.domain}/{file.split}", file.class_name) for file in ordered})
         domains = {name: number for number, name in enumerate(domain_names)}
@@ -106,9 +107,12 @@ def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str,
     """
     spellings = defaultdict(set)
     for parent, name in classes:
-        spellings[parent, plain(name)].add(name)
+        spellings[parent, normalize_name(name)].add(name)
     side_by_side = {key for (_, key), names in spellings.items() if len(names) > 1}
-    keys = {name: (plain(name), name if plain(name) in side_by_side else "") for _, name in sorted(classes)}
+    keys = {
+        name: (normalize_name(name), name if normalize_name(name) in side_by_side else "")
+        for _, name in sorted(classes)
+    }
     shown = dict(sorted((key, name) for name, key in keys.items()))
     labels = {key: label for label, key in enumerate(shown)}
     return list(shown.values()), {name: labels[key] for name, key in keys.items()}

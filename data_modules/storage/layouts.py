@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.storage.files import plain
+from data_modules.storage.files import normalize_name
 from data_modules.storage.index import FolderScan, ImageFile
 
 WRAPPERS = ("images", "image", "imgs", "img", "kfold")
@@ -36,8 +36,9 @@ def scan_tree(root: Path, scan: FolderScan, domain: str | None = None) -> None:
     if odd := ["/".join((*parts, entry.name)) for parts, entry in images if len(meaning[parts][1]) != depth]:
         expected = "<class>/<image>" if domain else "<class>/<image>, or all as <domain>/<class>/<image>"
         raise DataError(
-            f"In {root} these images do not fit the layout: {truncated_list(odd, 4)}. All must lie as {expected}, with two "
-            "classes or more. Move them, or set --data.root to the folder above the classes or domains."
+            f"In {root} these images do not fit the layout: {truncated_list(odd, 4)}. All images must be arranged as "
+            f"{expected}, with two classes or more. Move them, or set --data.root to the folder above the classes "
+            "or domains."
         )
     for parts, entry in images:
         split, names = meaning[parts]
@@ -59,7 +60,7 @@ def _interpret(root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]
     children, meaning = _children(folders), {}
     for parent_parts, below in children.items():
         # Only folders of folders count here: a class may well be called train.
-        splits = {name for name in below if plain(name) in SPLIT_NAMES and (*parent_parts, name) in children}
+        splits = {name for name in below if normalize_name(name) in SPLIT_NAMES and (*parent_parts, name) in children}
         if len(splits) > 1 and (others := sorted(below - splits)):
             place = root.joinpath(*parent_parts)
             raise DataError(
@@ -69,9 +70,11 @@ def _interpret(root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]
         split, names = "", []
         for depth, name in enumerate(parts):
             siblings, parent = children[parts[:depth]], parts[depth - 1] if depth else ""
-            if all(plain(sibling) in SPLIT_NAMES for sibling in siblings):
-                split = SPLIT_NAMES[plain(name)]
-            elif len(siblings) > 1 or not (plain(name) in WRAPPERS or plain(name) == plain(parent)):
+            if all(normalize_name(sibling) in SPLIT_NAMES for sibling in siblings):
+                split = SPLIT_NAMES[normalize_name(name)]
+            elif len(siblings) > 1 or not (
+                normalize_name(name) in WRAPPERS or normalize_name(name) == normalize_name(parent)
+            ):
                 names.append(name)
         meaning[parts] = (split, tuple(names))
 

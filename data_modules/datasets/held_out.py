@@ -1,27 +1,36 @@
 """Chooses the target domain and the source domains by name."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from data_modules.errors import DataError
-from data_modules.storage.files import plain
+from data_modules.storage.files import normalize_name
 
 
 class HeldOut(NamedTuple):
-    """Places in a list of domain names."""
+    """The target and the sources, as positions in a list of domain names."""
 
     target: int
     sources: list[int]
 
 
-def choose_domains(title: str, names: list[str], target: str | None, sources: list[str] | None) -> HeldOut:
-    """Unless named, all domains but the target are sources."""
-    numbers = {plain(name): number for number, name in enumerate(names)}
+def choose_domains(
+    title: str,
+    names: list[str],
+    target: str | None,
+    sources: list[str] | None,
+    aliases: Mapping[str, int] | None = None,
+) -> HeldOut:
+    """Without `sources`, all domains but the target are sources. `aliases` are other names that a user may give."""
+    exact = {**(aliases or {}), **{name: number for number, name in enumerate(names)}}
+    normalized = {normalize_name(name): number for number, name in enumerate(names)}
 
     def number(key: str, name: str | None) -> int:
-        if name is None or plain(name) not in numbers:
+        found = None if name is None else exact.get(str(name), normalized.get(normalize_name(str(name))))
+        if found is None:
             problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
             raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.")
-        return numbers[plain(name)]
+        return found
 
     held_out = number("target", target)
     if sources is None:

@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from data_modules.batches import Episode, Split
-from data_modules.datasets.meta_dataset.sampling import Limits, draw_episode
 from data_modules.datasets.meta_dataset.sources import Source
 from data_modules.sampling.loading import Part
+from data_modules.sampling.variable_shots import Limits, draw_episode
 from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.decoding import Preprocessing
 

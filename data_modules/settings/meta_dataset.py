@@ -1,4 +1,4 @@
-"""The data module: which sources serve which split, and how their episodes are numbered."""
+"""The data module for Meta-Dataset, whose episodes vary in shape and whose images are too many to cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
-from data_modules.datasets.meta_dataset.episodes import Sampler
-from data_modules.datasets.meta_dataset.sampling import Limits, usable_groups
 from data_modules.datasets.meta_dataset.sources import (
     TEST,
     TORCHVISION,
@@ -20,11 +18,14 @@ from data_modules.datasets.meta_dataset.sources import (
 )
 from data_modules.datasets.meta_dataset.specs import MIN_WAYS
 from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.protocol import Protocol
 from data_modules.sampling.loading import EvaluationBatches, Part
+from data_modules.sampling.meta_dataset import Sampler
+from data_modules.sampling.variable_shots import Limits, usable_groups
 from data_modules.seeding import digest
-from data_modules.settings.base import DataModule, absolute
+from data_modules.settings.base import DataModule
 from data_modules.storage.decoding import Preprocessing
-from data_modules.storage.files import nearest, subfolders
+from data_modules.storage.files import absolute, nearest, subfolders
 
 
 class MetaDataset(DataModule):
@@ -153,21 +154,23 @@ class MetaDataset(DataModule):
 
     def describe(self) -> list[str]:
         notes = [f"{self.title}, {split} sources: {', '.join(names)}" for split, names in self.names.items()]
-        return notes + [f"Left out, for having under 2 images: {truncated_list(self._left_out())}"] * bool(
-            self._left_out()
-        )
+        if left_out := self._left_out():
+            notes.append(f"Left out, for having under 2 images: {truncated_list(left_out)}")
+        return notes
 
-    def protocol(self) -> dict[str, Any]:
-        return {
-            "setting": self.setting,
-            "training_split": digest(self.spec["classes"])[:16],
-            **{f"{split}_sources": names for split, names in self.names.items()},
-            "left_out": self._left_out(),
-            "fingerprint": digest((name, source.stamp()) for name, source in self.sources.items())[:16],
-            "preprocessing": asdict(self.preprocessing),
-            "split_rule": "each source's dataset_spec.json",
-            "eval_seed": self.eval_seed,
-        }
+    def protocol(self) -> Protocol:
+        return Protocol(
+            setting=self.setting,
+            fingerprint=digest((name, source.stamp()) for name, source in self.sources.items())[:16],
+            training_split=digest(self.spec["classes"])[:16],
+            split_rule="each source's dataset_spec.json",
+            preprocessing=asdict(self.preprocessing),
+            eval_seed=self.eval_seed,
+            train_sources=self.names["train"],
+            val_sources=self.names["val"],
+            test_sources=self.names["test"],
+            left_out=self._left_out(),
+        )
 
     def inspect(self) -> list[str]:
         lines = []

@@ -1,0 +1,43 @@
+"""The interface between a data set and the settings that use it."""
+
+from pathlib import Path
+
+from data_modules.datasets.splits import ClassSplit, SourceSplit, seeded_class_split, seeded_source_split
+from data_modules.errors import DataError
+from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.index import ImageIndex
+
+
+class DataSet:
+    """Finds a data set's images and splits them. A subclass supplies `scan`, and its official split if it has one.
+
+    Attributes:
+        title: The data set's name in messages.
+        tests_on_imagenet: Whether the test classes are ImageNet classes, which pretrained weights have usually seen.
+    """
+
+    title = "The data set"
+    tests_on_imagenet = False
+
+    def scan(self, cache_dir: Path) -> ImageIndex:
+        """Lists the images, or raises a `DataError` that says how to get them. Archives unpack into `cache_dir`."""
+        raise NotImplementedError
+
+    def download(self, cache_dir: Path, mirror: str | None) -> None:
+        raise DataError(f"{self.title} cannot be downloaded. Set --data.root to your own copy.")
+
+    def preprocessing(self, image_size: int) -> Preprocessing:
+        return Preprocessing(image_size)
+
+    def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
+        """The few-shot split. By default, 50/25/25% of the classes, drawn with `seed`."""
+        count = len(index.class_names)
+        return seeded_class_split(index, seed, train=count // 2, val=(count + 1) // 4)
+
+    def split_sources(self, index: ImageIndex, sources: list[int], seed: int, cache_dir: Path) -> SourceSplit:
+        """The domain generalization split. By default, 10% of each source domain is drawn for validation."""
+        return seeded_source_split(index, sources, seed)
+
+    def no_domains_message(self) -> str:
+        """The error message for a setting that needs domains, when the images have fewer than two."""
+        return f"{self.title} has fewer than two domains, so none can be held out. Use it for few-shot learning."
