@@ -18,6 +18,9 @@ from data_modules.pairings import (
     MiniImageNet,
     OfficeHome,
     Omniglot,
+    TorchDomains,
+    TorchFewShot,
+    TorchFewShotDomains,
 )
 from data_modules.protocol import Protocol
 from data_modules.settings.base import DataModule
@@ -60,4 +63,7 @@ __all__ = [
     "OfficeHome",
     "Omniglot",
     "Protocol",
+    "TorchDomains",
+    "TorchFewShot",
+    "TorchFewShotDomains",
 ]

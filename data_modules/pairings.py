@@ -6,6 +6,8 @@ help from the docstring, so each class lists its own. `mnorm list` shows the doc
 
 from typing import Any, Literal
 
+from torch.utils.data import Dataset
+
 from data_modules.datasets.domainnet import DomainNetDataSet
 from data_modules.datasets.folders import FolderDataSet
 from data_modules.datasets.generated import GeneratedDataSet
@@ -13,6 +15,7 @@ from data_modules.datasets.miniimagenet import MiniImageNetDataSet
 from data_modules.datasets.officehome import OfficeHomeDataSet
 from data_modules.datasets.omniglot import OmniglotDataSet
 from data_modules.datasets.pacs import PACSDataSet
+from data_modules.datasets.torch_dataset import TorchDataSet
 from data_modules.settings.domains import DomainsDataModule
 from data_modules.settings.few_shot import FewShotDataModule
 from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
@@ -181,3 +184,39 @@ class GeneratedFewShotDomains(FewShotDomainsDataModule):
 
     def __init__(self, classes: int = 100, images_per_class: int = 20, image_size: int = 32, **kwargs: Any) -> None:
         super().__init__(data_set=GeneratedDataSet(classes, images_per_class), image_size=image_size, **kwargs)
+
+
+class TorchFewShot(FewShotDataModule):
+    """A torch Dataset, in episodes. The classes are split 50/25/25, and any domains are pooled.
+
+    Args:
+        dataset: A map-style Dataset of (image, label) or (image, label, domain), without random transforms.
+        image_size: The side of the square images, in pixels.
+    """
+
+    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
+        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)
+
+
+class TorchDomains(DomainsDataModule):
+    """A torch Dataset with domains, leave one domain out.
+
+    Args:
+        dataset: A map-style Dataset of (image, label, domain), without random transforms.
+        image_size: The side of the square images, in pixels.
+    """
+
+    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
+        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)
+
+
+class TorchFewShotDomains(FewShotDomainsDataModule):
+    """A torch Dataset with domains, with unseen classes and queries from an unseen domain.
+
+    Args:
+        dataset: A map-style Dataset of (image, label, domain), without random transforms.
+        image_size: The side of the square images, in pixels.
+    """
+
+    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
+        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)

@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from data_modules.errors import writing_to_cache
+from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
 from data_modules.storage.decoding import Preprocessing, pixel_limit
 from data_modules.storage.index import ImageIndex
@@ -68,8 +68,8 @@ class ImageCache:
             try:
                 with index.open(index.sources[number]) as image:
                     return preprocessing(image).tobytes(), index.identify(index.sources[number])
-            except MemoryError:
-                raise  # no fault of the file's, so it must not be recorded as one
+            except (MemoryError, DataError):
+                raise  # not caused by this image, so it must not be recorded as broken
             except Exception as error:  # each of Pillow's decoders fails in its own way
                 broken[number] = getattr(error, "strerror", None) or str(error)
                 failed_reads.append(getattr(error, "errno", None) not in (None, errno.ENOENT))
@@ -85,8 +85,9 @@ class ImageCache:
                 progress,
                 pixel_limit(),
             ):
+                map_images = pool.map if index.thread_safe else map
                 for start in range(0, count, CHUNK):
-                    for pixels, content in pool.map(decode, range(start, min(start + CHUNK, count))):
+                    for pixels, content in map_images(decode, range(start, min(start + CHUNK, count))):
                         file.write(pixels)
                         hasher.update(content.encode())
                         progress.update()

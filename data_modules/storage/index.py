@@ -57,7 +57,8 @@ class ImageIndex:
     open: Callable[[str], Image.Image]
     identify: Callable[[str], str]  # a source's content, wherever it lies and whichever library decodes it
     ignored_files: int = 0
-    domain_aliases: dict[str, int] = field(default_factory=dict)
+    domain_aliases: dict[str, int] = field(default_factory=dict)  # other names that `data.target` may use
+    thread_safe: bool = True  # whether `open` may be called from other threads
 
     @classmethod
     def of(

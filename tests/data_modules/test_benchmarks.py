@@ -14,7 +14,7 @@ SPLITS = ("train", "val", "test")
 
 def test_pacs_with_the_official_lists(real_data):
     data = PACS(real_data, target="Art Painting", image_size=32)
-    assert data.protocol()["images"] == {"train": 1499 + 2107 + 3531, "val": 171 + 237 + 398, "test": 2048}
+    assert data.protocol().images == {"train": 1499 + 2107 + 3531, "val": 171 + 237 + 398, "test": 2048}
     assert data.describe()[1] == "Split: the official lists"
     assert data.spec["classes"] == ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"]
 
@@ -22,7 +22,7 @@ def test_pacs_with_the_official_lists(real_data):
 def test_pacs_without_lists_says_so_and_splits_a_source_alike_for_every_target(tmp_path):
     first, second = (PACS(trees.pacs(tmp_path), target=target, image_size=8) for target in ("photo", "sketch"))
     assert "no official lists found" in first.describe()[1]
-    assert first.protocol()["images"] == {"train": 81, "val": 9, "test": 30}
+    assert first.protocol().images == {"train": 81, "val": 9, "test": 30}
     assert first.images["val"][0].tolist() == second.images["val"][0].tolist()
     assert not set(first.images_by_split()["train"]) & set(first.images_by_split()["val"])
 
@@ -33,7 +33,7 @@ def test_pacs_is_found_from_its_folder_from_above_and_in_its_archive(tmp_path):
     (tmp_path / "downloads").mkdir()
     shutil.copy(archive, tmp_path / "downloads")
     roots = (folder, folder.parent, tmp_path / "datasets", archive, tmp_path / "downloads")
-    assert len({PACS(root, target="photo", image_size=8).protocol()["fingerprint"] for root in roots}) == 1
+    assert len({PACS(root, target="photo", image_size=8).protocol().fingerprint for root in roots}) == 1
     trees.pacs(folder.with_name("copy"))
     with pytest.raises(DataError, match="more than once"):
         PACS(folder.parent, target="photo").scan()
@@ -53,7 +53,7 @@ def test_lists_as_people_save_them(tmp_path, resave):
     for path in lists.iterdir():
         path.write_bytes(resave(path.read_text()).encode())
     assert PACS(tmp_path, target="photo", image_size=8).protocol() == expected
-    assert expected["images"] == {"train": 63, "val": 27, "test": 30}
+    assert expected.images == {"train": 63, "val": 27, "test": 30}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,6 @@ def test_few_shot_domainnet(real_data, domainnet_root, split):
     assert {s: sorted(data.class_names(s)) for s in SPLITS} == {s: sorted(expected[s]) for s in SPLITS}
     assert ("WARNING: it leaks" in data.describe()[1]) == (split == "printed")
     assert data.spec["sources"] == ["clipart", "infograph", "quickdraw", "real", "sketch"]
-    assert data.protocol()["left_out"]["test"] == {"toe": "has 2 images in painting and needs 3"}
+    assert data.protocol().left_out["test"] == {"toe": "has 2 images in painting and needs 3"}
     assert not any("not_in_the_lists" in name for name in data.index.names)
     assert data.sampler("test")(0).support_images.shape == (25, 3, 16, 16)

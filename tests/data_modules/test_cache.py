@@ -94,7 +94,7 @@ def test_broken_images_are_all_named_and_skipped_only_on_request(tmp_path):
         assert fact in line
 
     data = FolderFewShot(root, skip_broken=True, ways=2, queries=2)
-    assert data.protocol()["skipped_images"] == [f"class 00/{number}.png" for number in range(4)]
+    assert data.protocol().skipped_images == [f"class 00/{number}.png" for number in range(4)]
     episodes = [data.sampler(split)(number) for split in ("train", "val", "test") for number in range(20)]
     assert all(episode.query_images.flatten(1).any(1).all() for episode in episodes)
 

@@ -81,7 +81,7 @@ def test_a_class_too_small_in_one_domain_is_left_out_of_the_draws_that_need_it(t
         (root / "b" / small / f"{number}.png").unlink()
     data = FolderFewShotDomains(root, target="b", **SHAPE)
     data.setup("fit")
-    assert data.protocol()["left_out"] == {"test": {small: "has 1 images in b and needs 2"}}
+    assert data.protocol().left_out == {"test": {small: "has 1 images in b and needs 2"}}
     assert small in data.describe()[2]
     drawn = {name[1] for n in range(20) for name in identify(data)(data.sampler("test")(n).query_images)}
     assert drawn == set(data.class_names("test")) - {small}

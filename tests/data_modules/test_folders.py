@@ -19,7 +19,7 @@ def summary(root):
     domains = FolderDomains(root, target="real_world", image_size=8)
     few_shot = FolderFewShotDomains(root, target="REAL-WORLD", image_size=8)
     keys = ("fingerprint", "training_split")
-    return [data.protocol()[key] for data in (domains, few_shot) for key in keys]
+    return [getattr(data.protocol(), key) for data in (domains, few_shot) for key in keys]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_names(clean, tmp_path, rename):
     assert summary(trees.tree(tmp_path / "other", DOMAINS, rename=RENAMES[rename])) == summary(clean)
 
 
-def test_litter_is_skipped_and_other_files_are_counted(clean):
+def test_system_files_are_skipped_and_other_files_are_counted(clean):
     expected = summary(clean)
     for name in (".DS_Store", "clip art/class 00/._0.png", "clip art/class 00/Thumbs.db", "notes.txt", "été/a.csv"):
         (clean / name).write_bytes(b"\0\5\26\7")
@@ -123,7 +123,7 @@ def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     )
     data = FolderDomains(tmp_path, target="a", image_size=8)
     assert len(data.spec["classes"]) == 4
-    assert data.protocol()["images"] == {"train": 16, "val": 8, "test": 12}
+    assert data.protocol().images == {"train": 16, "val": 8, "test": 12}
     assert all(data.index.names[number].endswith("0.png") for number in data.images_by_split()["val"])
 
 

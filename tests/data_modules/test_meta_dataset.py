@@ -8,8 +8,8 @@ from PIL import Image
 
 from data_modules import DataError, MetaDataset
 from data_modules.datasets.meta_dataset.records import RecordFile
-from data_modules.sampling.variable_shots import Limits, draw_episode, usable_groups
 from data_modules.datasets.meta_dataset.specs import SourceSpec, read_spec
+from data_modules.sampling.variable_shots import Limits, draw_episode, usable_groups
 from tests.data_modules import trees
 
 SPLITS = ("train", "val", "test")

@@ -1,0 +1,199 @@
+"""Any map-style torch Dataset as a data set."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset, IterableDataset, Subset
+from tqdm import tqdm
+
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.torch_items import content_hash, parse_item
+from data_modules.errors import DataError
+from data_modules.seeding import digest
+from data_modules.storage.files import normalize_name
+from data_modules.storage.index import ImageIndex
+
+REREADS = 32  # a transform that acts half of the time passes all of them with probability 2^-32
+
+
+class Record(NamedTuple):
+    """What is kept in memory of one item."""
+
+    content: str  # a hash of the image
+    label: int | str
+    domain: int | str | None
+
+
+class TorchDataSet(DataSet):
+    """Reads every item once to hash it, and a second time if the image cache does not have these contents yet.
+
+    After that, batches come from the cache, so loader workers never see the Dataset.
+    """
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        _check_map_style(dataset)
+        self.dataset: Any = dataset
+        self.title = type(_unwrap(dataset)).__name__
+        self._records: dict[str, Record] = {}
+        self._failures: dict[str, str] = {}  # why an item could not be read
+
+    def scan(self, cache_dir: Path) -> ImageIndex:
+        sources = [f"dataset[{number}]" for number in range(len(self.dataset))]
+        with _preserved_rng_state():
+            self._read_all(sources)
+            readable = list(self._records)
+            for attempt in range(REREADS):
+                self._reread(readable[attempt * len(readable) // REREADS])
+
+        class_names = self._names({record.label for record in self._records.values()}, "label", "classes")
+        domain_names = self._names({record.domain for record in self._records.values()}, "domain", "domains")
+        labels = {value: number for number, value in enumerate(class_names)}
+        domains = {value: number for number, value in enumerate(domain_names)}
+        records = [self._records.get(source) for source in sources]
+
+        # Numbered within a class and domain, so that one domain's seeded split does not depend on the other domains.
+        names, counts = list(sources), Counter[str]()
+        for number, record in enumerate(records):
+            if record:
+                folder = "/".join(filter(None, (domain_names[record.domain], class_names[record.label])))
+                names[number] = f"{folder}/{counts[folder]}"
+                counts[folder] += 1
+        return ImageIndex(
+            names=names,
+            sources=sources,
+            splits=[""] * len(sources),
+            labels=np.array([labels[record.label] if record else -1 for record in records], dtype=np.int64),
+            domains=np.array([domains[record.domain] if record else -1 for record in records], dtype=np.int64),
+            class_names=list(class_names.values()),
+            domain_names=list(domain_names.values()),
+            stamp=digest(self._failures.get(source) or self._identify(source) for source in sources),
+            open=self._open,
+            identify=self._identify,
+            domain_aliases={str(value): number for value, number in domains.items()},
+            thread_safe=False,  # a Dataset may share one file handle or database connection among its items
+        )
+
+    def no_domains_message(self) -> str:
+        return (
+            f"{self.title} has fewer than two domains, and this setting holds one out. Return (image, label, domain) "
+            "from __getitem__, with two domains or more, or use a few-shot preset such as folder_fewshot_cosine.yaml."
+        )
+
+    def _read(self, source: str) -> tuple[Image.Image, Record]:
+        number = int(source.removeprefix("dataset[").removesuffix("]"))
+        image, label, domain = parse_item(self.dataset[number], f"{self.title}[{number}]")
+        return image, Record(content_hash(image), label, domain)
+
+    def _read_all(self, sources: list[str]) -> None:
+        self._records, self._failures = {}, {}
+        for source in tqdm(sources, desc="Reading the Dataset", unit=" images", leave=False, delay=1):
+            try:
+                _, self._records[source] = self._read(source)
+            except (DataError, MemoryError):
+                raise
+            except Exception as error:  # the image cache reports it, as it does a broken file
+                self._failures[source] = f"{type(error).__name__}: {error}"
+                if len(self._failures) == len(sources):
+                    raise DataError(
+                        f"No item of {self.title} can be read: {source} raised {self._failures[source]}. "
+                        "Check its __getitem__ and its files."
+                    ) from error
+
+    def _reread(self, source: str) -> Image.Image:
+        """An image that has been read before. It must not have changed, since it is cached under its first hash."""
+        try:
+            image, record = self._read(source)
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:
+            raise DataError(
+                f"{self.title} returned {source} once, and then raised {error!r}. Check its files, and try again."
+            ) from error
+        if record != self._records[source]:
+            raise DataError(
+                f"{self.title} returned two different items for {source}. Remove its random transforms: images are "
+                "cached once, and domain generalization adds its own seeded augmentation (data.augment)."
+            )
+        return image
+
+    def _open(self, source: str) -> Image.Image:
+        if source in self._failures:
+            raise ValueError(self._failures[source])
+        with _preserved_rng_state():
+            return self._reread(source).copy()  # the cache closes what it opens, and the Dataset may keep its image
+
+    def _identify(self, source: str) -> str:
+        return self._records[source].content
+
+    def _names(self, values: set[Any], what: str, attribute: str) -> dict[Any, str]:
+        """The name of each label or domain that occurs, in the order in which they are numbered."""
+        kinds = {type(value) for value in values}
+        if type(None) in kinds:
+            if len(values) > 1:
+                raise DataError(f"Only some items of {self.title} have a domain. Return one for every item.")
+            return {None: ""}
+        if int not in kinds:
+            return {value: value for value in sorted(values, key=lambda name: (normalize_name(name), name))}
+        if len(kinds) > 1:
+            raise DataError(f"The {what}s of {self.title} mix ints and strings. Use one of the two for every item.")
+        names = _listed_names(_unwrap(self.dataset), attribute)
+        if not names:
+            return {value: str(value) for value in sorted(values)}
+        if unnamed := [value for value in values if not 0 <= value < len(names)]:
+            raise DataError(
+                f"{self.title} has the {what} {min(unnamed)}, but its `{attribute}` has names only for 0 to "
+                f"{len(names) - 1}. Correct `{attribute}` or the {what}s."
+            )
+        uses = Counter(names[value] for value in values)  # ImageNet, for one, has two classes called "crane"
+        return {v: names[v] if uses[names[v]] == 1 else f"{names[v]} ({v})" for v in sorted(values)}
+
+
+def _check_map_style(dataset: Any) -> None:
+    name = type(dataset).__name__
+    if isinstance(dataset, type):
+        raise DataError(f"The dataset is the class {dataset.__name__}. Pass an instance of it.")
+    if isinstance(dataset, IterableDataset):
+        raise DataError(
+            f"{name} is an IterableDataset, but episodes and batches are drawn by index. "
+            "Use a map-style Dataset, with __len__ and __getitem__."
+        )
+    if isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise DataError(f"The dataset is of type {name}. Pass a map-style Dataset, with __len__ and __getitem__.")
+    if not len(dataset):
+        raise DataError(f"{name} is empty. Check the path or filter that it was built with.")
+
+
+def _unwrap(dataset: Any) -> Any:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _listed_names(dataset: Any, attribute: str) -> list[str]:
+    """The names in `dataset.classes` or `dataset.domains`. Empty if the attribute holds anything else."""
+    names = getattr(dataset, attribute, None)
+    if isinstance(names, np.ndarray):
+        names = names.tolist()
+    if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        return []
+    is_one_per_item = len(set(names)) < len(names) == len(dataset)
+    return [] if is_one_per_item else list(map(str, names))
+
+
+@contextmanager
+def _preserved_rng_state() -> Iterator[None]:
+    """Restores the global generators, so that a run does not depend on whether its images were already cached."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
