@@ -12,6 +12,7 @@ from tests.data_modules import trees
 SPLITS = ("train", "val", "test")
 
 
+@pytest.mark.slow
 def test_pacs_with_the_official_lists(real_data):
     data = PACS(real_data, target="Art Painting", image_size=32)
     assert data.protocol().images == {"train": 1499 + 2107 + 3531, "val": 171 + 237 + 398, "test": 2048}
@@ -67,6 +68,7 @@ def test_wrong_lists_are_refused(tmp_path, line, message):
         PACS(tmp_path, target="photo").setup("fit")
 
 
+@pytest.mark.slow
 def test_omniglot_as_folders_equals_its_zips(real_data, tmp_path):
     for part, inside in (("images_background", ""), ("images_evaluation", "images_evaluation")):
         with zipfile.ZipFile(real_data / f"omniglot_{part}.zip") as archive:
@@ -79,6 +81,7 @@ def test_officehome(real_data, tmp_path):
     assert (len(data.spec["classes"]), data.spec["sources"]) == (65, ["art", "clipart", "product"])
 
 
+@pytest.mark.slow
 def test_miniimagenet_as_split_folders_or_with_the_csv_files(real_data, tmp_path):
     folders = MiniImageNet(real_data / "miniimagenet_sample.zip", image_size=16)
     assert [len(folders.class_names(split)) for split in SPLITS] == [64, 16, 20]
@@ -96,6 +99,7 @@ def test_miniimagenet_as_split_folders_or_with_the_csv_files(real_data, tmp_path
 
 
 @pytest.mark.parametrize("split", ["disjoint", "printed"])
+@pytest.mark.slow
 def test_few_shot_domainnet(real_data, domainnet_root, split):
     data = FewShotDomainNet(domainnet_root, target="painting", split=split, queries=3, image_size=16)
     data.setup("fit")

@@ -107,6 +107,7 @@ def test_domain_batches_are_balanced_rotate_the_meta_target_and_use_each_image_o
     assert not torch.equal(whole, batches[0].images)
 
 
+@pytest.mark.slow
 def test_omniglot_is_split_before_rotation(real_data):
     data = Omniglot(real_data)
     characters = {split: {label for label, _ in classes} for split, classes in data.classes.items()}
@@ -134,6 +135,7 @@ def test_omniglot_is_split_before_rotation(real_data):
         Omniglot(real_data, shots=5, queries=16).setup("fit")
 
 
+@pytest.mark.slow
 def test_vinyals_lists(real_data):
     data = Omniglot(real_data, lists=real_data / "lists" / "omniglot_vinyals")
     assert [len(classes) for classes in data.classes.values()] == [4112, 688, 1692]
