@@ -1,4 +1,4 @@
-"""What data modules hand to algorithms. Images are uint8, of shape (B, C, H, W)."""
+"""The batch types that data modules give to algorithms. Images are uint8, of shape (B, C, H, W)."""
 
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -10,11 +10,11 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class DataSpec(TypedDict):
-    """What an algorithm must know of the data to build its network. Plain values, kept in checkpoints."""
+    """What an algorithm needs to know about the data to build its network. It is stored in checkpoints."""
 
     setting: Setting
     preprocessing: dict[str, Any]  # the fields of `Preprocessing`
-    classes: list[str]  # those seen in training; under `domains`, in label order
+    classes: list[str]  # the training classes; for domain generalization, in label order
     sources: list[str]  # the source domains, in the order of their ids
     ways: list[int]  # every number of ways that an episode can have
 
@@ -31,8 +31,8 @@ class Episode(NamedTuple):
     query_labels: Tensor
     ways: int
     support_domains: Tensor | None = None  # where the support set spans several domains
-    number: int = 0  # its place in its split
-    seed: int = 0  # for the noise that an algorithm draws
+    number: int = 0  # the episode's index in its split
+    seed: int = 0  # seeds dropout and any sampling in the algorithm
 
 
 class ImageBatch(NamedTuple):
@@ -41,6 +41,6 @@ class ImageBatch(NamedTuple):
     images: Tensor
     labels: Tensor
     domains: Tensor  # sources count from 0, and the target comes after them
-    ids: Tensor  # each image's place in the data set
-    meta_target: int | None = None  # in training: the source that plays the unseen domain
+    ids: Tensor  # each image's index in the data set
+    meta_target: int | None = None  # in training, the source domain that is treated as unseen
     seed: int = 0

@@ -1,4 +1,4 @@
-"""The error whose message is all that a user needs, and helpers for writing one."""
+"""Errors about the data, whose messages give the cause and the fix, and helpers for raising them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ class DataError(ValueError):
 
 
 class DataNotFound(DataError):
-    """The data set is not where its root says."""
+    """The data set was not found under `data.root`."""
 
 
 @contextmanager
@@ -19,12 +19,12 @@ def writing_to_cache(cache_dir: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(
-            f"Filling the cache at {cache_dir} failed ({error}). Free some space there, or set --data.cache_dir."
+            f"Writing to the cache at {cache_dir} failed ({error}). Free some space there, or set --data.cache_dir."
         ) from error
 
 
 def check_at_least(minimum: int, **settings: int | None) -> None:
-    """Refuses any setting that is given and below `minimum`."""
+    """Raises a `DataError` for a setting below `minimum`. Settings that are None are skipped."""
     for key, value in settings.items():
         if value is not None and value < minimum:
             raise DataError(f"data.{key} must be at least {minimum}, not {value}.")

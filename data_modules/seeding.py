@@ -1,4 +1,4 @@
-"""Random choices as pure functions of their place, so that no state needs saving or sharing."""
+"""Random generators that are seeded by a key, so that no generator state has to be saved or shared."""
 
 import hashlib
 from collections.abc import Iterable
@@ -14,10 +14,10 @@ def digest(parts: Iterable[object]) -> str:
     return hasher.hexdigest()
 
 
-def random_state(*place: object) -> np.random.RandomState:
-    """The generator for one place, such as (seed, split, episode number)."""
-    # RandomState, not Generator: NumPy keeps only its draws the same from release to release.
-    return np.random.RandomState(np.random.PCG64(int(digest(place), 16)))
+def random_state(*key: object) -> np.random.RandomState:
+    """A new generator for a key, such as (seed, split, episode number)."""
+    # NumPy guarantees the same draws across releases for RandomState, but not for Generator.
+    return np.random.RandomState(np.random.PCG64(int(digest(key), 16)))
 
 
 def draw_seed(rng: np.random.RandomState) -> int:
@@ -25,5 +25,5 @@ def draw_seed(rng: np.random.RandomState) -> int:
 
 
 def shuffled(names: dict[int, str], seed: int) -> list[int]:
-    """The keys, in a random order that depends on the seed and their names, and on nothing else."""
+    """The keys of `names`, in a random order that depends only on the seed and the names."""
     return sorted(names, key=lambda number: digest((seed, names[number])))

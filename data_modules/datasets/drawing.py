@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from data_modules.seeding import random_state
 
-VERSION = 1  # raise it when the pictures change, so that caches are built anew
+VERSION = 1  # increase this when the images change, so that caches are rebuilt
 CANVAS = 64
 STYLES = ("chalk", "ink", "neon", "paint")
 
@@ -41,7 +41,7 @@ def draw(name: str) -> Image.Image:
 
 
 def _strokes(class_name: str, rng: np.random.RandomState, thickness: int) -> Image.Image:
-    """The class's two strokes of four points, in this image's unsteady hand."""
+    """The class's two strokes of four points, randomly rotated, scaled and jittered for this image."""
     points = random_state("glyph", class_name).uniform(-0.36, 0.36, (2, 4, 2))
     angle, scale = rng.uniform(-0.25, 0.25), rng.uniform(0.85, 1.1)
     turn = scale * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])

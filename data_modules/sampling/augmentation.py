@@ -8,11 +8,11 @@ from torchvision.transforms.v2 import functional as transforms
 
 CROP_AREA = (0.7, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
-GREY_SHARE = 0.1
+GREY_PROBABILITY = 0.1
 
 
 def augment(image: Tensor, rng: np.random.RandomState) -> Tensor:
-    """(C, S, S) uint8 -> the same."""
+    """Takes and returns a (C, S, S) uint8 image."""
     channels, size, _ = image.shape
     area, ratio = rng.uniform(*CROP_AREA), math.exp(rng.uniform(*np.log(CROP_RATIO)))
     height, width = (min(size, math.ceil(size * math.sqrt(area * r))) for r in (1 / ratio, ratio))
@@ -20,6 +20,6 @@ def augment(image: Tensor, rng: np.random.RandomState) -> Tensor:
     image = transforms.resized_crop(image, top, left, height, width, [size, size])
     if rng.rand() < 0.5:
         image = transforms.horizontal_flip(image)
-    if rng.rand() < GREY_SHARE:
+    if rng.rand() < GREY_PROBABILITY:
         image = transforms.rgb_to_grayscale(image, num_output_channels=channels)
     return image

@@ -11,7 +11,7 @@ from data_modules.storage.cache import ImageCache
 
 
 class BalancedBatches:
-    """Deals images from the source domains in turn, each domain going through its images in shuffled rounds."""
+    """Training batches that take images from the source domains in turn. Each domain is reshuffled every epoch."""
 
     def __init__(
         self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int, augmented: bool
@@ -21,22 +21,22 @@ class BalancedBatches:
         self.sources = sources
         self.seed = seed
         self.augmented = augmented
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # each domain's latest round, to save reshuffling
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # caches each domain's current epoch and its order
 
     def _image(self, item: int) -> int:
         position, domain = divmod(item, len(self.sources))
-        lap, place = divmod(position, len(self.sources[domain]))
-        if domain not in self._orders or self._orders[domain][0] != lap:
-            rng = random_state(self.seed, "order", domain, lap)
-            self._orders[domain] = (lap, rng.permutation(self.sources[domain]))
-        return int(self._orders[domain][1][place])
+        epoch, offset = divmod(position, len(self.sources[domain]))
+        if domain not in self._orders or self._orders[domain][0] != epoch:
+            rng = random_state(self.seed, "order", domain, epoch)
+            self._orders[domain] = (epoch, rng.permutation(self.sources[domain]))
+        return int(self._orders[domain][1][offset])
 
     def __call__(self, part: Part) -> ImageBatch:
         ids = np.array([self._image(item) for item in part.items])
         images = self.cache[ids]
         if self.augmented:
-            for place, item in enumerate(part.items):
-                images[place] = augment(images[place], random_state(self.seed, "augment", item))
+            for row, item in enumerate(part.items):
+                images[row] = augment(images[row], random_state(self.seed, "augment", item))
         return ImageBatch(
             images,
             labels=torch.from_numpy(self.labels[ids]),

@@ -15,7 +15,7 @@ from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.index import ImageIndex
 
-ALL_DOMAINS = -1  # as a domain's number: every image, whatever its domain
+ALL_DOMAINS = -1  # a domain number that stands for the images of every domain
 
 
 class Shape(NamedTuple):
@@ -37,10 +37,10 @@ class Layout(NamedTuple):
 
 
 class EpisodeSampler:
-    """The episodes of one split. Each takes one of the layouts at random, then classes that can fill it.
+    """The episodes of one split. Each picks a layout at random, then classes with enough images for it.
 
     Attributes:
-        left_out: For each class that some layout has to do without, the reason.
+        left_out: The classes with too few images for some layout, each with the reason.
     """
 
     def __init__(
@@ -60,25 +60,25 @@ class EpisodeSampler:
         self.seed = seed
         self.images = _images_by_class_and_domain(index)
         self.left_out: dict[str, str] = {}
-        self.classes = [self._able(index, classes, layout) for layout in layouts]
+        self.classes = [self._eligible_classes(index, classes, layout) for layout in layouts]
 
-    def _able(self, index: ImageIndex, classes: Sequence[TaskClass], layout: Layout) -> list[TaskClass]:
-        """The classes that can fill their part of an episode with this layout."""
-        unable: dict[int, str] = {}
+    def _eligible_classes(self, index: ImageIndex, classes: Sequence[TaskClass], layout: Layout) -> list[TaskClass]:
+        """The classes that have enough images for an episode with this layout."""
+        too_small: dict[int, str] = {}
         for label in {task_class.label for task_class in classes}:
             for domain, need in layout.needs(self.shape).items():
                 if (have := len(self.images.get((label, domain), ()))) < need:
                     where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
-                    unable[label] = f"has {have} images{where} and needs {need}"
-        reasons = {index.class_names[label]: reason for label, reason in sorted(unable.items())}
+                    too_small[label] = f"has {have} images{where} and needs {need}"
+        reasons = {index.class_names[label]: reason for label, reason in sorted(too_small.items())}
         self.left_out |= reasons
 
-        able = [task_class for task_class in classes if task_class.label not in unable]
-        if len(able) < self.shape.ways:
-            raise DataError(self._refusal(len(classes), len(able), reasons))
-        return able
+        eligible = [task_class for task_class in classes if task_class.label not in too_small]
+        if len(eligible) < self.shape.ways:
+            raise DataError(self._too_few_classes_message(len(classes), len(eligible), reasons))
+        return eligible
 
-    def _refusal(self, classes: int, able: int, reasons: dict[str, str]) -> str:
+    def _too_few_classes_message(self, classes: int, eligible: int, reasons: dict[str, str]) -> str:
         ways, shots, queries = self.shape
         prefix = "train_" if self.split == "train" else ""
         if not reasons:
@@ -87,8 +87,8 @@ class EpisodeSampler:
             )
         name, reason = next(iter(reasons.items()))
         return (
-            f"Only {able} of the {classes:,} {self.split} classes can fill an episode of {ways} ways, {shots} "
-            f"shots and {queries} queries: for one, {name} {reason}. Lower --data.shots, "
+            f"Only {eligible} of the {classes:,} {self.split} classes can fill an episode of {ways} ways, {shots} "
+            f"shots and {queries} queries: for example, {name} {reason}. Lower --data.shots, "
             f"--data.{prefix}queries or --data.{prefix}ways."
         )
 
@@ -96,12 +96,12 @@ class EpisodeSampler:
         rng = random_state(self.seed, self.split, number)
         ways, shots, queries = self.shape
         which = rng.randint(len(self.layouts))
-        layout, able = self.layouts[which], self.classes[which]
-        classes = [able[place] for place in rng.permutation(len(able))[:ways]]
+        layout, eligible = self.layouts[which], self.classes[which]
+        classes = [eligible[position] for position in rng.permutation(len(eligible))[:ways]]
 
         support, query = [], []
         for task_class in classes:
-            # One draw per domain, so that a domain in both roles never gives an image to both.
+            # One draw per domain, so that no image is in both the support set and the queries.
             drawn = {
                 domain: rng.permutation(self.images[task_class.label, domain])[:need]
                 for domain, need in layout.needs(self.shape).items()
@@ -122,9 +122,9 @@ class EpisodeSampler:
     def _labelled(self, classes: list[TaskClass], images: list[np.ndarray]) -> tuple[Tensor, Tensor]:
         pixels = self.cache[np.concatenate(images)]
         by_class = pixels.numpy().reshape(len(classes), -1, *pixels.shape[1:])  # a view; NumPy has less overhead
-        for task_class, of_class in zip(classes, by_class, strict=True):
+        for task_class, class_pixels in zip(classes, by_class, strict=True):
             if task_class.quarter_turns:
-                of_class[:] = np.rot90(of_class, task_class.quarter_turns, (2, 3))
+                class_pixels[:] = np.rot90(class_pixels, task_class.quarter_turns, (2, 3))
         return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
 
 

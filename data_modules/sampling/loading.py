@@ -1,4 +1,4 @@
-"""Deals numbered batches out to ranks and loader workers, so that neither changes what is drawn."""
+"""Distributes numbered batches over ranks and loader workers. Their number does not change what is drawn."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ class TrainingStream(IterableDataset[Any]):
         worker = get_worker_info()
         first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
         size = self.batch_size // (self.ranks * self.passes)
-        # A DataLoader asks its workers in turn, which puts their batches back in order.
+        # A DataLoader reads from its workers in turn, which puts their batches back in order.
         for position in range(self.steps.start * self.passes + first, self.steps.stop * self.passes, stride):
             start = (position * self.ranks + self.rank) * size
             yield self.draw(Part(position // self.passes, range(start, start + size)))
@@ -57,7 +57,7 @@ class EvaluationBatches(Dataset[Any]):
 
 
 def ignore_signals_in_worker(worker_id: int) -> None:
-    """Ctrl-C and schedulers signal every process. A worker that died of it would spoil the parent's save."""
+    """Ctrl-C and schedulers signal every process. Workers must survive until the parent has saved a checkpoint."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -65,7 +65,7 @@ def ignore_signals_in_worker(worker_id: int) -> None:
 
 
 def _exit_on_sigterm_from_parent() -> None:
-    """The parent ends its workers with SIGTERM too, and would wait for ever for one that ignored it."""
+    """The parent also stops its workers with SIGTERM, and would wait forever for a worker that ignored it."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
     os._exit(0)

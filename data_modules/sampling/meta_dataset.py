@@ -1,4 +1,4 @@
-"""Turns the draws of one split into episodes of decoded images."""
+"""Builds Meta-Dataset's episodes, decoding the drawn images on the fly."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,9 +33,9 @@ class Sampler:
         return [self._episode(names[rng.randint(len(names))], number, rng) for number, rng in rngs.items()]
 
     def evaluation_batch(self, number: int) -> list[Episode]:
-        place, within = divmod(number, self.episodes_per_source)
-        name = list(self.sources)[place]
-        # By the source's name, so that its episodes do not depend on which other sources are tested.
+        position, within = divmod(number, self.episodes_per_source)
+        name = list(self.sources)[position]
+        # Seeded by the source's name, so that a source's episodes do not depend on which others are tested.
         return [self._episode(name, number, random_state(self.seed, self.split, name, within))]
 
     def _episode(self, name: str, number: int, rng: np.random.RandomState) -> Episode:

@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
 
 def usable_groups(spec: SourceSpec, split: Split) -> list[list[int]]:
-    """Without the classes that cannot give both a shot and a query, and the groups that this leaves too small."""
+    """The split's groups of classes. Drops classes with under 2 images, then groups with under MIN_WAYS classes."""
     groups = [[class_id for class_id in group if spec.sizes[class_id] >= 2] for group in spec.groups[split]]
     return [group for group in groups if len(group) >= MIN_WAYS]
 
@@ -44,6 +44,6 @@ def draw_episode(spec: SourceSpec, groups: list[list[int]], limits: Limits, rng:
     shares = sizes * np.exp(rng.uniform(math.log(0.5), math.log(2), ways))
     shots = np.minimum(np.floor(shares / shares.sum() * (budget - ways)).astype(int) + 1, spare)
 
-    # From anywhere in the class: neighbours in a file may be frames of one video.
+    # Draw from the whole class, since neighbouring records may be frames of one video.
     chosen = [rng.permutation(size)[: count + queries] for size, count in zip(sizes, shots, strict=True)]
     return [Draw(c, images[queries:], images[:queries]) for c, images in zip(classes, chosen, strict=True)]

@@ -1,4 +1,4 @@
-"""What all data modules share: numbered batches, dealt out to ranks and workers."""
+"""The base of all data modules: it serves numbered batches to ranks and loader workers."""
 
 import os
 from collections.abc import Callable
@@ -19,22 +19,22 @@ from data_modules.storage.files import absolute
 
 
 class DataModule(pl.LightningDataModule):
-    """A data set whose every batch is a pure function of (seed, split, number).
+    """A data module whose every batch is a pure function of (seed, split, number).
 
     Args:
         image_size: The side of the square images, in pixels.
-        num_workers: Loader processes for each device. They change the speed and nothing else.
-        seed: Decides the training batches.
-        eval_seed: Decides the validation and test episodes, so that all runs can be scored on the same ones.
+        num_workers: Loader processes for each device. They affect only the speed.
+        seed: The seed of the training batches.
+        eval_seed: The seed of the validation and test episodes. Runs that share it are scored on the same episodes.
         cache_dir: Where decoded images are kept. By default $MNORM_CACHE_DIR, or the user's cache folder.
     """
 
     setting: ClassVar[Setting]
     title: str
     downloadable: ClassVar[str] = ""
-    """What `download` gets, in words. Empty where users have to bring the data."""
+    """What `download` fetches, worded to follow "To download". Empty if the data cannot be downloaded."""
     tests_on_imagenet = False
-    """Whether its test classes are ImageNet's, which pretrained weights have usually seen."""
+    """Whether the test classes are ImageNet classes, which pretrained weights have usually seen."""
 
     def __init__(
         self, image_size: int, num_workers: int = 0, seed: int = 0, eval_seed: int = 0, cache_dir: str | None = None
@@ -71,7 +71,7 @@ class DataModule(pl.LightningDataModule):
         raise NotImplementedError
 
     def describe(self) -> list[str]:
-        """What a run should say of its data before it starts."""
+        """The lines about the data that a run prints before it starts."""
         raise NotImplementedError
 
     def protocol(self) -> Protocol:
@@ -79,19 +79,19 @@ class DataModule(pl.LightningDataModule):
         raise NotImplementedError
 
     def inspect(self) -> list[str]:
-        """A thorough look at the files, for `mnorm data`."""
+        """The detailed report that `mnorm data` prints."""
         raise NotImplementedError
 
     def download(self, mirror: str | None = None) -> None:
-        """Gets the data into its root, if it is `downloadable`."""
+        """Downloads the data into `data.root`, if it is `downloadable`."""
         raise NotImplementedError
 
     def parts(self, split: Split) -> dict[str, range]:
-        """The episodes of each source, for a data set whose sources are reported apart."""
+        """The episodes of each source, for a data set whose sources are reported separately."""
         return {}
 
     def check_shares(self, ranks: int, passes: int) -> None:
-        """Refuses an update that the devices and accumulated passes cannot share equally."""
+        """Checks that the batch size divides equally among the devices and the gradient accumulation passes."""
         parts = ranks * passes
         if self.update_size % parts:
             raise DataError(
@@ -141,6 +141,6 @@ class DataModule(pl.LightningDataModule):
             num_workers=self.num_workers,
             worker_init_fn=ignore_signals_in_worker,
             pin_memory=on_gpu,
-            generator=torch.Generator(),  # or starting a loader would draw from the model's generator
+            generator=torch.Generator(),  # otherwise starting a loader would advance torch's global generator
             **options,
         )

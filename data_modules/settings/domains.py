@@ -25,7 +25,7 @@ class DomainsDataModule(ImageDataModule):
     """Serves batches of images from any `data_set` with domains, leaving one domain out for the test.
 
     Args:
-        target: The domain that is held out for the test. It decides nothing in training.
+        target: The domain that is held out for the test. Training and validation never see it.
         sources: The domains to train on. By default, all the others.
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
@@ -93,7 +93,7 @@ class DomainsDataModule(ImageDataModule):
 
     def check_shares(self, ranks: int, passes: int) -> None:
         sources = len(self.domains.sources)
-        if self.update_size < (least := 2 * sources * passes):  # or there would be no rest of a domain for a KL
+        if self.update_size < (least := 2 * sources * passes):  # the KL compares an image with others of its domain
             raise DataError(
                 f"data.batch_size is {self.update_size}, but each of its {passes} accumulated pass(es) needs two "
                 f"images from each of the {sources} source domains. Set it to {least} or more."
@@ -118,8 +118,8 @@ class DomainsDataModule(ImageDataModule):
         return BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed, self.augment)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
-        # One domain a batch, as at test, and shuffled: in file order a batch would hold one class, which
-        # would ruin a transductive norm.
+        # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would
+        # hold a single class, which would ruin a transductive norm.
         batches: list[tuple[int, np.ndarray]] = []
         for domain, images in enumerate(self.images[split], len(self.domains.sources) if split == "test" else 0):
             order = random_state(self.eval_seed, split, domain).permutation(images)

@@ -28,8 +28,8 @@ class FewShotDataModule(ImageDataModule):
         train_ways: Classes in a training episode, if not `ways`.
         train_queries: Query images for each class in training, if not `queries`.
         batch_size: Episodes per update, over all devices.
-        val_episodes: Episodes in a validation.
-        test_episodes: Episodes in a test.
+        val_episodes: The number of validation episodes.
+        test_episodes: The number of test episodes.
     """
 
     setting: ClassVar[Setting] = "few_shot"
@@ -83,7 +83,7 @@ class FewShotDataModule(ImageDataModule):
         return {split: np.flatnonzero(np.isin(self.index.labels, labels[split])) for split in SPLITS}
 
     def sampler(self, split: Split) -> EpisodeSampler:
-        """A split's episodes, by number. Refuses a shape that too few of its classes can fill."""
+        """A split's episodes, by number. Raises a `DataError` if too few classes have enough images."""
         if split not in self._samplers:
             shape, seed = (self.train_shape, self.seed) if split == "train" else (self.shape, self.eval_seed)
             layouts, classes = self.layouts(split), self.classes[split]

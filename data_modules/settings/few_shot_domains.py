@@ -36,7 +36,7 @@ class FewShotDomainsDataModule(FewShotDataModule):
         target, sources = self.domains
         if split == "test":
             return [Layout(tuple(sources), target)]
-        # A lone source has to give both sets.
+        # With a single source domain, that domain gives both the support set and the queries.
         return [Layout(tuple(other for other in sources if other != query) or (query,), query) for query in sources]
 
     @property

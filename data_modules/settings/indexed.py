@@ -63,7 +63,7 @@ class ImageDataModule(DataModule):
 
     @cached_property
     def scanned(self) -> ImageIndex:
-        """The index before any image is opened: enough to check names against."""
+        """The index before the cache is built, so that a wrong class or domain name fails early."""
         return self.scan()
 
     @cached_property
@@ -77,7 +77,7 @@ class ImageDataModule(DataModule):
 
     @cached_property
     def index(self) -> ImageIndex:
-        """The images that can be drawn."""
+        """The index without the broken images."""
         return self.scanned.without(self.cache.broken)
 
     def describe(self) -> list[str]:

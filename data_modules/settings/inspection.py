@@ -1,4 +1,4 @@
-"""What `mnorm data` says of a data set: counts, and images that occur twice."""
+"""The report of `mnorm data`: image counts and duplicates."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -10,15 +10,15 @@ from data_modules.errors import truncated_list
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.index import ImageIndex
 
-MOST_ROWS = 400  # a longer table, such as Omniglot's, tells less than a summary
-MOST_DUPLICATES = 20
+MAX_ROWS = 400  # a longer table, such as Omniglot's, is replaced by a summary
+MAX_DUPLICATES = 20
 
 
 def count_table(index: ImageIndex) -> list[str]:
     """Images by class and domain."""
     counts = Counter(zip(index.labels.tolist(), index.domains.tolist(), strict=True))
     table = np.array([[counts[c, d] for d in range(len(index.domain_names))] for c in range(len(index.class_names))])
-    if len(table) > MOST_ROWS:
+    if len(table) > MAX_ROWS:
         sizes = Counter(table.sum(1).tolist())
         return [f"{classes:,} classes have {size:,} images each." for size, classes in sorted(sizes.items())]
     rows = [
@@ -47,6 +47,6 @@ def duplicate_report(index: ImageIndex, cache: ImageCache, splits: dict[Split, n
 
     lines = []
     for title, groups in (("across splits or domains", spanning), ("within one split and domain", within)):
-        lines += [f"Sets of duplicates {title}: {len(groups):,}", *groups[:MOST_DUPLICATES]]
-        lines += [f"  and {len(groups) - MOST_DUPLICATES:,} more"] * (len(groups) > MOST_DUPLICATES)
+        lines += [f"Sets of duplicates {title}: {len(groups):,}", *groups[:MAX_DUPLICATES]]
+        lines += [f"  and {len(groups) - MAX_DUPLICATES:,} more"] * (len(groups) > MAX_DUPLICATES)
     return lines

@@ -29,10 +29,10 @@ from data_modules.storage.files import absolute, nearest, subfolders
 
 
 class MetaDataset(DataModule):
-    """Meta-Dataset: variable-way, variable-shot episodes from thirteen sources, each reported apart.
+    """Meta-Dataset: variable-way, variable-shot episodes from thirteen sources, each reported separately.
 
     Args:
-        root: The folder with a folder of converted records for each source. MNIST and CIFAR lie there too.
+        root: The folder with a folder of converted records for each source. MNIST and CIFAR go there too.
         train_sources: By default the eight of the paper.
         val_sources: By default those eight and mscoco.
         test_sources: By default all thirteen.
@@ -120,7 +120,7 @@ class MetaDataset(DataModule):
     def setup(self, stage: str) -> None:
         for split in SPLITS:
             self.sampler(split)
-        for source in self.sources.values():  # now, and not hours into a run
+        for source in self.sources.values():  # fail now rather than hours into a run
             source.verify()
 
     @property
@@ -146,7 +146,9 @@ class MetaDataset(DataModule):
 
     def parts(self, split: Split) -> dict[str, range]:
         count = self.episodes[split]
-        return {name: range(place * count, (place + 1) * count) for place, name in enumerate(self.names[split])}
+        return {
+            name: range(position * count, (position + 1) * count) for position, name in enumerate(self.names[split])
+        }
 
     def _left_out(self) -> list[str]:
         specs = {name: source.spec for name, source in self.sources.items()}
@@ -178,7 +180,7 @@ class MetaDataset(DataModule):
             source.verify()
             classes = " / ".join(str(len(source.spec.classes(split))) for split in SPLITS)
             lines.append(f"{name}: {classes} classes, {sum(source.spec.sizes.values()):,} images")
-        return [*lines, "Every record file is whole. The images were not decoded or compared."]
+        return [*lines, "Every record file is complete. The images were not decoded or compared."]
 
 
 def _chosen(key: str, named: list[str] | None, possible: Sequence[str]) -> list[str]:

@@ -20,15 +20,15 @@ from data_modules.seeding import digest
 from data_modules.storage.decoding import Preprocessing, pixel_limit
 from data_modules.storage.index import ImageIndex
 
-FORMAT_VERSION = 1  # part of the key: a cache of another version is never read, only built anew
-CHUNK = 256  # images in flight, which bounds the memory of a build
+FORMAT_VERSION = 1  # part of the cache key, so changing it rebuilds every cache
+CHUNK = 256  # the most images in memory at once while the cache is built
 
 
 class ImageCache:
-    """The pixels of an index, in its order.
+    """The preprocessed pixels of an index's images, in the same order.
 
     Attributes:
-        broken: Why each image that could not be decoded could not, by its number. Its pixels are zero.
+        broken: The error for each image that could not be decoded, by image number. Such an image is all zeros.
         fingerprint: A hash of the images' contents and their preprocessing.
     """
 
@@ -53,7 +53,7 @@ class ImageCache:
         return self.__dict__ | {"_pixels": None}  # a worker maps the file itself instead of receiving a copy
 
     def _read_record(self) -> dict[str, Any] | None:
-        """The record is written last, so a build that was cut short has none."""
+        """The metadata of a complete cache, or None. It is written last, so an interrupted build has none."""
         try:
             record = json.loads(self.path.with_suffix(".json").read_text())
             return record if self.path.stat().st_size == np.prod(self.shape) else None
@@ -100,6 +100,6 @@ class ImageCache:
             "fingerprint": digest((hasher.hexdigest(), *astuple(preprocessing))),
             "broken": dict(sorted(broken.items())),
         }
-        if not any(failed_reads):  # a read may succeed the next time, without the file having changed
+        if not any(failed_reads):  # an I/O error may be temporary, so do not remember it
             self.path.with_suffix(".json").write_text(json.dumps(record))
         return record

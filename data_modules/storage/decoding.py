@@ -1,4 +1,4 @@
-"""The one way in which an image file becomes pixels."""
+"""Decodes and resizes images, for training and prediction alike."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,17 +12,17 @@ from PIL import Image, ImageOps
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"),
-    ".heic",  # Pillow cannot read it, but a photo must not be passed over in silence
+    ".heic",  # Pillow cannot read it, but it should be reported rather than silently ignored
 )
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")  # told by content, not by extension
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")  # detected by content
 LARGE = 4_000_000  # pixels
 MAX_PIXELS = 500_000_000  # the largest cameras make 400 million
 
 
 @contextmanager
 def pixel_limit() -> Iterator[None]:
-    """Inside, Pillow refuses an image above MAX_PIXELS from its header. Its own limit is below some phones'."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2  # it refuses at twice the value
+    """Sets Pillow's size limit to MAX_PIXELS. The default limit rejects the photos of some phones."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2  # Pillow raises at twice the value
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
@@ -41,7 +41,7 @@ def open_image(source: str | BinaryIO) -> Image.Image:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How images are brought to one size. The whole image is stretched to the square.
+    """How images are resized. The whole image is stretched to the square.
 
     Attributes:
         size: The side of the square, in pixels.

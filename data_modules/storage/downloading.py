@@ -22,7 +22,7 @@ def google_drive(file_id: str, name: str, md5: str) -> Download:
 
 
 def fetch(downloads: Iterable[Download], folder: Path, mirror: str | None = None) -> None:
-    """Gets the files that `folder` lacks. A mirror is an address under which they lie by their names."""
+    """Downloads the files that `folder` lacks. With a mirror, each comes from `<mirror>/<name>`."""
     folder.mkdir(parents=True, exist_ok=True)
     for official, name, md5 in downloads:
         if (folder / name).exists():
@@ -30,16 +30,16 @@ def fetch(downloads: Iterable[Download], folder: Path, mirror: str | None = None
                 raise DataError(f"{folder / name} is not the official file. Move it away, and run this again.")
             continue
         url = official if mirror is None else f"{mirror.rstrip('/')}/{name}"
-        by_hand = f"Nothing was kept. Try again, or fetch {official} in a browser and save it as {folder / name}."
+        fix = f"Nothing was kept. Try again, or fetch {official} in a browser and save it as {folder / name}."
         print(f"Downloading {url}", flush=True)
         with tempfile.TemporaryDirectory(prefix=".download", dir=folder) as partial:
             try:
                 download_url(url, partial, name, md5)
             except RuntimeError as error:
                 raise DataError(
-                    f"{url} gave something other than {name}: its checksum differs, as that of a web page or "
-                    f"half a file would. {by_hand}"
+                    f"{url} did not return {name}: the checksum is wrong. The response may be a web page or an "
+                    f"incomplete file. {fix}"
                 ) from error
             except (OSError, HTTPException, ValueError) as error:
-                raise DataError(f"{url} could not be downloaded ({error}). {by_hand}") from error
+                raise DataError(f"{url} could not be downloaded ({error}). {fix}") from error
             Path(partial, name).replace(folder / name)

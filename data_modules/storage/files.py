@@ -1,4 +1,4 @@
-"""Finds data in folders and archives as people really have them."""
+"""Finds data in folders and archives, tolerating different spellings and nesting."""
 
 import os
 import re
@@ -25,18 +25,18 @@ def absolute(path: str | Path) -> Path:
 
 
 def normalize_name(name: str) -> str:
-    """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` are one."""
+    """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` match."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def normalize_path(path: str) -> str:
-    """An image's relative path, in a spelling that does not depend on that of its folders."""
+    """An image's relative path, with normalized folder names and a lower-case file name."""
     folders, _, name = path.rpartition("/")
     return f"{normalize_name(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
 
 
 def is_system_file(name: str) -> bool:
-    """Whether a file or folder is the operating system's or an editor's, not the user's."""
+    """Whether a file or folder is hidden, or was made by the operating system."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -54,7 +54,7 @@ def is_archive(path: Path) -> bool:
 
 
 def child(folder: Path, name: str) -> Path | None:
-    """The subfolder that goes by `name` in any spelling."""
+    """The subfolder called `name`, in any spelling."""
     matches = [path for path in subfolders(folder) if normalize_name(path.name) == normalize_name(name)]
     if len(matches) > 1:
         raise DataError(
@@ -72,11 +72,11 @@ def _levels(root: Path) -> Iterator[list[Path]]:
 
 
 def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path | None:
-    """What `find` finds in the shallowest folder at or below `root`. Two finds at that depth are refused."""
+    """The shallowest match of `find` at or below `root`. Two matches at that depth raise a `DataError`."""
     for level in _levels(root):
         found = list({path.resolve(): path for folder in level for path in find(folder)}.values())
         if len(found) > 1:
-            # An archive beside its own unpacked folder is no ambiguity.
+            # Prefer an unpacked folder to the archive beside it.
             found = [path for path in found if path.is_dir()] or found
         if len(found) > 1:
             raise DataError(f"Found {what} more than once: {truncated_list(found)}. Give the path of the one to use.")
@@ -88,14 +88,14 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
 def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
     """The folder for which `is_match` holds: `root`, one below it, or one inside an archive.
 
-    An archive below `root` is opened only if its name holds `archive_word`.
+    An archive below `root` is opened only if its name contains `archive_word`.
     """
 
     def find(folder: Path) -> list[Path]:
         if is_match(folder):
             return [folder]
         named = (Path(entry) for entry in entries(folder) if normalize_name(archive_word) in normalize_name(entry.name))
-        # An archive waits until its depth has been searched for the unpacked folder.
+        # Also return matching folders beside an archive, so that `nearest` can prefer them.
         archives = [path for path in named if is_archive(path)]
         return archives + [path for path in subfolders(folder) if archives and is_match(path)]
 
@@ -108,7 +108,7 @@ def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word
 def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[str] = ()) -> Path | None:
     """The folder of this name at or below `root`, or the one in `<name>.zip` there.
 
-    One that lies beside a folder in `not_beside` belongs to another data set.
+    A match with a sibling named in `not_beside` belongs to another data set, and is skipped.
     """
 
     def is_match(folder: Path) -> bool:
@@ -124,7 +124,7 @@ def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
     folder = unpacked(root, cache_dir) if root.is_file() else root
     if not folder.is_dir():
         return None
-    return nearest(folder, name, lambda place: [place / name] if (place / name).is_file() else [])
+    return nearest(folder, name, lambda parent: [parent / name] if (parent / name).is_file() else [])
 
 
 def unpacked(archive: Path, cache_dir: Path) -> Path:
@@ -162,13 +162,13 @@ def _unpack(archive: Path, target: Path) -> None:
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise DataError(
-            f"{archive} cannot be unpacked ({reason}). It may be half a download, or a web page saved under "
-            "an archive's name: get it again."
+            f"{archive} cannot be unpacked ({reason}). It may be an incomplete download, or a web page saved "
+            "under an archive's name. Download it again."
         ) from error
 
 
 def listed_images(path: Path) -> dict[str, str]:
-    """The images in a list of `<domain>/<class>/<file> <label>`, by their canonical names.
+    """The images in a list of `<domain>/<class>/<file> <label>`, keyed by their normalized paths.
 
     The folder gives the class, so the label is not read.
     """

@@ -25,7 +25,7 @@ def file_hash(source: str) -> str:
 
 
 class ImageFile(NamedTuple):
-    """One image. `name` is the same wherever the data set lies; `source` is what opens it."""
+    """One image. `name` does not depend on where the data set is stored. `source` is passed to the index's `open`."""
 
     domain: str
     class_name: str
@@ -55,7 +55,7 @@ class ImageIndex:
     domain_names: list[str]
     stamp: str
     open: Callable[[str], Image.Image]
-    identify: Callable[[str], str]  # a source's content, wherever it lies and whichever library decodes it
+    identify: Callable[[str], str]  # hashes a source's content, independently of its path and the decoder
     ignored_files: int = 0
     domain_aliases: dict[str, int] = field(default_factory=dict)  # other names that `data.target` may use
     thread_safe: bool = True  # whether `open` may be called from other threads
@@ -72,7 +72,9 @@ class ImageIndex:
         domain_names = sorted({file.domain for file in ordered}, key=lambda name: (normalize_name(name), name))
         for first, second in pairwise(domain_names):
             if normalize_name(first) == normalize_name(second):
-                raise DataError(f"The folders {first!r} and {second!r} name one domain. Merge them, or rename one.")
+                raise DataError(
+                    f"The folders {first!r} and {second!r} name the same domain. Merge them, or rename one."
+                )
         class_names, labels = _number_classes({(f"{file.domain}/{file.split}", file.class_name) for file in ordered})
         domains = {name: number for number, name in enumerate(domain_names)}
         return cls(
@@ -98,11 +100,11 @@ class ImageIndex:
     def labels_by_split(self) -> dict[str, list[int]]:
         """The classes in each of the splits that the files came with."""
         pairs = sorted(set(zip(self.splits, self.labels.tolist(), strict=True)))
-        return {split: [label for its, label in pairs if its == split] for split, _ in pairs}
+        return {split: [label for other, label in pairs if other == split] for split, _ in pairs}
 
 
 def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str, int]]:
-    """From (parent folder, class) pairs: the class names in label order, and the label of every spelling.
+    """Takes (parent folder, class) pairs. Returns the class names in label order, and each spelling's label.
 
     `Alarm Clock` in one folder is `alarm_clock` in another. But `a` and `A` side by side are two classes.
     """
@@ -120,7 +122,7 @@ def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str,
 
 
 class FolderScan:
-    """Collects images from folders, and counts the other files that it passes."""
+    """Collects images from folders, and counts the files that are not images."""
 
     def __init__(self) -> None:
         self.files: list[ImageFile] = []
@@ -129,7 +131,7 @@ class FolderScan:
     def walk(
         self, folder: Path, _parts: tuple[str, ...] = (), _above: tuple[Path, ...] = ()
     ) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
-        """Each image at or below `folder`, after the names of the folders between the two. Follows links."""
+        """Yields (names of the subfolders, file) for each image at or below `folder`. Follows links."""
         if (real := folder.resolve()) in _above:  # a link back up the tree
             return
         for entry in entries(folder):

@@ -22,9 +22,9 @@ Parts = tuple[str, ...]
 
 
 def scan_tree(root: Path, scan: FolderScan, domain: str | None = None) -> None:
-    """Adds `<class>/<image>` or `<domain>/<class>/<image>` from below `root`, or one given domain's classes.
+    """Adds the `<class>/<image>` or `<domain>/<class>/<image>` under `root`. With `domain`, `root` is that domain.
 
-    Split folders and wrapper folders may lie at any level.
+    Split folders and wrapper folders may be at any level.
     """
     images = list(scan.walk(root))
     if not images:
@@ -42,9 +42,9 @@ def scan_tree(root: Path, scan: FolderScan, domain: str | None = None) -> None:
         )
     for parts, entry in images:
         split, names = meaning[parts]
-        its_domain = domain or (names[0] if depth == 2 else "")
-        name = "/".join(filter(None, (its_domain, names[-1], split, entry.name)))
-        scan.files.append(ImageFile.at(entry, its_domain, names[-1], name, split))
+        image_domain = domain or (names[0] if depth == 2 else "")
+        name = "/".join(filter(None, (image_domain, names[-1], split, entry.name)))
+        scan.files.append(ImageFile.at(entry, image_domain, names[-1], name, split))
 
 
 def _children(folders: Iterable[Parts]) -> dict[Parts, set[str]]:
@@ -64,7 +64,7 @@ def _interpret(root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]
         if len(splits) > 1 and (others := sorted(below - splits)):
             place = root.joinpath(*parent_parts)
             raise DataError(
-                f"{place} has split folders, and beside them {truncated_list(others)}. Move that elsewhere."
+                f"{place} has split folders, and beside them {truncated_list(others)}. Move those elsewhere."
             )
     for parts in folders:
         split, names = "", []
@@ -78,10 +78,10 @@ def _interpret(root: Path, folders: set[Parts]) -> dict[Parts, tuple[str, Parts]
                 names.append(name)
         meaning[parts] = (split, tuple(names))
 
-    # A level at which every image has the same name tells nothing, whatever that name is.
+    # A level where all images share one folder name is a wrapper, whatever the name.
     levels = zip(*(names for _, names in meaning.values()), strict=False)
-    idle = {depth for depth, level in enumerate(levels) if len(set(level)) == 1}
+    wrapper_levels = {depth for depth, level in enumerate(levels) if len(set(level)) == 1}
     return {
-        parts: (split, tuple(name for depth, name in enumerate(names) if depth not in idle))
+        parts: (split, tuple(name for depth, name in enumerate(names) if depth not in wrapper_levels))
         for parts, (split, names) in meaning.items()
     }

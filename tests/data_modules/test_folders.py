@@ -132,7 +132,7 @@ def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     [
         ("cover.png", "do not fit the layout: cover.png"),
         ("été/class 00/more/1.png", "do not fit the layout: été/class 00/more/1.png"),
-        ("real_world/class 00/1.png", "name one domain"),
+        ("real_world/class 00/1.png", "name the same domain"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(clean, extra, message):
@@ -169,6 +169,6 @@ def test_a_false_archive_is_an_error_and_nothing_of_it_is_kept(clean, tmp_path, 
     archive = trees.zipped(clean, kind)
     whole = archive.read_bytes()
     archive.write_bytes(b"<!DOCTYPE html><title>Quota exceeded" if content == "page" else whole[: len(whole) // 2])
-    with pytest.raises(DataError, match="half a download, or a web page"):
+    with pytest.raises(DataError, match="incomplete download, or a web page"):
         FolderFewShot(archive, cache_dir=tmp_path / "cache").scan()
     assert not [path for path in (tmp_path / "cache" / "unpacked").iterdir() if path.is_dir()]

@@ -41,7 +41,7 @@ class RecordFile:
         return images
 
     def offsets(self) -> np.ndarray:
-        """Where each record starts. Found on first use, by hopping from header to header."""
+        """Where each record starts. The record headers are scanned on first use, and the result is cached."""
         stat = self.path.stat()
         key = digest((self.path.resolve(), self.count, stat.st_size, stat.st_mtime_ns))[:24]
         saved = self.cache_dir / "offsets" / f"{key}.int64"

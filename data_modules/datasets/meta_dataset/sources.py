@@ -33,11 +33,11 @@ class Source:
         raise NotImplementedError
 
     def stamp(self) -> list[Any]:
-        """What tells this copy from another, short of reading every image."""
+        """Values that identify this copy of the source without reading every image."""
         return sorted(self.spec.sizes.items())
 
     def verify(self) -> None:
-        """Checks all that can be checked without decoding."""
+        """Checks the files, without decoding the images."""
 
 
 class RecordSource(Source):

@@ -11,11 +11,11 @@ from data_modules.errors import DataError
 
 SPLIT_KEYS: dict[Split, str] = {"train": "TRAIN", "val": "VALID", "test": "TEST"}
 MIN_WAYS = 5
-MAX_LEAVES = 392  # of an ILSVRC node: the least with which every class is under some eligible node
+MAX_LEAVES = 392  # per ILSVRC node; the smallest limit that puts every class under an eligible node
 
 
 class SourceSpec(NamedTuple):
-    """Classes go by their ids.
+    """One source's classes, keyed by class id.
 
     Attributes:
         groups: For each split, the sets of classes of which an episode picks one: the whole split, Omniglot's
@@ -43,11 +43,11 @@ def read_spec(path: Path) -> SourceSpec:
         groups = {"DatasetSpecification": _flat, "BiLevelDatasetSpecification": _two_levels}[spec["__class__"]](spec)
         return SourceSpec(names, sizes, groups, file_pattern=spec["file_pattern"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DataError(f"{path} is no Meta-Dataset specification ({error!r}). Convert this source again.") from error
+        raise DataError(f"{path} is not a Meta-Dataset spec ({error!r}). Convert this source again.") from error
 
 
 def _runs(lengths: list[int]) -> list[list[int]]:
-    """Ids count up from 0 through consecutive runs of these lengths."""
+    """Cuts the ids 0, 1, 2, ... into consecutive runs of these lengths."""
     return [list(range(start, stop)) for start, stop in pairwise([0, *accumulate(lengths)])]
 
 
@@ -75,7 +75,7 @@ def _hierarchical(spec: dict[str, Any], names: dict[int, str]) -> SourceSpec:
 
 
 def _leaves_under(children: dict[str, list[str]]) -> list[frozenset[str]]:
-    """For each node, in the order of their ids."""
+    """The leaves under each node, ordered by node id."""
 
     @cache
     def leaves(node: str) -> frozenset[str]:
