@@ -1,4 +1,4 @@
-"""Finds data in folders and archives as people really have them."""
+"""Finds data in folders and archives, tolerating different spellings and nesting."""
 
 import os
 import re
@@ -20,25 +20,29 @@ ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
 
 
-def plain(name: str) -> str:
-    """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` are one."""
+def absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def normalize_name(name: str) -> str:
+    """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` match."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
 
 
-def canonical(path: str) -> str:
-    """An image's relative path, in a spelling that does not depend on that of its folders."""
+def normalize_path(path: str) -> str:
+    """An image's relative path, with normalized folder names and a lower-case file name."""
     folders, _, name = path.rpartition("/")
-    return f"{plain(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
+    return f"{normalize_name(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is the operating system's or an editor's, not the user's."""
+def is_system_file(name: str) -> bool:
+    """Whether a file or folder is hidden, or was made by the operating system."""
     return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((entry for entry in found if not is_litter(entry.name)), key=lambda entry: entry.name)
+        return sorted((entry for entry in found if not is_system_file(entry.name)), key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -50,8 +54,8 @@ def is_archive(path: Path) -> bool:
 
 
 def child(folder: Path, name: str) -> Path | None:
-    """The subfolder that goes by `name` in any spelling."""
-    matches = [path for path in subfolders(folder) if plain(path.name) == plain(name)]
+    """The subfolder called `name`, in any spelling."""
+    matches = [path for path in subfolders(folder) if normalize_name(path.name) == normalize_name(name)]
     if len(matches) > 1:
         raise DataError(
             f"{folder} has several folders for {name}: {truncated_list(p.name for p in matches)}. Keep one."
@@ -68,11 +72,11 @@ def _levels(root: Path) -> Iterator[list[Path]]:
 
 
 def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path | None:
-    """What `find` finds in the shallowest folder at or below `root`. Two finds at that depth are refused."""
+    """The shallowest match of `find` at or below `root`. Two matches at that depth raise a `DataError`."""
     for level in _levels(root):
         found = list({path.resolve(): path for folder in level for path in find(folder)}.values())
         if len(found) > 1:
-            # An archive beside its own unpacked folder is no ambiguity.
+            # Prefer an unpacked folder to the archive beside it.
             found = [path for path in found if path.is_dir()] or found
         if len(found) > 1:
             raise DataError(f"Found {what} more than once: {truncated_list(found)}. Give the path of the one to use.")
@@ -81,38 +85,38 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
     return None
 
 
-def locate(root: Path, what: str, is_it: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
-    """The folder for which `is_it` holds: `root`, one below it, or one inside an archive.
+def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
+    """The folder for which `is_match` holds: `root`, one below it, or one inside an archive.
 
-    An archive below `root` is opened only if its name holds `archive_word`.
+    An archive below `root` is opened only if its name contains `archive_word`.
     """
 
     def find(folder: Path) -> list[Path]:
-        if is_it(folder):
+        if is_match(folder):
             return [folder]
-        named = (Path(entry) for entry in entries(folder) if plain(archive_word) in plain(entry.name))
-        # An archive waits until its depth has been searched for the unpacked folder.
+        named = (Path(entry) for entry in entries(folder) if normalize_name(archive_word) in normalize_name(entry.name))
+        # Also return matching folders beside an archive, so that `nearest` can prefer them.
         archives = [path for path in named if is_archive(path)]
-        return archives + [path for path in subfolders(folder) if archives and is_it(path)]
+        return archives + [path for path in subfolders(folder) if archives and is_match(path)]
 
     found = root if root.is_file() else nearest(root, what, find) if root.is_dir() else None
     if found is not None and found.is_file():
-        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_it(folder) else [])
+        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_match(folder) else [])
     return found
 
 
 def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[str] = ()) -> Path | None:
     """The folder of this name at or below `root`, or the one in `<name>.zip` there.
 
-    One that lies beside a folder in `not_beside` belongs to another data set.
+    A match with a sibling named in `not_beside` belongs to another data set, and is skipped.
     """
 
-    def is_it(folder: Path) -> bool:
+    def is_match(folder: Path) -> bool:
         # Unzipping into a folder of the archive's name nests the real one inside it.
-        is_innermost = plain(folder.name) == plain(name) and child(folder, name) is None
+        is_innermost = normalize_name(folder.name) == normalize_name(name) and child(folder, name) is None
         return is_innermost and not any(child(folder.parent, other) for other in not_beside)
 
-    return locate(root, name, is_it, f"{name}.", cache_dir)
+    return locate(root, name, is_match, f"{name}.", cache_dir)
 
 
 def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
@@ -120,7 +124,7 @@ def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
     folder = unpacked(root, cache_dir) if root.is_file() else root
     if not folder.is_dir():
         return None
-    return nearest(folder, name, lambda place: [place / name] if (place / name).is_file() else [])
+    return nearest(folder, name, lambda parent: [parent / name] if (parent / name).is_file() else [])
 
 
 def unpacked(archive: Path, cache_dir: Path) -> Path:
@@ -158,18 +162,18 @@ def _unpack(archive: Path, target: Path) -> None:
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise DataError(
-            f"{archive} cannot be unpacked ({reason}). It may be half a download, or a web page saved under "
-            "an archive's name: get it again."
+            f"{archive} cannot be unpacked ({reason}). It may be an incomplete download, or a web page saved "
+            "under an archive's name. Download it again."
         ) from error
 
 
 def listed_images(path: Path) -> dict[str, str]:
-    """The images in a list of `<domain>/<class>/<file> <label>`, by their canonical names.
+    """The images in a list of `<domain>/<class>/<file> <label>`, keyed by their normalized paths.
 
     The folder gives the class, so the label is not read.
     """
     names = (re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(path))
-    return {canonical("/".join(name.split("/")[-3:])): name for name in names}
+    return {normalize_path("/".join(name.split("/")[-3:])): name for name in names}
 
 
 def read_lines(path: Path) -> list[str]:

@@ -19,7 +19,7 @@ def summary(root):
     domains = FolderDomains(root, target="real_world", image_size=8)
     few_shot = FolderFewShotDomains(root, target="REAL-WORLD", image_size=8)
     keys = ("fingerprint", "training_split")
-    return [data.protocol()[key] for data in (domains, few_shot) for key in keys]
+    return [getattr(data.protocol(), key) for data in (domains, few_shot) for key in keys]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_names(clean, tmp_path, rename):
     assert summary(trees.tree(tmp_path / "other", DOMAINS, rename=RENAMES[rename])) == summary(clean)
 
 
-def test_litter_is_skipped_and_other_files_are_counted(clean):
+def test_system_files_are_skipped_and_other_files_are_counted(clean):
     expected = summary(clean)
     for name in (".DS_Store", "clip art/class 00/._0.png", "clip art/class 00/Thumbs.db", "notes.txt", "été/a.csv"):
         (clean / name).write_bytes(b"\0\5\26\7")
@@ -123,7 +123,7 @@ def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     )
     data = FolderDomains(tmp_path, target="a", image_size=8)
     assert len(data.spec["classes"]) == 4
-    assert data.protocol()["images"] == {"train": 16, "val": 8, "test": 12}
+    assert data.protocol().images == {"train": 16, "val": 8, "test": 12}
     assert all(data.index.names[number].endswith("0.png") for number in data.images_by_split()["val"])
 
 
@@ -132,7 +132,7 @@ def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     [
         ("cover.png", "do not fit the layout: cover.png"),
         ("été/class 00/more/1.png", "do not fit the layout: été/class 00/more/1.png"),
-        ("real_world/class 00/1.png", "name one domain"),
+        ("real_world/class 00/1.png", "name the same domain"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(clean, extra, message):
@@ -169,6 +169,6 @@ def test_a_false_archive_is_an_error_and_nothing_of_it_is_kept(clean, tmp_path, 
     archive = trees.zipped(clean, kind)
     whole = archive.read_bytes()
     archive.write_bytes(b"<!DOCTYPE html><title>Quota exceeded" if content == "page" else whole[: len(whole) // 2])
-    with pytest.raises(DataError, match="half a download, or a web page"):
+    with pytest.raises(DataError, match="incomplete download, or a web page"):
         FolderFewShot(archive, cache_dir=tmp_path / "cache").scan()
     assert not [path for path in (tmp_path / "cache" / "unpacked").iterdir() if path.is_dir()]
