@@ -29,24 +29,23 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def place_of(module, flow):
-    return next((place for place, name in enumerate(flow) if f"{module}.".startswith(f"{name}.")), None)
+def place_of(module):
+    return next((place for place, name in enumerate(FLOW) if f"{module}.".startswith(f"{name}.")), None)
 
 
-@pytest.mark.parametrize("flow", [FLOW], ids=["mnorm"])
-def test_no_import_runs_against_the_flow(flow):
+def test_no_import_runs_against_the_flow():
     against = [
         f"{name_of(path)} imports {imported}"
         for path in SOURCES
-        if (own := place_of(name_of(path), flow)) is not None
+        if (own := place_of(name_of(path))) is not None
         for imported in imports_of(path)
-        if (place_of(imported, flow) or 0) > own
+        if (place_of(imported) or 0) > own
     ]
     assert against == []
 
 
 def test_every_module_has_a_place_in_the_flow():
-    assert [name_of(path) for path in SOURCES if place_of(name_of(path), FLOW) is None] == ["mnorm.__init__"]
+    assert [name_of(path) for path in SOURCES if place_of(name_of(path)) is None] == ["mnorm.__init__"]
 
 
 def test_the_data_modules_import_nothing_from_mnorm_and_the_norms_need_only_torch():

@@ -78,7 +78,7 @@ def test_a_stop_is_raised_and_the_same_call_resumes(mnorm):
         ({"model": torch.nn.Identity()}, library.ConfigError, "takes a dict"),
         ({"model": {"norm": torch.nn.Identity}}, library.ConfigError, "subclass of mnorm.norms.Norm"),
         ({"model": {"lr": torch.ones(())}}, library.ConfigError, "model.lr is stored"),
-        ({"trainer": {"max_time": "soon"}}, library.ConfigError, "max_time"),
+        ({"trainer": {"max_time": "soon"}}, library.ConfigError, "DD:HH:MM:SS"),
         ({"data": {"train_ways": 50}}, library.DataError, "too few for 50 ways"),
         ({"trainer": {"callbacks": Poison(0)}}, library.RunError, "stopped being finite"),
     ],
@@ -113,8 +113,9 @@ def test_sweep_and_report(sweeps_in_process, capsys):
     assert sweep(dry_run=True) == done
 
     report = library.report(done, baseline="metabn", output=Path("table.md"))
-    assert [row.accuracy for row in report.rows] == pytest.approx([result.accuracy for result in done])
-    assert report.rows[2].difference == pytest.approx(done[2].accuracy - done[0].accuracy)
+    metabn, tbn = (row for row in report.rows if "1-shot" in row.column)
+    assert (metabn.accuracy, tbn.accuracy) == pytest.approx((done[0].accuracy, done[2].accuracy))
+    assert tbn.difference == pytest.approx(done[2].accuracy - done[0].accuracy)
     figure = f"{100 * done[2].accuracy:.2f}"
     assert all(figure in text for text in (capsys.readouterr().out, Path("table.md").read_text(), report._repr_html_()))
     first = library.report("lightning_logs", validation=True).rows[0]

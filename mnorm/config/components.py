@@ -13,6 +13,8 @@ from mnorm.config.seeds import seeded_globally
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 
+TORCH_DATA_MODULES = (TorchFewShot, TorchDomains, TorchFewShotDomains)
+
 
 @dataclass(frozen=True)
 class Components:

@@ -1,6 +1,5 @@
 """Parses a request into a typed, checked config, with Lightning's parser for the classes that it names."""
 
-import argparse
 import os
 import re
 from collections.abc import Callable, Collection
@@ -16,7 +15,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 
 from data_modules import DataModule
 from mnorm.algorithms import Algorithm
-from mnorm.config.components import Components
+from mnorm.config.components import TORCH_DATA_MODULES, Components
 from mnorm.config.plugins import Plugins, is_plugin
 from mnorm.config.request import Layer, Request
 from mnorm.config.roles import Role, setting
@@ -61,7 +60,7 @@ class ParsedConfig:
         return dict(vars(built.trainer)) | self.request.trainer_objects
 
     def help(self) -> str:
-        return _parser_for(self.components).format_help()
+        return _parser_for(self.components, for_help=True).format_help()
 
 
 def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
@@ -128,18 +127,17 @@ def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
     return Config.from_dict({"algorithm": algorithm, "dataset": dataset} | values)
 
 
-def _parser_for(components: Components) -> LightningArgumentParser:
-    return _build_parser(components.algorithm, components.data_module, components.dataset_keys)
+def _parser_for(components: Components, for_help: bool = False) -> LightningArgumentParser:
+    return _build_parser(components.algorithm, components.data_module, components.dataset_keys, for_help)
 
 
 @lru_cache(maxsize=64)  # reading the classes' signatures takes longer than parsing, and a sweep parses every cell
 def _build_parser(
-    algorithm: type[Algorithm], data_module: type[DataModule], dataset_keys: tuple[str, ...]
+    algorithm: type[Algorithm], data_module: type[DataModule], dataset_keys: tuple[str, ...], for_help: bool
 ) -> LightningArgumentParser:
     parser = LightningArgumentParser(
-        prog="mnorm fit", usage="mnorm fit --config FILE [options]", description="", exit_on_error=False,
-        allow_abbrev=False, add_help=False,
-    )  # fmt: skip
+        usage="mnorm fit --config FILE [--SETTING VALUE ...]", description="", exit_on_error=False, allow_abbrev=False
+    )
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="Seeds the weights and the batches.")
     parser.add_argument("--save_minutes", type=float, default=10.0, help="The longest time between two saves.")
     # Plain text, so that jsonargparse never imports them: see `Plugins`.
@@ -150,12 +148,11 @@ def _build_parser(
         parser.add_argument("--data.root", type=str | None, help="The argument `root` of your Dataset.")
     if "dataset_options" in dataset_keys:
         parser.add_argument("--data.dataset_options", type=Options, help="The other arguments of your Dataset.")
-    parser.add_class_arguments(data_module, "data", skip={"seed", "dataset"}, fail_untyped=False)
-    parser.add_lightning_class_args(Trainer, "trainer")
+    given_by_run = {"seed", "dataset"} if data_module in TORCH_DATA_MODULES else {"seed"}
+    parser.add_class_arguments(data_module, "data", skip=given_by_run, fail_untyped=False)
+    hidden = set(UNSUPPORTED if for_help else ())  # otherwise they are parsed, to be refused with their reasons
+    parser.add_class_arguments(Trainer, "trainer", skip=hidden, fail_untyped=False, instantiate=False, sub_configs=True)
     parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
-    for action in parser._actions:
-        if action.dest.removeprefix("trainer.") in UNSUPPORTED:
-            action.help = argparse.SUPPRESS
     return parser
 
 

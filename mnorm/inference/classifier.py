@@ -159,7 +159,13 @@ def _load(path: Path, plugins: Plugins, given: dict[str, Any]) -> Algorithm:
             raise ConfigError(f"{path} was trained with the {key} {stored}, not {name}. Pass that one.")
     algorithm, spec = plugins.load("algorithm", config.algorithm), checkpoint.content["hyper_parameters"]["spec"]
     with weights_from_checkpoint(), torch.random.fork_rng(devices=[]):
-        model = build_model(algorithm, spec, config, plugins)
+        try:
+            model = build_model(algorithm, spec, config, plugins)
+        except TypeError as error:
+            raise ConfigError(
+                f"The settings in {path} do not fit {config.algorithm} ({first_line(error)}). Use the versions of "
+                "mnorm and of any plug-in that trained it."
+            ) from error
     load_weights(model, checkpoint)
     return model.requires_grad_(False)
 

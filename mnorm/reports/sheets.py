@@ -82,7 +82,7 @@ def difference_sheet(table: Table, baseline: str) -> Sheet:
             if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
                 gains[-1] = None
             rows.append([Entry(marked(table, row)), *(Entry(_figure(gain, "+")) for gain in gains)])
-    notes = [f"Points of accuracy, paired on identical {table.records[0].results['unit']}s, {_intervals(table)}"]
+    notes = [f"Points of accuracy, paired on identical {table.records[0].result.unit}s, {_intervals(table)}"]
     return Sheet(f"{table.title}: difference from {baseline}", _header(table), rows, notes)
 
 
@@ -160,7 +160,7 @@ def _published(table: Table, row: str, sources: set[str]) -> list[str]:
 
 
 def _intervals(table: Table) -> str:
-    over = f"± the 95% interval over the n {table.records[0].results['unit']}s."
+    over = f"± the 95% interval over the n {table.records[0].result.unit}s."
     if all(len(cell) == 1 for cell in table.cells.values()):
         return f"{over} One training seed each, so the spread over seeds is not known."
     return f"{over} In brackets, that over training seeds, where there are several."

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torchvision
 
-from data_modules import PACS
+from data_modules.datasets.pacs import PACSDataSet
 from data_modules.datasets.domainnet import CHECKSUMS
 from tests.data_modules import trees
 
@@ -45,8 +45,8 @@ def server(monkeypatch):
 
 def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothing(mnorm, server, tmp_path, monkeypatch):
     whole = trees.zipped(trees.pacs(tmp_path / "origin" / "kfold")).read_bytes()
-    archive = PACS.archive._replace(url=f"{server.url}/PACS.zip", md5=hashlib.md5(whole).hexdigest())
-    monkeypatch.setattr(PACS, "archive", archive)
+    archive = PACSDataSet.archive._replace(url=f"{server.url}/PACS.zip", md5=hashlib.md5(whole).hexdigest())
+    monkeypatch.setattr(PACSDataSet, "archive", archive)
     root = Path("my data")
     command = shlex.split(mnorm.refused("fit --config pacs_metanorm.yaml --data.root", root).splitlines()[-1])
     assert command[0] == "mnorm"
