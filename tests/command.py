@@ -16,14 +16,15 @@ _EPISODES = (
     "--data.classes 20 --data.images_per_class 4 --data.ways 3 --data.shots 1 --data.queries 2 "
     "--data.train_queries 2 --data.val_episodes 3 --data.test_episodes 7"
 )
-FEW_SHOT = f"--config generated_fewshot.yaml {_SMALL} {_EPISODES}"
-FEW_SHOT_DOMAINS = f"--config generated_fewshot_domains.yaml {_SMALL} {_EPISODES}"
-DOMAINS = f"--config generated_domains.yaml {_SMALL} --data.classes 3 --data.images_per_class 7 --data.batch_size 12"
+FEW_SHOT = f"--config {{configs}}/fewshot.yaml {_SMALL} {_EPISODES}"
+FEW_SHOT_DOMAINS = f"--config {{configs}}/fewshot_domains.yaml {_SMALL} {_EPISODES}"
+DOMAINS = f"--config {{configs}}/domains.yaml {_SMALL} --data.classes 3 --data.images_per_class 7 --data.batch_size 12"
 
 
 def words(parts):
     """Strings are split as a shell would. Paths stay whole."""
-    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+    split = [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+    return [word.replace("{configs}", str(Path(__file__).with_name("configs"))) for word in split]
 
 
 class Outcome(NamedTuple):

@@ -15,10 +15,10 @@ import pytorch_lightning as pl
 import torch
 
 import mnorm as library
-from tests.command import FEW_SHOT, assert_same_run, results
+from tests.command import FEW_SHOT, assert_same_run, results, words
 from tests.runs.faults import Poison, Signal
 
-PRESET, *FLAGS = FEW_SHOT.split()[1:]
+PRESET, *FLAGS = words([FEW_SHOT])[1:]
 KEYWORDS = {
     "model": {"filters": np.int64(4)},
     "data": {"image_size": 16, "classes": 20, "images_per_class": 4, "ways": 3, "shots": 1, "queries": 2}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import FEW_SHOT
+from tests.command import FEW_SHOT, words
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ def test_a_wheel_holds_the_two_packages_and_runs_its_presets(site, python):
         assert all((site / path.relative_to(ROOT)).is_file() for path in (ROOT / package).rglob("*.yaml"))
     assert python("-c", "from mnorm.config.presets import PRESETS; print(PRESETS)").startswith(str(site))
     assert "pacs_norms.yaml" in python("-m", "mnorm", "list")
-    assert "Test accuracy" in python("-m", "mnorm", "fit", *FEW_SHOT.split())
+    assert "Test accuracy" in python("-m", "mnorm", "fit", *words([FEW_SHOT]))
 
 
 def test_the_example_of_a_new_norm(python, tmp_path):

@@ -80,8 +80,9 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
         settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
         if is_plugin(keys["dataset"]) and layer.is_config_file and place < dataset_is_set_in:
             settings = _without_other_data_keys(settings, vars(values.data))
-        sets_weights = "model.pretrained" in flatten(settings)
-        values = _apply(partial(parser.parse_object, settings), values, layer.source, sets_weights, request.plugins)
+        if settings:
+            parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
+            values = _apply(parse_layer, values, layer.source, "model.pretrained" in flatten(settings), request.plugins)
     sets_weights = request.has_flag("model.pretrained")
     values = _apply(
         partial(parser.parse_args, request.flags), values, "the command line", sets_weights, request.plugins

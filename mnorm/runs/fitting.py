@@ -85,7 +85,7 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None) -> R
         else:
             # A Dataset has no path that could show a change.
             if parsed.config.has_other_data_path(result.config) or parsed.components.torch_dataset is not None:
-                refuse_other_images(experiment, result.protocol)
+                refuse_other_images(experiment.data, parsed.config, result.protocol)
             experiment.print("This run is finished. A higher --trainer.max_steps would extend it.")
     path = shlex.quote(str(result.run_dir))
     experiment.print(result, f"The run is in {path}. For its curves: tensorboard --logdir {path}")

@@ -1,7 +1,8 @@
 """Prepares a run folder for training, and the run's record for resuming."""
 
-from data_modules.protocol import Protocol
+from data_modules import DataModule, Protocol
 from mnorm.config.files import dump_config
+from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import RECORD_KEY, RunRecord, SavedCheckpoint, read_checkpoint, write_checkpoint
 from mnorm.runs.experiment import Experiment
@@ -10,10 +11,9 @@ from mnorm.runs.results import archive_results
 from mnorm.writing import atomic_write
 
 
-def refuse_other_images(experiment: Experiment, saved: Protocol) -> None:
-    now = experiment.data.protocol()
+def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> None:
+    now = data.protocol()
     if (now.fingerprint, now.training_split) != (saved.fingerprint, saved.training_split):
-        config = experiment.config
         raise ConfigError(
             f"The images of {config.data.get('root', config.dataset)} are not those that this run began with. "
             "Give the same images and lists, at any path, or start a new run in another folder."
@@ -26,7 +26,7 @@ def record_for(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> Ru
     if checkpoint is None:
         return RunRecord(config, experiment.data.protocol())
     record = checkpoint.record
-    refuse_other_images(experiment, record.protocol)
+    refuse_other_images(experiment.data, config, record.protocol)
     if config.max_steps != record.config.max_steps:
         record.extensions.append({"step": checkpoint.step, "from": record.config.max_steps, "to": config.max_steps})
     record.config = config

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_modules import DataError
 from mnorm.config.parser import parse
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.request import Request, as_flags, is_plain
@@ -17,6 +18,7 @@ from mnorm.runs.evaluating import run_evaluation
 from mnorm.runs.fitting import run_fit
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, archive_results, read_results
+from mnorm.runs.resuming import refuse_other_images
 from mnorm.sweeps.grid import Cell
 
 
@@ -46,8 +48,11 @@ class Job:
                 saved = parsed.with_defaults(read_run_config(self.folder), self.folder.config)
                 advice = "Give another --sweep_dir."
                 config.refuse_changes_from(saved, lambda key: setting(key).may_change_on_resume, advice)
+            # A Dataset has no path that could show a change.
+            if self._is_trained() and parsed.components.torch_dataset is not None:
+                refuse_other_images(parsed.components.build_data(config), config, self.results()[0].protocol)
             self.state()
-        except ConfigError as error:
+        except (ConfigError, DataError) as error:
             self.refusal = str(error)
 
     def state(self) -> str:

@@ -121,6 +121,18 @@ def test_a_sweep_compares_a_users_norm_with_a_baseline(mnorm, sweeps_in_process)
     assert len(rows) == 3 * 2
 
 
+def test_a_finished_sweep_does_not_pass_for_one_on_another_dataset(mine, sweeps_in_process):
+    def sweep(dataset):
+        grid = {"model.backbone": [mine.Net], "model.norm": [mine.MixNorm]}
+        return library.sweep("folder_domains.yaml", grid=grid, dataset=dataset, **DOMAINS)
+
+    (result,) = sweep(mine.Patterns())
+    assert result.run_dir.name == "backbone=mine.Net,norm=mine.MixNorm"
+    assert sweep(mine.Patterns()) == [result]
+    with pytest.raises(library.ConfigError, match="not those that this run began with"):
+        sweep(mine.Patterns(noise=1))
+
+
 @pytest.mark.slow
 def test_two_ranks(mnorm):
     command = f"fit {MINE} --trainer.accelerator cpu --trainer.precision 64 --data.batch_size 2 --data.num_workers 1"

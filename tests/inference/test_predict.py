@@ -28,7 +28,7 @@ def written():
 
 @pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa"])
 def test_uneven_classes_and_one_query_give_names_and_match_the_call(mnorm, algorithm):
-    mnorm.trained(f"{FEW_SHOT} --algorithm {algorithm}")
+    mnorm.trained(f"{FEW_SHOT} --algorithm {algorithm}" + " --model.test_inner_steps 2" * (algorithm == "maml"))
     flag, query = support({"owl": 1, "fox": 2, "élan": 5}), "support/owl/0.png"
     mnorm(PREDICT, flag, query)
     classifier = library.Classifier(BEST, "support")

@@ -150,9 +150,9 @@ def test_other_precisions_and_cuda_start_as_float32_on_a_cpu_does(mnorm, algorit
     if accelerator == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     command = (
-        f"fit {ALGORITHMS[algorithm]} --model.inner_lr 0.01" if algorithm == "maml" else f"fit {ALGORITHMS[algorithm]}"
+        f"fit {ALGORITHMS[algorithm]} --model.inner_lr 0.01 --model.test_inner_steps 1" if algorithm == "maml" else f"fit {ALGORITHMS[algorithm]}"
     )
-    command += " --trainer.log_every_n_steps 1"
+    command += " --trainer.log_every_n_steps 1 --trainer.max_steps 2 --trainer.limit_test_batches 2"
     mnorm(command, "--trainer.accelerator cpu --run_dir reference")
     mnorm(command, f"--trainer.accelerator {accelerator} --trainer.precision {precision} --run_dir run")
     tolerance = 0.3 if algorithm == "versa" and accelerator == "cuda" else 0.05  # CUDA draws other noise

@@ -29,7 +29,7 @@ def test_a_checkpoint_needs_nothing_else_and_the_run_stays_as_it_was(mnorm):
 
 
 def test_overrides_take_effect_or_are_refused_by_name(mnorm):
-    mnorm.trained(f"{FEW_SHOT} --algorithm maml")
+    mnorm.trained(f"{FEW_SHOT} --algorithm maml --model.test_inner_steps 2")
     mnorm("test", BEST, "--model.test_inner_steps 0 --run_dir unadapted")
     assert results("unadapted")["cross_entropy"] != results("run")["cross_entropy"]
     assert "model.norm: metanorm -> cbn" in mnorm.refused("test", BEST, "--model.norm cbn")
