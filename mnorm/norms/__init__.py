@@ -1,5 +1,6 @@
 """The norms, and the conversion that puts them into a network. Imports torch only."""
 
+from mnorm.norms import aliases  # noqa: F401
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.conversion import convert
 from mnorm.norms.core.factory import NORMS, NormFactory

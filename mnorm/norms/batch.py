@@ -1,4 +1,4 @@
-"""Batch normalization (Ioffe & Szegedy, 2015), under one name for each thing that "BN" can mean."""
+"""Batch normalization (Ioffe & Szegedy, 2015), and its few-shot variants, which differ in whose moments they use."""
 
 from torch import Tensor
 

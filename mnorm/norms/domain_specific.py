@@ -7,7 +7,7 @@ from mnorm.errors import check_count
 from mnorm.norms.core.base import Norm, scale_and_shift
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, at_least_float32, instance_moments, mix
-from mnorm.norms.kernels.passes import MaxPool
+from mnorm.norms.core.operations import MaxPool
 
 
 class DomainSpecificBatchNorm(Norm):
@@ -45,7 +45,7 @@ class DomainSpecificBatchNorm(Norm):
         return at_least_float32(rows)[..., None, None]
 
     def _track_domains(self, activations: Tensor, context: Context) -> Moments:
-        """Each example's domain's batch moments. The running statistics of the domains present follow them."""
+        """The batch moments of each example's domain, (B, C, 1, 1). Updates those domains' running statistics."""
         domains, own = context.domains, instance_moments(activations)
         mean = domains.means(own.mean)
         var = domains.means(own.var + (own.mean - mean[domains.ids]).square())
@@ -53,9 +53,9 @@ class DomainSpecificBatchNorm(Norm):
             count = (domains.sizes * activations.shape[2] * activations.shape[3]).to(var.dtype).unsqueeze(1)
             self.num_batches_tracked += domains.sizes > 0
             seen = self.num_batches_tracked.clamp(min=1).unsqueeze(1)
-            rate = (count > 0).to(var.dtype) * (1 / seen if self.momentum is None else self.momentum)
-            self.running_mean += rate * (mean.flatten(1) - self.running_mean)
-            self.running_var += rate * (var.flatten(1) * count / (count - 1).clamp(min=1) - self.running_var)
+            momentum = (count > 0).to(var.dtype) * (1 / seen if self.momentum is None else self.momentum)
+            self.running_mean += momentum * (mean.flatten(1) - self.running_mean)
+            self.running_var += momentum * (var.flatten(1) * count / (count - 1).clamp(min=1) - self.running_var)
         return Moments(mean[domains.ids], var[domains.ids])
 
 

@@ -7,7 +7,7 @@ from mnorm.errors import ConfigError
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.frame import Context
 from mnorm.norms.core.moments import Moments, instance_moments
-from mnorm.norms.kernels.passes import MaxPool
+from mnorm.norms.core.operations import MaxPool
 
 
 class InstanceBatchNorm(Norm):
@@ -52,8 +52,8 @@ class IBNb(InstanceBatchNorm):
             last = _layer(block, f"bn{depth}")
             extra = cls(nn.BatchNorm2d(last.num_features, last.eps)).to(last.running_mean).train(last.training)
             extra.instance_channels = extra.num_features
-            # It takes the place of the activation after the sum. timm has one for that; torchvision uses a
-            # single ReLU throughout the block, and the sum comes before its last use.
+            # The extra norm wraps the activation after the sum. timm has a separate module for that activation.
+            # torchvision reuses one ReLU throughout the block, so only its last call is normalized.
             name = f"act{depth}" if hasattr(block, f"act{depth}") else "relu"
             extra.visits_to_skip = depth - 1 if name == "relu" else 0
             extra.fused = block.get_submodule(name)
@@ -65,7 +65,7 @@ class IBNb(InstanceBatchNorm):
         )
 
 
-_NOT_A_RESNET = "IBN is defined by places in a ResNet, and this network is none. Use a ResNet, such as resnet18."
+_NOT_A_RESNET = "IBN-Net is defined only for ResNets, and this network is not one. Use a ResNet, such as resnet18."
 
 
 def _stages(backbone: nn.Module) -> list[nn.Sequential]:

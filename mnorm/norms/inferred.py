@@ -1,4 +1,4 @@
-"""What both forms of MetaNorm (Du et al., ICLR 2021) share: whose moments are used, and the KL term."""
+"""The base class of both forms of MetaNorm (Du et al., ICLR 2021): the scopes and the KL term."""
 
 from typing import Literal
 
@@ -11,13 +11,14 @@ from mnorm.norms.core.moments import Moments, batch_moments, gaussian_kl, instan
 
 
 class InferredNorm(Norm):
-    """A norm whose moments hypernetworks infer. A form supplies `build` and `infer`.
+    """A norm whose moments are inferred by hypernetworks. A subclass supplies `build` and `infer`.
 
     Args:
-        scope: Where `support` and `query` take their moments from. The other calls always work per example.
+        scope: In a few-shot task, whether moments are inferred from the `support` set or from each `example`.
+            Outside tasks they are always inferred per example.
         hidden: Units in each hidden layer of the hypernetworks.
-        kl_target: p in KL(q‖p). `inferred` by the same hypernetworks; `computed` plainly from the queries or
-            the rest of the domain; or computed plainly from the `meta_target` domain.
+        kl_target: Where p in KL(q‖p) comes from. `inferred`: the same hypernetworks. `computed`: the sample moments
+            of the queries, or of the rest of the domain. `meta_target`: the sample moments of that domain.
     """
 
     moments_hold_eps = True
@@ -70,7 +71,7 @@ class InferredNorm(Norm):
         own = context.keep(self.infer(activations, per_example=True))
         if not context.with_kl:
             return own
-        # In an episode the queries are the meta-target, so a KL toward it has to wait for them.
+        # In an episode the queries are the meta-target, so a KL toward it is computed in the query call.
         waits_for_queries = self.kl_target == "meta_target" and context.role is not Role.DOMAINS
         if context.role is Role.QUERY and waits_for_queries:
             target = batch_moments(activations.detach()).widen(self.eps)

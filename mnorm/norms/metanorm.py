@@ -1,7 +1,7 @@
 """MetaNorm, with hypernetworks that predict a bounded correction to anchor moments.
 
-This parametrization is the project's own. The paper's is in metanorm_direct.py, and what the two share, the
-KL term included, is in inferred.py.
+This parametrization is the project's own. The paper's is in metanorm_direct.py. Both get their KL term from
+inferred.py.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mnorm.norms.core.cells import GRID, cell_means
 from mnorm.norms.core.moments import Moments
+from mnorm.norms.core.operations import mean_over
 from mnorm.norms.hypernetwork import Hypernetwork
 from mnorm.norms.inferred import InferredNorm
-from mnorm.norms.kernels.cells import GRID, cell_means
-from mnorm.norms.kernels.passes import mean_over
 
 LOG_FLOOR = 0.1  # keeps the logarithm of a flat cell finite
 
@@ -39,8 +39,8 @@ class MetaNorm(InferredNorm):
     def build(self, hidden: int) -> None:
         self.f_mu = Hypernetwork(GRID * GRID, hidden, 1)
         self.f_sigma = Hypernetwork(GRID * GRID, hidden, 1)
-        # Stored moments that are still (0, 1) never saw data, so training has to estimate them. The buffer
-        # takes that fact into checkpoints, and the bool spares each step a read from the device.
+        # Running statistics that are still (0, 1) have seen no data, so training has to estimate them. The buffer
+        # saves this flag in checkpoints. The bool avoids a read from the device in every step.
         self._from_scratch = bool((self.running_mean == 0).all() and (self.running_var == 1).all())
         self.register_buffer("from_scratch", torch.tensor(self._from_scratch))
 
@@ -67,7 +67,7 @@ class MetaNorm(InferredNorm):
     def _computed_anchor(self, activations: Tensor) -> Anchored:
         centre = mean_over(activations.detach(), (0, 2, 3))
         cells = cell_means(activations, centre)
-        # μ₀ − centre is zero but for rounding. It is here to carry μ₀'s gradient.
+        # μ₀ − centre is zero up to rounding. It is kept because it carries μ₀'s gradient.
         offset = cells.whole_first.mean(0, keepdim=True)
         var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)
         anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)

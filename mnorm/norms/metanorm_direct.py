@@ -25,7 +25,9 @@ class DirectMetaNorm(InferredNorm):
         """(B, C, H, W) -> the same if `per_example`, else (1, C, H, W)."""
         size = activations.shape[2:]
         if self.f_mu.inputs not in (None, size[0] * size[1]):
-            raise ConfigError("metanorm_direct is tied to the image size that it first saw. Use that, or metanorm.")
+            raise ConfigError(
+                "metanorm_direct is tied to the image size of its first input. Keep that size, or use metanorm."
+            )
         # In units of the stored moments, so that a pretrained network starts as itself. From scratch they
         # are (0, 1) and change nothing.
         stored = self.stored_moments().widen(self.eps)

@@ -1,4 +1,4 @@
-"""Norms that look at one example at a time, and so are the same in every call."""
+"""Norms that use one example at a time, and so treat support and query images alike."""
 
 import math
 
@@ -39,7 +39,7 @@ class GroupNorm(Norm):
     """Each example's moments over positions and a group of channels (Wu & He, 2018).
 
     Args:
-        groups: A layer whose channels this does not divide takes the greatest common divisor.
+        groups: The number of groups. If it does not divide a layer's channels, their greatest common divisor is used.
     """
 
     def __init__(self, batch_norm: nn.BatchNorm2d, groups: int = 8) -> None:

@@ -15,8 +15,8 @@ class BatchRenorm(Norm):
     Args:
         r_max: The limit of the correction to σ, as a factor.
         d_max: The limit of the correction to μ, in units of σ.
-        ramp: The layer's batches until both limits are reached. They start to rise after an eighth of that,
-            and d's is there after five eighths, as in Ioffe's schedule. At 0 they hold from the start.
+        ramp: The number of batches over which the limits rise, as in Ioffe's schedule. Both start to rise after an
+            eighth of it, and d's reaches `d_max` after five eighths. With 0, the full limits apply from the start.
     """
 
     moments_hold_eps = True

@@ -9,7 +9,7 @@ from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments, i
 
 
 class TaskNorm(Norm):
-    """Gives the support set's moments the share α = sigmoid(scale·n + offset), for n support images."""
+    """Weights the support set's moments by α = sigmoid(scale·n + offset), for n support images."""
 
     needs_support = True
 

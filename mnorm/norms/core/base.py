@@ -1,13 +1,13 @@
-"""What every norm shares: γ·(a − μ)/√(v + ε) + β. A norm only says where μ and v come from."""
+"""The base class of all norms. It computes γ·(a − μ)/√(v + ε) + β, and a subclass supplies μ and v."""
 
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms.core.frame import Channel, Context
+from mnorm.norms.core.frame import Context, FrameSlot
 from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments
-from mnorm.norms.kernels.passes import MaxPool, affine, affine_and_pool
+from mnorm.norms.core.operations import MaxPool, affine, affine_and_pool
 
 
 def per_channel(values: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def per_channel(values: Tensor) -> Tensor:
 def scale_and_shift(
     activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
 ) -> Tensor:
-    """γ·(a − μ)/√v + β, in one pass over the activations, and then the pooling, if any."""
+    """γ·(a − μ)/√v + β, in one pass over the activations, followed by `max_pool` if that is given."""
     scale = moments.var.rsqrt() if weight is None else weight * moments.var.rsqrt()
     shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
     return (
@@ -35,11 +35,11 @@ class Norm(nn.Module):
     transductive: ClassVar[bool] = False
     """Whether, at test, an image's output depends on the other test images."""
     needs_support: ClassVar[bool] = False
-    """Whether it works only through `support` and `query`."""
+    """Whether the norm needs a support set, and so works only through the network's `support` and `query`."""
     needs_domains: ClassVar[bool] = False
-    """Whether it has a branch for each source domain, and so is trained through `domains`."""
+    """Whether the norm has a branch for each source domain, and so is trained through the network's `domains`."""
     moments_hold_eps: ClassVar[bool] = False
-    """Whether the variance that `moments` returns is ready to divide by, with no ε to add."""
+    """Whether the variance that `moments` returns already includes ε."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -57,17 +57,17 @@ class Norm(nn.Module):
             self.register_buffer(name, buffer)
         # Conversion fills these in.
         self.name = ""
-        self.channel = Channel()
+        self.frame_slot = FrameSlot()
         self.fused: nn.Module | None = None
 
     @classmethod
     def arrange(cls, backbone: nn.Module) -> None:
-        """Called once, after all layers are in place, for a norm that depends on the network's structure."""
+        """A hook for norms that depend on the network's structure. Called once, after all layers are replaced."""
 
     def is_channelwise(self) -> bool:
-        """Whether, on a task, it treats all channels alike and apart, and moves no running statistics.
+        """Whether the norm applies one rule to each channel independently, and updates no running statistics.
 
-        MAML may then run an update's tasks side by side as channels. False is always safe.
+        If so, MAML packs the tasks of an update into the channel dimension, which is faster. False is always safe.
         """
         return False
 
@@ -76,12 +76,13 @@ class Norm(nn.Module):
         raise NotImplementedError
 
     def forward(self, activations: Tensor, max_pool: MaxPool | None = None) -> Tensor:
-        """(B, C, H, W) -> the same. A backbone may hand over the pooling that follows, which saves work."""
-        context = self.channel.context(self.name)
+        """(B, C, H, W) -> the same. A backbone may pass in the max-pooling that follows, which saves work."""
+        context = self.frame_slot.context(self.name)
         output = self.transform(at_least_float32(activations), context, max_pool).to(activations.dtype)
         return output if self.fused is None else self.fused(output)
 
     def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
+        """Normalizes activations, (B, C, H, W), with the moments that `moments` returns."""
         moments = self.moments(activations, context)
         weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
         moments = moments if self.moments_hold_eps else moments.widen(self.eps)
@@ -93,21 +94,21 @@ class Norm(nn.Module):
         return self.track(activations) if self.training else self.stored_moments()
 
     def stored_moments(self) -> Moments:
-        """The running statistics: (1, C, 1, 1). A later `track` leaves these values alone."""
+        """A copy of the running statistics: (1, C, 1, 1)."""
         return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
 
     def track(self, activations: Tensor) -> Moments:
-        """Returns the batch's moments, and moves the running statistics toward them as torch's layer does."""
+        """Returns the batch's moments, and updates the running statistics as BatchNorm2d does."""
         moments = batch_moments(activations)
         count = activations.numel() // self.num_features
-        # New tensors, since a compiled backward pass may read the old ones again, and not notice a change in place.
+        # Not in place: a compiled backward pass may read the old tensors again, and would not notice the change.
         with torch.no_grad():
             self.num_batches_tracked = self.num_batches_tracked + 1
-            rate = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
             unbiased_var = moments.var * (count / max(count - 1, 1))
             mean, var = self.running_mean, self.running_var
-            self.running_mean = (mean + rate * (moments.mean.flatten() - mean)).to(mean.dtype)
-            self.running_var = (var + rate * (unbiased_var.flatten() - var)).to(var.dtype)
+            self.running_mean = (mean + momentum * (moments.mean.flatten() - mean)).to(mean.dtype)
+            self.running_var = (var + momentum * (unbiased_var.flatten() - var)).to(var.dtype)
         return moments
 
     def extra_repr(self) -> str:

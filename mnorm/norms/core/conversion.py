@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from mnorm.errors import ConfigError
+from mnorm.errors import ConfigError, check_count
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.factory import NormFactory, NormLike
 from mnorm.norms.core.network import NormalizedNetwork
@@ -18,7 +18,7 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
     The copy keeps γ, β, ε, running statistics, device, dtype, mode and timm's fused activations.
 
     Args:
-        backbone: Any module with BatchNorm2d layers. It is left as it is.
+        backbone: Any module with BatchNorm2d layers. It is not changed.
         norm: A name such as "metanorm", or a subclass of `Norm`.
         options: The norm's options.
 
@@ -29,6 +29,8 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
         >>> loss = cross_entropy(query.features, labels) + 1e-3 * (support.kl + query.kl)
     """
     factory = NormFactory(norm, **options)
+    if factory.kind.needs_domains:
+        check_count("The norm option domains, the number of source domains,", factory.options.get("domains"))
     root = nn.ModuleDict({"backbone": copy.deepcopy(backbone)})  # lets the backbone itself be replaced too
     replacements: dict[nn.Module, Norm] = {}  # a layer with two names stays one layer
     for path, layer in list(root.named_modules(remove_duplicate=False)):

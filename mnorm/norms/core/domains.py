@@ -13,7 +13,7 @@ class Domains:
         ids: (B,) each example's domain, from 0 to `count` - 1.
         count: The number of domains.
         meta_target: The domain that plays the unseen one in this step, if any.
-        across_ranks: Whether the batch is one rank's part of a larger one, which the averages then span.
+        across_ranks: Whether the batch is one DDP rank's part of a larger one. Averages then cover all ranks.
     """
 
     def __init__(self, ids: Tensor, count: int, meta_target: int | None = None, across_ranks: bool = False) -> None:

@@ -44,8 +44,32 @@ NORMS: dict[str, type[Norm]] = {
 }
 
 
+class UnknownNameError(ConfigError):
+    """The `name` given for an `argument`, norm or backbone, is not a registered one."""
+
+    def __init__(self, message: str, argument: str = "", name: object = None) -> None:
+        super().__init__(message)
+        self.argument = argument
+        self.name = name
+
+
 def option_names(kind: type[Norm]) -> list[str]:
-    return list(inspect.signature(kind).parameters)[1:]
+    """The arguments of a norm's constructor after `batch_norm`. `**kwargs` stands for those of its parent class."""
+    names: list[str] = []
+    for owner in (owner for owner in kind.__mro__ if "__init__" in vars(owner)):
+        parameters = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[2:]
+        names += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return list(dict.fromkeys(names))
+
+
+def _registered(name: object) -> type[Norm]:
+    try:
+        check_choice("The norm", name, NORMS)
+    except ConfigError as error:
+        raise UnknownNameError(str(error), "norm", name) from None
+    return NORMS[str(name)]
 
 
 class NormFactory:
@@ -61,22 +85,22 @@ class NormFactory:
             options, norm = norm.options | options, norm.kind
         if isinstance(norm, functools.partial) and isinstance(norm.func, type):
             options, norm = norm.keywords | options, norm.func
-        if isinstance(norm, type) and issubclass(norm, Norm):
-            self.kind: type[Norm] = norm
-        else:
-            check_choice("The norm", norm, NORMS)
-            self.kind = NORMS[str(norm)]
+        if isinstance(norm, type) and not issubclass(norm, Norm):
+            raise ConfigError(f"{norm.__name__} cannot be used as a norm. Make it a subclass of mnorm.norms.Norm.")
+        self.kind: type[Norm] = norm if isinstance(norm, type) else _registered(norm)
         self.name = next((name for name, kind in NORMS.items() if kind is self.kind), self.kind.__name__)
         self.options: dict[str, Any] = options
 
         known = option_names(self.kind)
         for option in options:
-            if option not in known:
+            if option not in known and not (option == "domains" and self.kind.needs_domains):
                 offer = f"Its options are: {', '.join(known)}." if known else "It has no options."
                 raise ConfigError(f"The norm {self.name} has no option {option!r}. {offer}")
 
     def __call__(self, batch_norm: nn.BatchNorm2d) -> Norm:
-        return self.kind(batch_norm, **self.options)
+        # The network reads the option `domains`, so a norm that needs domains may leave it out of its constructor.
+        known = option_names(self.kind)
+        return self.kind(batch_norm, **{name: value for name, value in self.options.items() if name in known})
 
 
 NormLike = str | type[Norm] | functools.partial | NormFactory

@@ -1,7 +1,7 @@
-"""The side channel between a converted network and its norm layers.
+"""Passes information between a converted network and its norm layers.
 
-A stock backbone hands one tensor down. What else a layer must know, and what else it yields, travels in a
-frame that belongs to one network and lives for one call.
+An ordinary backbone passes only activations from layer to layer. Everything else that a norm reads (its role, the
+support set's moments) or writes (moments, KL terms) goes through a frame, which lasts for one call of one network.
 """
 
 import enum
@@ -16,7 +16,7 @@ from mnorm.norms.core.moments import Moments
 
 
 class Role(enum.Enum):
-    """Which of the network's four calls is running. A module's `training` flag never stands for this."""
+    """Which of the network's four calls is running. It is independent of a module's `training` flag."""
 
     PLAIN = enum.auto()
     SUPPORT = enum.auto()
@@ -30,7 +30,7 @@ class Output(NamedTuple):
     Attributes:
         features: The backbone's output.
         kl: () the KL term, summed over layers. Zero for a norm that has none.
-        layer_kl: Its parts, by layer name.
+        layer_kl: The KL term of each layer, by layer name.
         moments: The task's moments, by layer name, for `query` to use.
         size: The number of images.
     """
@@ -44,7 +44,7 @@ class Output(NamedTuple):
 
 @dataclass
 class Frame:
-    """One call of a network: what its layers read, then what they write."""
+    """The state of one call of a network. Layers read the first five fields, and write the last three."""
 
     role: Role
     support: Output | None = None
@@ -60,7 +60,7 @@ Observer = Callable[["Context", Tensor, Moments], None]
 
 
 class Context:
-    """One layer's view of the running call."""
+    """One layer's view of the current frame. `Norm.moments` receives it."""
 
     def __init__(self, frame: Frame, layer: str, observer: Observer | None = None) -> None:
         self.layer = layer
@@ -94,22 +94,23 @@ class Context:
         return self._frame.domains
 
     def keep(self, moments: Moments) -> Moments:
-        """Hands moments on to the query call, and returns them."""
+        """Saves moments for the query call, which reads them as `support`. Returns them unchanged."""
         self._frame.moments[self._key] = moments
         return moments
 
     def add_kl(self, kl: Tensor) -> None:
-        """Reports this layer's KL term, a scalar."""
-        self._frame.layer_kl[self._key] = kl
+        """Adds a scalar to this layer's KL term."""
+        terms = self._frame.layer_kl
+        terms[self._key] = terms[self._key] + kl if self._key in terms else kl
 
     def show(self, activations: Tensor, moments: Moments) -> None:
-        """Lets an observer, if there is one, see the moments that these activations are about to get."""
+        """Passes the activations and their moments to the network's observer, if it has one."""
         if self._observer is not None:
             self._observer(self, activations, moments)
 
 
-class Channel:
-    """The slot for the running call's frame, shared by a network and its layers."""
+class FrameSlot:
+    """Holds the frame of the current call. A network and its norm layers share one slot."""
 
     def __init__(self) -> None:
         self.frame: Frame | None = None

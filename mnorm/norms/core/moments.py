@@ -1,4 +1,4 @@
-"""Means and variances of activations. Variances are biased, so that a single value has one."""
+"""Means and variances of activations. Variances are biased, so they are defined for a single value too."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mnorm.norms.kernels.passes import mean_and_var
+from mnorm.norms.core.operations import mean_and_var
 
 
 class Moments(NamedTuple):
@@ -43,13 +43,13 @@ def layer_moments(activations: Tensor) -> Moments:
 
 
 def merge(instance: Moments, dim: int) -> Moments:
-    """From instance moments, the batch's (`dim` 0) or each example's layer moments (1), without reading the map."""
+    """Combines instance moments, (B, C, 1, 1), into batch moments (`dim` 0) or layer moments (`dim` 1)."""
     mean, spread_of_means = mean_and_var(instance.mean, (dim,))
     return Moments(mean, instance.var.mean(dim, keepdim=True) + spread_of_means)
 
 
 def mix(sources: Sequence[Moments], mean_logits: Tensor, var_logits: Tensor) -> Moments:
-    """Weights means and variances by a softmax over the logits' first dimension. Unlike `pool`, no cross-term."""
+    """Averages means and variances with softmax weights. Unlike `pool`, it ignores the spread of the means."""
 
     def weighted(values: Sequence[Tensor], logits: Tensor) -> Tensor:
         terms = [weight * value for weight, value in zip(at_least_float32(logits).softmax(0), values, strict=True)]

@@ -11,14 +11,14 @@ from mnorm.errors import ConfigError
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.domains import Domains
 from mnorm.norms.core.factory import NormFactory
-from mnorm.norms.core.frame import Channel, Frame, Observer, Output, Role
+from mnorm.norms.core.frame import Frame, FrameSlot, Observer, Output, Role
 
 
 class NormalizedNetwork(nn.Module):
-    """A backbone whose norm layers know what they are looking at. Made by `mnorm.convert`.
+    """A backbone whose norm layers can tell support, query and domain batches apart. Made by `mnorm.convert`.
 
-    A task's moments are values, returned by `support` and handed to `query`. Nothing of a task stays in the
-    network. Images are (B, C, H, W). One network runs one call at a time: give each thread its own copy.
+    `support` returns a task's moments, and `query` takes them as an argument. The network stores nothing about a
+    task. Images are (B, C, H, W). One network runs one call at a time: give each thread its own copy.
     """
 
     def __init__(self, backbone: nn.Module, norm: NormFactory) -> None:
@@ -26,9 +26,9 @@ class NormalizedNetwork(nn.Module):
         self.backbone = backbone
         self.norm = norm
         self.training = backbone.training
-        self._channel = Channel()
+        self._frame_slot = FrameSlot()
         for name, layer in self.layers().items():
-            layer.name, layer.channel = name, self._channel
+            layer.name, layer.frame_slot = name, self._frame_slot
 
     @property
     def transductive(self) -> bool:
@@ -41,16 +41,16 @@ class NormalizedNetwork(nn.Module):
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
-        """Inside, each layer shows `observer` its activations and the moments that it gives them, ε included."""
-        self._channel.observer = observer
+        """Within this block, each layer calls `observer` with its activations and their moments, ε included."""
+        self._frame_slot.observer = observer
         try:
             yield
         finally:
-            self._channel.observer = None
+            self._frame_slot.observer = None
 
     def forward(self, images: Tensor) -> Tensor:
         """The backbone's output, for norms that need no support set."""
-        self._refuse_without_support()
+        self._check_needs_no_support()
         if not self.norm.kind.needs_domains:
             return self._run(images, Frame(Role.PLAIN)).features
         branches = range(self.norm.options["domains"])
@@ -71,15 +71,17 @@ class NormalizedNetwork(nn.Module):
             images: The whole support set.
             domain_ids: (B,) the images' domains, if they come from several.
             with_kl: Whether to compute the KL term. In evaluation mode it never is.
-            domain_count: More than any of `domain_ids`. Giving it saves reading them from the device.
+            domain_count: The number of domains. Giving it saves reading `domain_ids` from the device.
             inputs: Further keyword arguments of the backbone, here and in `query`.
         """
         if self.norm.kind.needs_domains:
-            raise ConfigError(f"The norm {self.norm.name} is not for tasks. Train it with net.domains(images, ids).")
+            raise ConfigError(
+                f"The norm {self.norm.name} does not work on few-shot tasks. Train it with net.domains(images, ids)."
+            )
         if domain_ids is None:
             domains = Domains(torch.zeros(images.shape[0], dtype=torch.long, device=images.device), count=1)
         else:
-            domains = _labelled(images, domain_ids, domain_count)
+            domains = _domains_of(images, domain_ids, domain_count)
         return self._run(images, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), **inputs)
 
     def query(self, images: Tensor, support: Output, *, with_kl: bool = True, **inputs: Any) -> Output:
@@ -106,24 +108,24 @@ class NormalizedNetwork(nn.Module):
             domain_count: The number of source domains. Giving it saves reading `domain_ids` from the device.
             across_ranks: Under DDP, let the KL see each domain's images on all ranks. Needs `domain_count`.
         """
-        self._refuse_without_support()
+        self._check_needs_no_support()
         if self.norm.kind.needs_domains:
             domain_count = self.norm.options["domains"]
         if across_ranks and domain_count is None:
             raise ValueError("across_ranks needs domain_count, since a rank may hold only some of the domains.")
-        domains = _labelled(images, domain_ids, domain_count, meta_target=meta_target, across_ranks=across_ranks)
+        domains = _domains_of(images, domain_ids, domain_count, meta_target=meta_target, across_ranks=across_ranks)
         return self._run(images, Frame(Role.DOMAINS, domains=domains, with_kl=with_kl))
 
     def _run(self, images: Tensor, frame: Frame, **inputs: Any) -> Output:
-        self._channel.frame = frame
+        self._frame_slot.frame = frame
         try:
             features = self.backbone(images, **inputs)
         finally:
-            self._channel.frame = None
+            self._frame_slot.frame = None
         kl = sum(frame.layer_kl.values(), start=torch.zeros((), device=images.device))
         return Output(features, kl, frame.layer_kl, frame.moments, images.shape[0])
 
-    def _refuse_without_support(self) -> None:
+    def _check_needs_no_support(self) -> None:
         if self.norm.kind.needs_support:
             raise ConfigError(
                 f"The norm {self.norm.name} takes its moments from a support set. "
@@ -131,7 +133,7 @@ class NormalizedNetwork(nn.Module):
             )
 
 
-def _labelled(images: Tensor, domain_ids: Tensor, count: int | None, **options: Any) -> Domains:
+def _domains_of(images: Tensor, domain_ids: Tensor, count: int | None, **options: Any) -> Domains:
     if domain_ids.shape != images.shape[:1]:
         raise ValueError(f"domain_ids must have shape ({images.shape[0]},), not {tuple(domain_ids.shape)}.")
     ids = domain_ids.to(images.device, torch.long)
