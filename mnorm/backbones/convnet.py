@@ -14,7 +14,7 @@ class Design(NamedTuple):
     """How one paper's network differs from the usual blocks of convolution, norm, ReLU and max-pooling."""
 
     blocks: int
-    strided: bool = False  # a stride of 2 in the place of pooling
+    strided: bool = False  # a stride of 2 instead of pooling
     round_up: bool = False
     dropout: float = 0.0
     spatial_mean: bool = False
@@ -51,7 +51,7 @@ class ConvNet(nn.Sequential):
 
 
 class PoolingBlock(nn.Sequential):
-    """Convolution, norm, pooling and ReLU. One of mnorm's norms is handed the pooling, and may do it first."""
+    """Convolution, norm, pooling and ReLU. An mnorm layer does the pooling itself, which can be faster."""
 
     def forward(self, maps: Tensor) -> Tensor:
         conv, norm, pool, relu = self
@@ -59,7 +59,7 @@ class PoolingBlock(nn.Sequential):
 
 
 def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
-    # A batch's moments would only remove a bias, and β does its work.
+    # No bias: normalization would subtract it, and β takes its place.
     conv = TaskConv2d(channels, filters, stride=2 if design.strided else 1)
     norm = nn.BatchNorm2d(filters, design.eps)
     if design.tensorflow:
@@ -73,6 +73,6 @@ def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
         block.add_module("dropout", nn.Dropout(design.dropout))
     if not design.strided:
         block.add_module("pool", MaxPool(design.round_up))
-    # ReLU commutes with dropout and pooling, and after them has a quarter of the work.
+    # ReLU commutes with dropout and pooling, and has a quarter of the values to process after them.
     block.add_module("relu", nn.ReLU(inplace=True))
     return block

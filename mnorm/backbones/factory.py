@@ -1,14 +1,20 @@
-"""Builds a backbone from its name."""
+"""Builds a backbone from a name, or from a user's own module."""
 
+import copy
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mnorm.backbones.convnet import DESIGNS, ConvNet
 from mnorm.backbones.inputs import Standardize
 from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
 from mnorm.errors import ConfigError, first_line
+from mnorm.norms.core.factory import UnknownNameError
+
+BackboneLike = str | nn.Module | Callable[[], nn.Module]
 
 
 class Backbone(NamedTuple):
@@ -19,10 +25,20 @@ class Backbone(NamedTuple):
     num_features: int
 
 
-def choose_architecture(backbone: str | None, pretrained: str | None, default: str) -> str:
-    """The named backbone; else the one that the pretrained weights imply; else `default`."""
-    if backbone is not None:
+def backbone_name(backbone: BackboneLike) -> str:
+    """A name as it is. For a user's backbone, the dotted path of its class or function, which is never imported."""
+    if isinstance(backbone, str):
         return backbone
+    if isinstance(backbone, functools.partial):
+        return backbone_name(backbone.func)
+    named: Any = backbone if hasattr(backbone, "__qualname__") else type(backbone)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def choose_architecture(backbone: BackboneLike | None, pretrained: str | None, default: str) -> str:
+    """The name of `backbone` if one is given, else the one that the pretrained weights imply, else `default`."""
+    if backbone is not None:
+        return backbone_name(backbone)
     if pretrained is None:
         return default
     if pretrained.startswith(TIMM_PREFIX):
@@ -31,28 +47,37 @@ def choose_architecture(backbone: str | None, pretrained: str | None, default: s
 
 
 def create_backbone(
-    architecture: str, pretrained: str | None, channels: int, image_size: int, filters: int
+    source: BackboneLike, pretrained: str | None, channels: int, image_size: int, filters: int
 ) -> Backbone:
-    """Builds one of the small networks, with `filters` channels, or any of timm's architectures."""
-    if architecture in DESIGNS:
-        convnet = ConvNet(DESIGNS[architecture], channels, filters, image_size)
+    """Builds a backbone for images of shape (channels, image_size, image_size).
+
+    Args:
+        source: The name of a small network, which gets `filters` channels; the name of a timm architecture; a
+            module, which is copied; or a class or function that returns a module when called without arguments.
+        pretrained: Weights to load into it, if any.
+    """
+    if not isinstance(source, str):
+        backbone = _users_backbone(source, channels, image_size)
+    elif source in DESIGNS:
+        convnet = ConvNet(DESIGNS[source], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
-        backbone = _timm_backbone(architecture, pretrained, image_size)
+        backbone = _timm_backbone(source, pretrained, image_size)
     if pretrained is not None:
-        load_pretrained(backbone.network, architecture, pretrained)
+        load_pretrained(backbone.network, backbone_name(source), pretrained)
     return backbone
 
 
 def _timm_backbone(architecture: str, pretrained: str | None, image_size: int) -> Backbone:
     import timm  # slow to import
 
-    # Registered names only: timm reads other strings as addresses to fetch from.
+    # Registered names only: timm treats other strings as addresses to download from.
     if architecture not in timm.list_models():
-        raise ConfigError(
-            f"The backbone {architecture!r} is unknown. Set --model.backbone to {', '.join(DESIGNS)} or an "
-            "architecture of timm's, such as resnet18, and --model.pretrained to weights that fit it."
+        message = (
+            f"The backbone {architecture!r} is unknown. Set --model.backbone to {', '.join(DESIGNS)} or a "
+            "timm architecture, such as resnet18, and --model.pretrained to weights that fit it."
         )
+        raise UnknownNameError(message, "backbone", architecture)
     network: Any = timm.create_model(architecture, num_classes=0)
     inputs = network.pretrained_cfg
     if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
@@ -66,3 +91,40 @@ def _timm_backbone(architecture: str, pretrained: str | None, image_size: int) -
             f"Set --data.image_size to its usual {inputs['input_size'][-1]}."
         ) from error
     return Backbone(network.train(), Standardize(inputs["mean"], inputs["std"]), num_features)
+
+
+def _users_backbone(source: nn.Module | Callable[[], nn.Module], channels: int, image_size: int) -> Backbone:
+    name, network = backbone_name(source), _users_module(source)
+    inputs = getattr(network, "pretrained_cfg", None) or {}
+    mean, std = inputs.get("mean", [0.0] * channels), inputs.get("std", [1.0] * channels)
+    standardize = Standardize(mean, std, channels_last=False)
+    shape = (2, len(mean), image_size, image_size)
+    try:
+        with torch.no_grad():
+            features = network.eval()(torch.zeros(shape))
+    except Exception as error:  # a user's forward may raise anything
+        raise ConfigError(
+            f"The backbone {name} failed on a batch of shape {shape} ({first_line(error)}). Make its forward accept "
+            f"images with {len(mean)} channel(s) and {image_size} px, or set --data.image_size to a size it accepts."
+        ) from error
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != shape[0]:
+        found = f"shape {tuple(features.shape)}" if isinstance(features, Tensor) else f"a {type(features).__name__}"
+        raise ConfigError(
+            f"The backbone {name} must return one tensor of shape (batch, features), but for {shape[0]} images it "
+            f"returned {found}. End it with pooling and flattening, such as nn.AdaptiveAvgPool2d(1), nn.Flatten()."
+        )
+    return Backbone(network.train(), standardize, features.shape[1])
+
+
+def _users_module(source: nn.Module | Callable[[], nn.Module]) -> nn.Module:
+    """A private copy of the module, on the default device and in the default dtype, like the rest of a new model."""
+    advice = "Give an nn.Module, or a class or function that returns one when called without arguments."
+    try:
+        module = copy.deepcopy(source if isinstance(source, nn.Module) else source())
+    except Exception as error:  # a user's constructor may raise anything
+        raise ConfigError(
+            f"The backbone {backbone_name(source)} could not be built ({first_line(error)}). {advice}"
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"The backbone {backbone_name(source)} returned a {type(module).__name__}. {advice}")
+    return module.to(torch.get_default_device(), torch.get_default_dtype())

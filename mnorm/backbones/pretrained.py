@@ -18,7 +18,7 @@ _checkpoint_follows = ContextVar("checkpoint_follows", default=False)
 
 @contextmanager
 def weights_from_checkpoint() -> Iterator[None]:
-    """Inside, no pretrained weights are fetched: the caller is about to load a checkpoint over them."""
+    """Skips loading pretrained weights within this block, for a caller that loads a checkpoint next."""
     token = _checkpoint_follows.set(True)
     try:
         yield
@@ -31,30 +31,30 @@ def is_file(pretrained: str) -> bool:
 
 
 def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str) -> None:
-    """Fills every weight of `backbone`, or raises. A classifier among the source's weights is dropped."""
+    """Loads every weight of `backbone`, or raises ConfigError. The source's classifier weights are ignored."""
     if _checkpoint_follows.get():
         return
     try:
         weights = _fetch(architecture, pretrained)
-    except Exception as error:  # hubs, torch and safetensors each have their own kinds
+    except Exception as error:  # hubs, torch and safetensors each raise their own types
         raise ConfigError(
-            f"The pretrained weights {pretrained!r} could not be had ({first_line(error)}). Set "
+            f"The pretrained weights {pretrained!r} could not be loaded ({first_line(error)}). Set "
             "--model.pretrained to a timm name such as timm/resnet18.a1_in1k, to torchvision, to a file of "
             "weights, or to null for a random start."
         ) from error
 
     wanted = backbone.state_dict()
-    unfit = [
+    mismatched = [
         key
         for key, value in wanted.items()
         if not key.endswith("num_batches_tracked") and getattr(weights.get(key), "shape", None) != value.shape
     ]
-    # Layers to spare mean a deeper network, such as a ResNet-34 given for a ResNet-18.
-    unfit += [key for key in weights if key.endswith("running_mean") and key not in wanted]
-    if unfit:
+    # Extra norm layers mean a deeper network, such as a ResNet-34 given for a ResNet-18.
+    mismatched += [key for key in weights if key.endswith("running_mean") and key not in wanted]
+    if mismatched:
         raise ConfigError(
-            f"The pretrained weights {pretrained!r} do not fit {architecture}: {len(unfit)} tensors differ, "
-            f"first {unfit[0]}. Set --model.backbone to the network that they belong to."
+            f"The pretrained weights {pretrained!r} do not fit {architecture}: {len(mismatched)} tensors differ, "
+            f"first {mismatched[0]}. Set --model.backbone to the network that they belong to."
         )
     backbone.load_state_dict({key: weights.get(key, value) for key, value in wanted.items()})
 
@@ -63,8 +63,11 @@ def _fetch(architecture: str, pretrained: str) -> dict[str, Tensor]:
     import timm  # slow to import, and only pretrained runs need it
 
     if pretrained == TORCHVISION:
-        from torchvision.models import get_model_weights
+        from torchvision.models import get_model_weights, list_models
 
+        if "." in architecture:  # a user's backbone, which may be a function such as torchvision.models.resnet50
+            name = architecture.rpartition(".")[2]
+            architecture = name if name in list_models() else "resnet18"
         return dict(get_model_weights(architecture)["IMAGENET1K_V1"].get_state_dict(check_hash=True))
     if pretrained.startswith(TIMM_PREFIX):
         source: Any = timm.create_model(pretrained.removeprefix(TIMM_PREFIX), pretrained=True)
