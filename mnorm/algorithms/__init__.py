@@ -1,9 +1,9 @@
-"""The algorithms: one LightningModule a file, each given its norm."""
+"""The algorithms: one LightningModule per file, each of which works with any suitable norm."""
 
 from mnorm.algorithms.base import Algorithm
 from mnorm.algorithms.cnaps import CNAPs
 from mnorm.algorithms.domain_generalization import DomainGeneralization
-from mnorm.algorithms.episodic import EpisodicAlgorithm
+from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
 from mnorm.algorithms.maml import MAML
 from mnorm.algorithms.protonet import ProtoNet
 from mnorm.algorithms.versa import VERSA
@@ -16,4 +16,14 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "domain_generalization": DomainGeneralization,
 }
 
-__all__ = ["ALGORITHMS", "MAML", "VERSA", "Algorithm", "CNAPs", "DomainGeneralization", "EpisodicAlgorithm", "ProtoNet"]
+__all__ = [
+    "ALGORITHMS",
+    "MAML",
+    "VERSA",
+    "Algorithm",
+    "CNAPs",
+    "DomainGeneralization",
+    "EpisodicAlgorithm",
+    "Prediction",
+    "ProtoNet",
+]

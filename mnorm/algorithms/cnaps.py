@@ -50,12 +50,12 @@ class FilmGenerator(nn.Module):
 class CNAPs(EpisodicAlgorithm[Adapted]):
     """CNAPs: the support set yields FiLM layers for a frozen ResNet-18, and the classifier on top of it.
 
-    Of the backbone only the norm's own parameters learn, not γ and β. Transductive only if its norm is.
+    In the backbone, only the norm's extra parameters are trained, not γ and β. Transductive only if its norm is.
 
     Args:
         pretrained: The ResNet-18's weights: timm/<name>, torchvision, a file, or null for random ones.
-        film_penalty: The weight of ΣR² beside a task's summed cross-entropy. The published 0.001 stands beside a
-            sixteenth of that sum.
+        film_penalty: The weight of the penalty ΣR², relative to a task's summed cross-entropy. The default equals
+            the published 0.001, which is relative to a sixteenth of that sum.
     """
 
     default_backbone = "resnet18"
@@ -67,6 +67,11 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
         film_penalty: float = 0.016,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(kwargs.get("backbone"), str | None):
+            raise ConfigError(
+                "CNAPs cannot use your own backbone, because it inserts FiLM layers into the built-in resnet18. "
+                "Leave out model.backbone, or use another algorithm."
+            )
         super().__init__(spec, pretrained=pretrained, **kwargs)
         check_number("model.film_penalty", film_penalty)
         self.film_penalty = film_penalty
@@ -83,8 +88,8 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
         super().check_pairing(norm, setting)
         if norm.name == "none":
             raise ConfigError(
-                "The norm none would take away the moments that CNAPs' frozen weights were trained with. What "
-                "the TaskNorm paper calls no normalization there is --model.norm frozen."
+                "The norm none would take away the running statistics that CNAPs' frozen weights were trained with. "
+                "For the TaskNorm paper's 'no normalization' baseline, use --model.norm frozen."
             )
 
     def prepare_backbone(self, backbone: nn.Module) -> nn.Module:

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from data_modules.batches import DataSpec, ImageBatch, Setting
 from mnorm.algorithms.base import Algorithm, Losses
 from mnorm.algorithms.noise import seeded
-from mnorm.algorithms.transduction import dependence_on_others
+from mnorm.algorithms.probes.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError
 from mnorm.norms import NormFactory
@@ -19,8 +19,8 @@ from mnorm.norms.core.moments import at_least_float32
 class DomainGeneralization(Algorithm):
     """A linear classifier on a backbone, trained on domain-balanced batches (MetaNorm's Algorithm 2).
 
-    Every source gets cross-entropy. Each in turn is the meta-target, which gets no KL. Transductive only if
-    its norm is.
+    Every source domain adds to the cross-entropy. Each in turn is the meta-target, which gets no KL.
+    Transductive only if its norm is.
     """
 
     settings: ClassVar[tuple[Setting, ...]] = ("domains",)

@@ -1,4 +1,4 @@
-"""The frame of a few-shot algorithm: adapt to a support set, then classify queries."""
+"""The base class of few-shot algorithms: adapt to a support set, then classify queries."""
 
 from itertools import pairwise
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from data_modules.batches import DataSpec, Episode, Setting
 from mnorm.algorithms.base import Algorithm, Losses
 from mnorm.algorithms.noise import seeded
-from mnorm.algorithms.transduction import dependence_on_others
+from mnorm.algorithms.probes.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice
 from mnorm.norms import NormFactory, Output
@@ -18,7 +18,7 @@ from mnorm.norms.core.moments import at_least_float32
 from mnorm.norms.tasknorm import TaskNorm
 
 Task = TypeVar("Task")
-STREAMED = 100  # queries in memory at a time, at evaluation, if the norm lets them come apart
+QUERIES_AT_ONCE = 100  # evaluation with an inductive norm classifies queries in groups of this size, to save memory
 
 
 class Prediction(NamedTuple):
@@ -29,8 +29,11 @@ class Prediction(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, *passes: Output) -> "Prediction":
-        # A layer reports its KL in one of an episode's passes, never in both.
-        return cls(logits, {layer: kl for output in passes for layer, kl in output.layer_kl.items()})
+        """Takes the KL terms from the network's outputs, and sums each layer's over those passes."""
+        layer_kl: dict[str, Tensor] = {}
+        for output in passes:
+            layer_kl |= {name: layer_kl[name] + kl if name in layer_kl else kl for name, kl in output.layer_kl.items()}
+        return cls(logits, layer_kl)
 
 
 def class_means(features: Tensor, labels: Tensor, ways: int) -> Tensor:
@@ -56,7 +59,6 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
 
     settings: ClassVar[tuple[Setting, ...]] = ("few_shot", "few_shot_domains")
     unit: ClassVar[Unit] = "episode"
-    test_options: ClassVar[tuple[str, ...]] = ("query_mode",)
 
     def __init__(self, spec: DataSpec, query_mode: Literal["all", "example", "class"] = "all", **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
@@ -69,38 +71,41 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         super().check_pairing(norm, setting)
         if norm.kind.needs_domains:
             raise ConfigError(
-                f"The norm {norm.name} has a branch for each source domain and no rule for a task's moments. "
-                "Use it for domain generalization, or set --model.norm to one for tasks, such as metanorm."
+                f"The norm {norm.name} has a branch for each source domain and does not work on few-shot tasks. "
+                "Use it for domain generalization, or set --model.norm to a few-shot norm, such as metanorm."
             )
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Task:
-        """All that the algorithm takes from a support set. Images are uint8, or floats from 0 to 1."""
+        """Returns what `classify` needs from a support set: (S, C, H, W), uint8 or floats from 0 to 1, and (S,)."""
         raise NotImplementedError
 
     def classify(self, images: Tensor, task: Task) -> Prediction:
-        """Classifies queries, given what `adapt` returned."""
+        """Classifies queries, (Q, C, H, W), given what `adapt` returned."""
         raise NotImplementedError
 
     def embed_support(self, images: Tensor, domains: Tensor | None, **inputs: Any) -> Output:
+        """Runs the support set through the network. The output's `features` are (S, D)."""
         options: dict[str, Any] = {"with_kl": self.kl_weight > 0, "domain_count": self.domain_count}
         return self.network.support(self.standardize(images), domains, **options | inputs)
 
     def embed_queries(self, images: Tensor, support: Output, **inputs: Any) -> Output:
+        """Runs queries through the network, given the output of `embed_support`. The `features` are (Q, D)."""
         return self.network.query(self.standardize(images), support, with_kl=self.kl_weight > 0, **inputs)
 
     def forward(self, episode: Episode) -> Prediction:
         with seeded(episode.seed, self.device):
-            return self._feed(episode.query_images, episode.query_labels, self._adapt_to(episode))
+            return self._classify_in_groups(episode.query_images, episode.query_labels, self._adapt_to(episode))
 
     def _adapt_to(self, episode: Episode) -> Task:
         return self.adapt(episode.support_images, episode.support_labels, episode.ways, episode.support_domains)
 
-    def _feed(self, images: Tensor, labels: Tensor, task: Task) -> Prediction:
+    def _classify_in_groups(self, images: Tensor, labels: Tensor, task: Task) -> Prediction:
         """Classifies queries in the groups that `query_mode` makes. Only `class` looks at the labels."""
         if self.training or (self.query_mode == "all" and self.network.transductive):
             return self.classify(images, task)
         if self.query_mode == "all":
-            return Prediction(torch.cat([self.classify(part, task).logits for part in images.split(STREAMED)]), {})
+            parts = images.split(QUERIES_AT_ONCE)
+            return Prediction(torch.cat([self.classify(part, task).logits for part in parts]), {})
         groups = labels if self.query_mode == "class" else torch.arange(len(labels), device=labels.device)
         members = [(groups == group).nonzero().flatten() for group in groups.unique()]
         logits = torch.cat([self.classify(images[group], task).logits for group in members])
@@ -111,7 +116,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         with seeded(episode.seed, self.device):
             task = self._adapt_to(episode)
             return dependence_on_others(
-                lambda images: self._feed(images, episode.query_labels, task).logits, episode.query_images
+                lambda images: self._classify_in_groups(images, episode.query_labels, task).logits, episode.query_images
             )
 
     def norm_logs(self, batch: list[Episode]) -> dict[str, Tensor]:
@@ -119,7 +124,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         return {f"alpha/{name}": layer.alpha(size) for name, layer in layers.items() if isinstance(layer, TaskNorm)}
 
     def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
-        """Episodes run one by one, so that their moments never mix."""
+        """Runs the episodes one by one, so that their moments never mix."""
         return [self(episode) for episode in batch]
 
     def losses(self, batch: list[Episode]) -> Losses:

@@ -4,60 +4,35 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.nn.functional import cross_entropy
+from torch.autograd import grad
 
 from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
-from mnorm.algorithms.side_by_side import channel_values, fit_side_by_side, images_side_by_side, repeated
+from mnorm.algorithms.learner import Learner, SupportSet, Weights, run_with_gradients
+from mnorm.algorithms.packing import can_pack, pack
 from mnorm.errors import ConfigError, check_count, check_number
-from mnorm.norms import Norm, NormalizedNetwork, Output
-from mnorm.norms.core.moments import at_least_float32
-
-Weights = dict[str, Tensor]  # by their names in `Learner`
+from mnorm.norms import Output
 
 
 class Adapted(NamedTuple):
-    weights: Weights
-    support: Output  # computed with those weights
-
-
-class Learner(nn.Module):
-    """The network and its head behind one forward(), which is all that `functional_call` can call."""
-
-    def __init__(self, network: NormalizedNetwork, head: nn.Linear) -> None:
-        super().__init__()
-        self.network = network
-        self.head = head
-
-    def forward(self, call: str, *args: Any, **options: Any) -> tuple[Tensor, Output]:
-        """Logits (B, ways, T) for T tasks side by side, and the network's output."""
-        output, head = getattr(self.network, call)(*args, **options), self.head
-        features = output.features.unflatten(1, (-1, head.in_features))
-        weight, bias = (values.unflatten(0, (-1, head.out_features)) for values in (head.weight, head.bias))
-        return at_least_float32(torch.einsum("btd,twd->bwt", features, weight) + bias.T), output
-
-    def adaptable(self) -> Weights:
-        """All weights but the norms': γ, β and the hypernetworks learn in the outer loop only."""
-        in_norms = {p for module in self.modules() if isinstance(module, Norm) for p in module.parameters()}
-        return {name: p for name, p in self.named_parameters() if p not in in_norms}
+    weights: Weights  # θ′
+    support: Output  # the support set's moments under θ′
 
 
 class MAML(EpisodicAlgorithm[Adapted]):
     """MAML: a few gradient steps on the support set, from learned initial weights.
 
-    The last inner step is the one that counts. Transductive only if its norm is.
+    Queries are classified after the last inner step. Transductive only if its norm is.
 
     Args:
-        inner_lr: The rate of the inner steps, on the mean cross-entropy. Finn's code sums over the classes, so
-            its rates are this divided by the ways.
+        inner_lr: The learning rate α of the inner steps, on the mean cross-entropy. Finn's code sums over the
+            classes, so its learning rates are this divided by the number of ways.
         inner_steps: Inner steps in training.
         test_inner_steps: Inner steps in validation and test.
         first_order: Whether the outer gradient leaves out second derivatives.
     """
 
-    hypernet_lr_share = 0.1  # at the full rate they keep MAML from learning
-    test_options = ("query_mode", "test_inner_steps", "inner_lr")
+    hypernet_lr_share = 0.1  # at the full learning rate, the hypernetworks keep MAML from learning
 
     def __init__(
         self,
@@ -87,27 +62,58 @@ class MAML(EpisodicAlgorithm[Adapted]):
         if self.architecture == "conv4_finn":
             nn.init.normal_(self.head.weight)
             nn.init.zeros_(self.head.bias)
+        # The inner loop leaves frozen weights alone. They are listed now, since prediction freezes all weights.
+        self._frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Adapted:
         self._check_ways(ways)
-        learner = Learner(self.network, self.head)
-        return self._descend(learner, learner.adaptable(), {}, self.standardize(images), labels[:, None], domains)
+        support = SupportSet(self.standardize(images), labels[:, None], domains)
+        return self._adapt(self._learner(), self._initial_weights(), support)
 
     def classify(self, images: Tensor, task: Adapted) -> Prediction:
-        logits, layer_kl = self._query(self.standardize(images), task)
-        return Prediction(logits[..., 0], layer_kl)
+        logits, query = self._learner().query(task.weights, self.standardize(images), task.support)
+        return Prediction.of(logits[..., 0], task.support, query)
+
+    def _adapt(self, learner: Learner, initial: Weights, support: SupportSet) -> Adapted:
+        """Repeats θ ← θ − α·∇L(θ) on the support set, from the learned initial weights."""
+        steps = self.inner_steps if self.training else self.test_inner_steps
+        second_order = torch.is_grad_enabled() and not self.first_order
+
+        def inner_loop(theta: Weights, support: SupportSet) -> Weights:
+            for _ in range(steps):
+                loss = learner.support_loss(theta, support)
+                gradients = grad(loss, list(theta.values()), create_graph=second_order, materialize_grads=True)
+                theta = {
+                    name: weight.add(gradient, alpha=-self.inner_lr)
+                    for (name, weight), gradient in zip(theta.items(), gradients, strict=True)
+                }
+            return theta
+
+        adapted = run_with_gradients(inner_loop, initial, support)
+        # The steps have changed the activations, so the queries need the support's moments under the new weights.
+        return Adapted(adapted, learner.support_output(adapted, support))
 
     def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
-        if not fit_side_by_side(self.network, batch):
+        """Runs all episodes at once where that gives the same result as one by one."""
+        if not can_pack(self.network, batch):
             return super().training_predictions(batch)
         self._check_ways(batch[0].ways)
-        learner, tasks = Learner(self.network, self.head), len(batch)
-        weights, fixed = repeated(learner.adaptable(), tasks), repeated(channel_values(learner, self.network), tasks)
-        support = images_side_by_side([self.standardize(episode.support_images) for episode in batch])
-        queries = images_side_by_side([self.standardize(episode.query_images) for episode in batch])
-        labels = torch.stack([episode.support_labels for episode in batch], dim=1)
-        logits, mean_kl = self._query(queries, self._descend(learner, weights, fixed, support, labels, None))
-        return [Prediction(of_task, mean_kl) for of_task in logits.unbind(2)]
+        learner = self._learner()
+        packed = pack(batch, self.standardize, learner, self._initial_weights())
+        learner.fixed = packed.fixed
+        task = self._adapt(learner, packed.weights, packed.support)
+        logits, query = learner.query(task.weights, packed.queries, task.support)
+        mean_kl = Prediction.of(logits, task.support, query).layer_kl
+        return [Prediction(task_logits, mean_kl) for task_logits in logits.unbind(2)]
+
+    def _learner(self) -> Learner:
+        return Learner(self.network, self.head, self.domain_count, with_kl=self.kl_weight > 0)
+
+    def _initial_weights(self) -> Weights:
+        """θ: the weights outside the norms. γ, β and the hypernetworks learn in the outer loop only."""
+        in_norms = {weight for layer in self.network.layers().values() for weight in layer.parameters()}
+        weights = self._learner().named_parameters()
+        return {name: weight for name, weight in weights if weight not in in_norms and name not in self._frozen}
 
     def _check_ways(self, ways: int) -> None:
         if ways != self.head.out_features:
@@ -115,37 +121,3 @@ class MAML(EpisodicAlgorithm[Adapted]):
                 f"This MAML model's head has {self.head.out_features} ways and cannot take {ways}. "
                 "Train one with that many, or use another algorithm."
             )
-
-    def _descend(
-        self, learner: Learner, weights: Weights, fixed: Weights, images: Tensor, labels: Tensor, domains: Tensor | None
-    ) -> Adapted:
-        """The inner loop, for T tasks side by side: standardized images (B, T·C, H, W), and labels (B, T)."""
-        meta_learning, output = torch.is_grad_enabled(), None
-        second_order = meta_learning and not self.first_order
-
-        # Evaluation switches gradients off, even by inference mode, whose tensors need copying to get any.
-        with torch.inference_mode(False), torch.enable_grad():
-            support, labels = ("support", images.clone(), domains), labels.clone()
-            options = {"with_kl": False, "domain_count": self.domain_count}
-            if not meta_learning:
-                weights = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
-            for _ in range(self.inner_steps if self.training else self.test_inner_steps):
-                # On copies of the running statistics, which should move once an episode, however many steps.
-                copies = {name: buffer.clone() for name, buffer in learner.named_buffers() if self.training}
-                logits, output = functional_call(learner, copies | fixed | weights, support, options)
-                loss = cross_entropy(logits, labels, reduction="sum") / len(labels)  # each task's mean, summed
-                gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=second_order)
-                steps = zip(weights.items(), gradients, strict=True)
-                weights = {name: weight.add(gradient, alpha=-self.inner_lr) for (name, weight), gradient in steps}
-
-        if not meta_learning:
-            weights = {name: weight.detach() for name, weight in weights.items()}
-        # The steps have moved the activations, so the support's moments are computed again, if anything uses them.
-        if output is None or output.moments or not all(n.is_channelwise() for n in self.network.layers().values()):
-            _, output = functional_call(learner, fixed | weights, support, options | {"with_kl": self.kl_weight > 0})
-        return Adapted(fixed | weights, output)
-
-    def _query(self, images: Tensor, task: Adapted) -> Prediction:
-        learner, query = Learner(self.network, self.head), ("query", images, task.support)
-        logits, output = functional_call(learner, task.weights, query, {"with_kl": self.kl_weight > 0})
-        return Prediction.of(logits, task.support, output)

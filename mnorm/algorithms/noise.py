@@ -1,4 +1,4 @@
-"""Ties dropout and sampling to the episode or batch, never to the rank or to what ran before."""
+"""Seeds dropout and sampling by the episode or batch, so that they depend on neither the rank nor earlier steps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Inside, torch draws from `seed`. Its generators are as before once the block ends."""
+    """Seeds torch's random generators for this block, and restores them afterwards."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[device] if on_gpu else []):
         torch.default_generator.manual_seed(seed)

@@ -1,10 +1,15 @@
-"""Which weights learn at which rate, and how the rates change."""
+"""The optimizer: parameter groups, learning rates, their schedule, and gradient clipping."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import nn
 
+from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms import Norm
 from mnorm.norms.hypernetwork import Hypernetwork
 
@@ -12,13 +17,57 @@ Schedule = Literal["constant", "halving", "one_cycle"]
 SCHEDULES = ("constant", "halving", "one_cycle")
 
 WARMUP_SHARE = 0.1
-START, END = 1 / 25, 1 / 250_000  # one cycle's first and last rate, as shares of the peak: torch's defaults
+START, END = 1 / 25, 1 / 250_000  # one_cycle's first and last learning rate, relative to the peak, as in torch
+
+
+@dataclass
+class Optimization:
+    """The settings of AdamW and its schedule. `Algorithm` documents them."""
+
+    lr: float
+    head_lr: float
+    hypernet_lr: float
+    weight_decay: float
+    schedule: Schedule
+    halve_every: int
+
+    def __post_init__(self) -> None:
+        for key in ("lr", "head_lr", "hypernet_lr", "weight_decay"):
+            check_number(f"model.{key}", getattr(self, key))
+        check_count("model.halve_every", self.halve_every)
+        check_choice("model.schedule", self.schedule, SCHEDULES)
+
+    @property
+    def learning_rates(self) -> dict[str, float]:
+        """The peak learning rate of each part of a model."""
+        return {"backbone": self.lr, "head": self.head_lr, "hypernetworks": self.hypernet_lr}
+
+    def factor(self, step: int, max_steps: int) -> float:
+        """The schedule's factor on the learning rates after `step` updates."""
+        return rate_factor(step, self.schedule, max_steps, self.halve_every)
+
+    def configure(self, model: pl.LightningModule, backbone: nn.Module) -> OptimizerLRScheduler:
+        """Builds the optimizer and scheduler of `model`, in the form that `configure_optimizers` returns."""
+        groups = parameter_groups(model, backbone, self.learning_rates, self.weight_decay)
+        # With float16's loss scaling, a fused step would unscale the gradients only after they were clipped.
+        optimizer = torch.optim.AdamW(groups, fused=getattr(model.trainer.precision_plugin, "scaler", None) is None)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: self.factor(step, model.trainer.max_steps)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def clip_gradients(optimizer: torch.optim.Optimizer, limit: float | None, algorithm: str | None) -> None:
+    """Clips by norm or by value. Lightning's default refuses a fused optimizer even in bfloat16, where it is safe."""
+    if limit is not None and limit > 0:
+        clip = nn.utils.clip_grad_value_ if algorithm == "value" else nn.utils.clip_grad_norm_
+        clip([parameter for group in optimizer.param_groups for parameter in group["params"]], limit)
 
 
 def parameter_groups(
-    model: nn.Module, backbone: nn.Module, rates: dict[str, float], weight_decay: float
+    model: nn.Module, backbone: nn.Module, learning_rates: dict[str, float], weight_decay: float
 ) -> list[dict[str, Any]]:
-    """The trainable weights as `backbone`, `head` and `hypernetworks`. Biases and the norms' own do not decay."""
+    """Groups the trainable weights as `backbone`, `head` and `hypernetworks`. Biases and norm weights do not decay."""
     in_backbone = set(backbone.parameters())
     in_hypernetworks = {p for m in model.modules() if isinstance(m, Hypernetwork) for p in m.parameters()}
     in_norms = {p for m in model.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
@@ -27,13 +76,13 @@ def parameter_groups(
         part = "hypernetworks" if parameter in in_hypernetworks else "backbone" if parameter in in_backbone else "head"
         decay = weight_decay if parameter.ndim > 1 and parameter not in in_norms else 0.0
         name = f"{part}_decayed" if decay else part
-        group = groups.setdefault(name, {"name": name, "params": [], "lr": rates[part], "weight_decay": decay})
-        group["params"].append(parameter)
+        groups.setdefault(name, {"name": name, "params": [], "lr": learning_rates[part], "weight_decay": decay})
+        groups[name]["params"].append(parameter)
     return list(groups.values())
 
 
 def rate_factor(step: int, schedule: Schedule, max_steps: int, halve_every: int) -> float:
-    """The share of the peak rate for the update after `step` finished ones. It has no state to resume."""
+    """The learning rate after `step` updates, relative to its peak. It is stateless, so resuming is exact."""
     if schedule == "halving":
         return 0.5 ** (step // halve_every)
     if schedule == "one_cycle":

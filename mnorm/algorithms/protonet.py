@@ -23,8 +23,9 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
     Transductive only if its norm is.
 
     Args:
-        cosine_scale: If set, a logit is this times the cosine to a class's mean, not the negative squared distance.
-            Pretrained features need it: their distances are so large that training would begin by erasing them.
+        cosine_scale: If set, a logit is this times the cosine similarity to a class's mean, instead of the negative
+            squared distance. Use it with pretrained weights: their distances are so large that training would
+            begin by destroying the features.
     """
 
     def __init__(

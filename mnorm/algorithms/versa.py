@@ -32,10 +32,8 @@ class VERSA(EpisodicAlgorithm[Posterior]):
     Transductive only if its norm is.
 
     Args:
-        samples: Draws of the logits, in training and test.
+        samples: How many times the logits are sampled, in training and test.
     """
-
-    test_options = ("query_mode", "samples")
 
     def __init__(self, spec: DataSpec, samples: int = 10, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)

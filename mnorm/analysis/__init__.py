@@ -1,1 +1,1 @@
-"""From scores to statements: accuracies and their intervals."""
+"""Statistics of scores: accuracy, confidence intervals, paired differences and ranks."""

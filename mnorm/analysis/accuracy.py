@@ -22,7 +22,7 @@ class Scores(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """A finished pass over a split. `rows` holds the columns of `Scores`, a row per id, in order."""
+    """The result of evaluating a split. `rows` has the fields of `Scores` for each id, sorted by id."""
 
     accuracy: Estimate
     cross_entropy: float

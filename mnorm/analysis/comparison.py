@@ -1,4 +1,4 @@
-"""Scores of several training seeds on one test set: their summary, paired differences, and means over test sets."""
+"""Summarizes and compares the scores of runs with several training seeds."""
 
 import math
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ BySeed = dict[int, np.ndarray]  # each seed's accuracy on each episode or image,
 
 
 class Summary(NamedTuple):
-    """A mean, with half the width of two 95% intervals that are never merged in what is shown.
+    """A mean accuracy with two 95% intervals, one over test items and one over seeds. Reports show them apart.
 
     Attributes:
-        ci95: Over episodes or images, for these trained models.
+        ci95: Half the width of the interval over episodes or images, for these trained models.
         by_seed: Each training seed's own mean.
     """
 
@@ -31,12 +31,12 @@ class Summary(NamedTuple):
 
     @property
     def margin(self) -> float:
-        """What ties are judged by: both spreads, taken as independent."""
+        """The margin for deciding ties: both intervals combined, assuming that they are independent."""
         return math.hypot(self.ci95 or 0, self.seed_ci95 or 0)
 
 
 def summarize(scores: BySeed, unit: Unit) -> Summary:
-    # Seeds share their episodes, so they are averaged within each, and add nothing to n.
+    # All seeds are tested on the same episodes, so they are averaged per episode and do not increase n.
     shares = _over_seeds(scores)
     is_binomial = unit == "image" and len(scores) == 1
     estimate = wilson_interval(round(shares.sum()), len(shares)) if is_binomial else student_interval(shares.tolist())
@@ -44,7 +44,7 @@ def summarize(scores: BySeed, unit: Unit) -> Summary:
 
 
 def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:
-    """Episode by episode, or image by image. Seeds are paired too, if both have the same ones."""
+    """The difference from the baseline, paired by episode or image. Seeds are paired too, if both sides share them."""
     estimate = student_interval((_over_seeds(scores) - _over_seeds(baseline)).tolist())
     seeds = scores if scores.keys() == baseline.keys() else ()
     by_seed = {seed: float((scores[seed] - baseline[seed]).mean()) for seed in seeds}
@@ -52,7 +52,7 @@ def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:
 
 
 def mean_over_test_sets(summaries: Sequence[Summary | None]) -> Summary | None:
-    """Each test set counts equally. There is no mean unless every seed has been run on every one."""
+    """The unweighted mean over test sets, or None unless every seed has been run on every test set."""
     present = [summary for summary in summaries if summary is not None]
     if len(present) < len(summaries) or any(s.by_seed.keys() != present[0].by_seed.keys() for s in present):
         return None

@@ -1,4 +1,4 @@
-"""What a trained norm does, layer by layer: how far its moments lie from the true ones, and TaskNorm's α."""
+"""Describes a trained norm, layer by layer: the distance of its moments from the true ones, and TaskNorm's α."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_modules.batches import ImageBatch
 from data_modules.sampling.loading import EvaluationBatches
-from mnorm.algorithms import Algorithm
+from mnorm.algorithms.base import Algorithm
 from mnorm.norms import Moments, Role, batch_moments
 from mnorm.norms.core.frame import Context
 from mnorm.norms.tasknorm import TaskNorm
@@ -21,7 +21,7 @@ PROBED = {"episode": 10, "image": 16}  # episodes, or batches of images
 
 
 def describe_layers(model: Algorithm, batches: EvaluationBatches) -> dict[str, dict[str, float]]:
-    """`layers` of results.json, from batches spread evenly over the split. The model is in evaluation mode."""
+    """The `layers` entry of results.json, from batches spread evenly over a split. Call `model.eval()` first."""
     sets = defaultdict(list)
     for number in np.unique(np.linspace(0, len(batches) - 1, PROBED[model.unit]).round()):
         batch = batches[int(number)]
@@ -37,9 +37,9 @@ def describe_layers(model: Algorithm, batches: EvaluationBatches) -> dict[str, d
 def moment_distances(model: Algorithm, batches: Iterable[Any]) -> dict[str, float]:
     """KL(q‖p) by layer, over one episode's queries or one domain's images, as a mean over examples and channels.
 
-    q has the moments that an example is given, and p the plain moments of all those images together.
+    q has the moments with which an example is normalized, and p the sample moments of all those images together.
     """
-    # The whole set's moments are known only at the end, so each call leaves the means that the KL is linear in.
+    # p is known only after the last batch. The KL is linear in six means, so each call records just those.
     seen: dict[tuple[str, int, int], list[tuple[int, Tensor]]] = defaultdict(list)
     layers = model.network.layers()
 
@@ -48,7 +48,8 @@ def moment_distances(model: Algorithm, batches: Iterable[Any]) -> dict[str, floa
             plain = batch_moments(activations)
             mean, var, true_mean, true_var = (values.cpu().double() for values in (*given, *plain))
             terms = (true_mean, true_var + true_mean.square(), mean, mean.square(), var, var.log())
-            means = torch.broadcast_tensors(*(term.mean((0, 2, 3)) for term in terms))
+            padded = (term[(None,) * (4 - term.ndim)] for term in terms)  # moments need only broadcast to 4-D
+            means = torch.broadcast_tensors(*(term.mean((0, 2, 3)) for term in padded))
             seen[context.layer, context.visit, context.branch].append((len(activations), torch.stack(means)))
 
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), model.network.observed(observe):

@@ -9,7 +9,7 @@ DEPENDENCE_TOLERANCE = 1e-4
 
 
 def dependence_on_others(logits_of: Callable[[Tensor], Tensor], images: Tensor) -> float:
-    """The change in the first image's logits when all others become noise, as a share of their size.
+    """The change in the first image's logits when all others become noise, relative to their size.
 
     The batch keeps its shape, so that the same kernels run and an inductive model gives exactly 0.
     """

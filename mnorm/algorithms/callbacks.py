@@ -1,0 +1,146 @@
+"""The callbacks that every `Algorithm` adds to its Trainer: logging, accuracy, the transduction probe and more."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from mnorm.analysis.accuracy import AccuracyWithInterval
+
+PROBED_BATCHES = 3  # transduction is measured on this many batches of each test
+
+
+class LogTraining(pl.Callback):
+    """Logs the losses, learning rates and the norm's own values, averaged over all ranks and passes of an update.
+
+    It runs before the backward pass, so it logs the learning rates and α that the update used.
+    """
+
+    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
+        self._passes: list[Tensor] = []
+
+    def on_train_batch_start(self, trainer: pl.Trainer, model: Any, batch: Any, batch_index: int) -> None:
+        self._batch, self._batch_index = batch, batch_index
+
+    def on_before_backward(self, trainer: Any, model: Any, loss: Tensor) -> None:
+        batch, self._batch = self._batch, None
+        step, every = trainer.global_step + 1, trainer.log_every_n_steps
+        is_due = step == trainer.max_steps or (every and step % every == 0)
+        if not is_due or not model.loss_terms:  # a subclass with its own training_step has no terms
+            return
+        logs = model.loss_terms | model.norm_logs(batch)
+        self._passes.append(torch.stack([value.detach().float() for value in logs.values()]))
+        if (self._batch_index + 1) % trainer.accumulate_grad_batches:
+            return
+        means = trainer.strategy.reduce(torch.stack(self._passes).mean(0))
+        self._passes.clear()
+        learning_rates = {f"lr/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups}
+        values = dict(zip(logs, means.tolist(), strict=True)) | learning_rates
+        model.log_dict(values, logger=False)  # for other callbacks
+        # Written directly, since Lightning's count of logging steps can shift when a run is resumed.
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)
+            logger.save()
+
+
+class _EvaluationCallback(pl.Callback):
+    """Runs its validation hooks in a test too."""
+
+    def on_test_epoch_start(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_epoch_start(*args, **kwargs)
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_batch_end(*args, **kwargs)
+
+    def on_test_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.on_validation_epoch_end(*args, **kwargs)
+
+
+class MeasureAccuracy(_EvaluationCallback):
+    """Collects the scores of a validation or test into `model.evaluation`, and logs the accuracy and its interval."""
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, model: Any) -> None:
+        self._metric = AccuracyWithInterval(model.unit).to(model.device)
+
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
+    ) -> None:
+        if isinstance(outputs, dict) and "scores" in outputs:
+            self._metric.update(outputs["scores"])
+        else:  # a subclass's own step did not return them
+            with trainer.precision_plugin.forward_context():
+                self._metric.update(model.scores(batch))
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
+        model.evaluation = evaluation = self._metric.compute()
+        accuracy = evaluation.accuracy
+        logs = {"accuracy": accuracy.mean, "cross_entropy": evaluation.cross_entropy}
+        if accuracy.interval is not None and accuracy.ci95 is not None:
+            low, high = accuracy.interval
+            logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
+        named = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in logs.items()}
+        model.log_dict(named | {"step": float(model.global_step)}, rank_zero_only=True)  # all ranks have the same
+
+
+class ProbeTransduction(_EvaluationCallback):
+    """Sets `model.dependence` from the first batches of `trainer.test` or `trainer.validate`. It is skipped in fit."""
+
+    def setup(self, trainer: pl.Trainer, model: Any, stage: str) -> None:
+        self._batches = 0 if stage == "fit" else PROBED_BATCHES
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, model: Any) -> None:
+        model.dependence = 0.0
+
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
+    ) -> None:
+        if index < self._batches:
+            with trainer.precision_plugin.forward_context():  # the precision of the step itself
+                model.dependence = max(model.dependence, model.query_dependence(batch))
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
+        dependence = torch.tensor(model.dependence, device=model.device)
+        model.dependence = float(trainer.strategy.reduce(dependence, reduce_op="max"))
+
+
+class ValidateLastStep(pl.Callback):
+    """Validates after the last update, even if `val_check_interval` does not divide `max_steps`."""
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, model: Any, optimizer: Any) -> None:
+        # Lightning always validates before an early stop.
+        trainer.should_stop |= trainer.global_step + 1 == trainer.max_steps
+
+
+class ResumeSchedule(pl.Callback):
+    """Recomputes the learning rates when training starts. A checkpoint's are out of date if `max_steps` was raised."""
+
+    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
+        for group in trainer.optimizers[0].param_groups:
+            group["lr"] = group["initial_lr"] * model.optimization.factor(trainer.global_step, trainer.max_steps)
+
+
+CALLBACKS = (ResumeSchedule, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)
+
+
+def missing_callbacks(model: Any, given: Sequence[pl.Callback] = ()) -> list[pl.Callback]:
+    """Those of `CALLBACKS` that are neither in `given` nor in the model's Trainer, from an earlier fit or test."""
+    try:
+        present = [*given, *model.trainer.callbacks]
+    except RuntimeError:  # the model has no Trainer yet
+        present = [*given]
+    return [kind() for kind in CALLBACKS if not any(isinstance(callback, kind) for callback in present)]
+
+
+def adding_missing_callbacks(configure_callbacks: Callable[[Any], Any]) -> Callable[[Any], list[pl.Callback]]:
+    """Wraps a subclass's `configure_callbacks`, so that the model keeps `CALLBACKS` even without a call to super()."""
+
+    @functools.wraps(configure_callbacks)
+    def completed(model: Any) -> list[pl.Callback]:
+        returned = configure_callbacks(model) or []
+        own = [returned] if isinstance(returned, pl.Callback) else list(returned)
+        return [*missing_callbacks(model, own), *own]
+
+    return completed

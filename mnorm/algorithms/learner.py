@@ -1,0 +1,82 @@
+"""Runs MAML's network and head with given weights, and handles the buffers and autograd modes of the inner loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+
+from mnorm.norms import NormalizedNetwork, Output
+from mnorm.norms.batch import TransductiveBatchNorm
+from mnorm.norms.core.moments import at_least_float32
+
+Weights = dict[str, Tensor]  # by their names in `Learner`
+
+
+class SupportSet(NamedTuple):
+    """The support sets of T tasks. T is 1 unless the tasks are packed into channels."""
+
+    images: Tensor  # (S, T·C, H, W), standardized
+    labels: Tensor  # (S, T)
+    domains: Tensor | None = None  # (S,)
+
+
+class Learner(nn.Module):
+    """The network and its head as a function of their weights. It shares both with the model.
+
+    Attributes:
+        fixed: Tensors that replace the model's own in every call, but that the inner loop does not adapt.
+    """
+
+    def __init__(self, network: NormalizedNetwork, head: nn.Linear, domain_count: int | None, with_kl: bool) -> None:
+        super().__init__()
+        self.network = network
+        self.head = head
+        self.domain_count = domain_count
+        self.with_kl = with_kl
+        self.fixed: Weights = {}
+
+    def support_loss(self, weights: Weights, support: SupportSet) -> Tensor:
+        """Each task's mean cross-entropy, summed over the tasks."""
+        # On copies of the running statistics, which should be updated once per episode, not once per inner step.
+        buffers = {name: buffer.clone() for name, buffer in self.named_buffers() if self.network.training}
+        logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
+        return cross_entropy(logits, support.labels, reduction="sum") / len(support.labels)
+
+    def support_output(self, weights: Weights, support: SupportSet) -> Output:
+        """The support set's moments and KL terms under these weights."""
+        if self.network.norm.kind is TransductiveBatchNorm:  # it has neither, so the pass can be saved
+            return Output(support.images.new_empty(0), support.images.new_zeros(()), {}, {}, len(support.images))
+        return self._support(self.fixed | weights, support, self.with_kl)[1]
+
+    def query(self, weights: Weights, images: Tensor, support: Output) -> tuple[Tensor, Output]:
+        """Standardized queries, (Q, T·C, H, W) -> logits, (Q, ways, T), and the network's output."""
+        return functional_call(self, self.fixed | weights, ("query", images, support), {"with_kl": self.with_kl})
+
+    def _support(self, weights: Weights, support: SupportSet, with_kl: bool) -> tuple[Tensor, Output]:
+        options = {"with_kl": with_kl, "domain_count": self.domain_count}
+        return functional_call(self, weights, ("support", support.images, support.domains), options)
+
+    def forward(self, call: str, *args: Any, **options: Any) -> tuple[Tensor, Output]:
+        """Runs the network's `support` or `query`, then the head. `functional_call` can only call forward."""
+        output, head = getattr(self.network, call)(*args, **options), self.head
+        features = output.features.unflatten(1, (-1, head.in_features))
+        weight, bias = (values.unflatten(0, (-1, head.out_features)) for values in (head.weight, head.bias))
+        return at_least_float32(torch.einsum("btd,twd->bwt", features, weight) + bias.T), output
+
+
+def run_with_gradients(
+    inner_loop: Callable[[Weights, SupportSet], Weights], weights: Weights, support: SupportSet
+) -> Weights:
+    """Runs `inner_loop` with autograd on. If the caller has it off, as in evaluation, the result is detached."""
+    is_meta_training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        # Autograd cannot use tensors that were made in inference mode, but it can use copies of them.
+        domains = None if support.domains is None else support.domains.clone()
+        support = SupportSet(support.images.clone(), support.labels.clone(), domains)
+        if is_meta_training:
+            return inner_loop(weights, support)
+        adapted = inner_loop({name: weight.detach().requires_grad_() for name, weight in weights.items()}, support)
+    return {name: weight.detach() for name, weight in adapted.items()}
