@@ -1,17 +1,23 @@
 """Small models and batches for every algorithm."""
 
+import pytest
 import torch
 
 from data_modules import DataSpec, Episode, ImageBatch
 from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm
 from mnorm.norms import NORMS
-from tests.norms.networks import shake, used
+from mnorm.testing.networks import as_if_trained, perturbed
 
 WAYS = 3
 
 
 def is_episodic(algorithm):
     return issubclass(ALGORITHMS[algorithm], EpisodicAlgorithm)
+
+
+# CNAPs has 20 million weights, so most of its cases are slow tests.
+EVERY_ALGORITHM = [pytest.param(name, marks=[pytest.mark.slow] * (name == "cnaps")) for name in ALGORITHMS]
+EPISODIC = [case for case in EVERY_ALGORITHM if is_episodic(*case.values)]
 
 
 def image_size(algorithm):
@@ -51,11 +57,11 @@ def model_for(algorithm, norm, **options):
 
     class Used(ALGORITHMS[algorithm]):
         def prepare_backbone(self, backbone):
-            return super().prepare_backbone(used(backbone))
+            return super().prepare_backbone(as_if_trained(backbone))
 
     # At less, a ResNet's last map is 1×1, which instance norm erases.
     size = 64 if options["backbone"] == "test_resnet" or (algorithm, norm) == ("cnaps", "in") else None
-    return shake(Used(spec_for(algorithm, size), norm=norm, **options).double(), 0.002)
+    return perturbed(Used(spec_for(algorithm, size), norm=norm, **options).double(), 0.002)
 
 
 def images(count, size):

@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader
 from mnorm import ConfigError
 from mnorm.algorithms import ALGORITHMS
 from mnorm.norms import NORMS
+from mnorm.testing.gradients import keeping_buffers
 from tests.algorithms.tasks import (
+    EPISODIC,
+    EVERY_ALGORITHM,
     batch_for,
     episode,
     image_size,
@@ -23,17 +26,19 @@ from tests.algorithms.tasks import (
     pairings,
     spec_for,
 )
-from tests.gradients import assert_gradients_match, keeping_buffers
+from tests.gradients import assert_gradients_match
 
-QUICK_WITH_CNAPS = ("tbn", "tasknorm_i", "metanorm")  # its 20 million weights make the other norms slow tests
+QUICK_WITH_CNAPS = ("tasknorm_i",)
+
+
+def is_heavy(algorithm, norm):
+    return norm not in QUICK_WITH_CNAPS if algorithm == "cnaps" else algorithm == "maml" and norm.startswith("ibn")
+
+
 every_pairing = pytest.mark.parametrize(
     ("algorithm", "norm"),
-    [
-        pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] == "cnaps" and pair[1] not in QUICK_WITH_CNAPS))
-        for pair in pairings()
-    ],
+    [pytest.param(*pair, marks=[pytest.mark.slow] * is_heavy(*pair)) for pair in pairings()],
 )
-EPISODIC = [algorithm for algorithm in ALGORITHMS if is_episodic(algorithm)]
 
 
 @every_pairing
@@ -44,7 +49,7 @@ def test_gradients_match_finite_differences_and_reach_every_parameter(algorithm,
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     loss = keeping_buffers(model, lambda: loss_of(model, batch))
     # A tiny step, since ReLU and max-pooling have corners.
-    assert_gradients_match(loss, trainable, rel=2e-3, step=1e-10, may_be_zero=("bias_mean", "bias_generator"))
+    assert_gradients_match(loss, trainable, tolerance=2e-3, steps=[1e-10], may_be_zero=("bias_mean", "bias_generator"))
 
 
 @every_pairing
@@ -77,7 +82,7 @@ def test_a_pairing_that_cannot_work_is_refused_with_the_reason(algorithm, norm):
         ALGORITHMS[algorithm](spec_for(algorithm), norm=norm)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
 def test_the_norm_changes_no_other_initial_weight(algorithm):
     states = []
     for norm in ("cbn", "metanorm", "metanorm_direct"):
@@ -87,7 +92,7 @@ def test_the_norm_changes_no_other_initial_weight(algorithm):
         assert_close({key: state[key] for key in states[0]}, states[0], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
 def test_test_validate_and_predict_work_under_a_default_trainer(algorithm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = model_for(algorithm, "metanorm").eval()
@@ -147,7 +152,7 @@ def test_query_modes_feed_the_groups_apart(algorithm, mode):
     assert (dependence > 0) == (mode == "class")
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
 def test_a_step_in_bfloat16_is_finite(algorithm):
     model = model_for(algorithm, "metanorm").float().train()
     with torch.autocast("cpu"):

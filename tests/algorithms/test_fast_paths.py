@@ -10,28 +10,28 @@ from torch.testing import assert_close
 
 from data_modules.sampling.transfer import copy_beside_compute
 from mnorm.algorithms import ALGORITHMS, episodic
-from mnorm.algorithms.side_by_side import fit_side_by_side
-from mnorm.backbones.task_layers import MaxPool, TaskConv2d
-from tests.algorithms.tasks import batch_for, episode, image_size, is_episodic, loss_of, model_for, pairings
+from mnorm.algorithms.packing import can_pack
+from mnorm.backbones.task_layers import MaxPool, TaskConv2d, convolve_tasks, max_pool
+from tests.algorithms.tasks import EPISODIC, batch_for, episode, image_size, is_episodic, loss_of, model_for, pairings
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
 from tests.gradients import assert_same_to_second_order
 
-SIDE_BY_SIDE = ("tbn", "metabn", "tasknorm_i", "metanorm", "metanorm_direct")
+PACKABLE = ("tbn", "metabn", "tasknorm_i", "metanorm", "metanorm_direct")
 
 
 @pytest.mark.parametrize(("stride", "size"), [(1, (5, 4)), (2, (5, 4))])
-def test_tasks_side_by_side_are_convolved_as_each_alone(stride, size):
+def test_packed_tasks_are_convolved_as_each_alone(stride, size):
     layer = TaskConv2d(2, 3, stride)
 
     def plain(maps, weight):
         tasks = zip(maps.chunk(4, dim=1), weight.chunk(4), strict=True)
         return [torch.cat([conv2d(*task, stride=stride, padding=1) for task in tasks], dim=1)]
 
+    inputs = torch.randn(2, 8, *size).double(), torch.randn(12, 2, 3, 3).double()
     assert_same_to_second_order(
-        lambda maps, weight: [torch.func.functional_call(layer, {"weight": weight}, maps)],
-        plain,
-        *(torch.randn(2, 8, *size).double(), torch.randn(12, 2, 3, 3).double()),
+        lambda maps, weight: [torch.func.functional_call(layer, {"weight": weight}, maps)], plain, *inputs
     )
+    assert_close([convolve_tasks.__wrapped__(*inputs, stride)], plain(*inputs))
 
 
 @pytest.mark.parametrize("round_up", [False, True])
@@ -41,6 +41,7 @@ def test_pooling_is_torchs(round_up, layout):
     assert_same_to_second_order(
         lambda maps: [MaxPool(round_up)(maps)], lambda maps: [max_pool2d(maps, 2, ceil_mode=round_up)], maps
     )
+    assert_close(max_pool.__wrapped__(maps, round_up), max_pool2d(maps, 2, ceil_mode=round_up))
 
 
 @pytest.mark.parametrize("norm", [norm for algorithm, norm in pairings() if algorithm == "maml" and "ibn" not in norm])
@@ -50,7 +51,7 @@ def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order)
     if backbone != "conv4":
         model = ALGORITHMS["maml"](**model.hparams | {"backbone": backbone}).double()
     looped, batch = copy.deepcopy(model), [episode(shots=shots) for shots in ((1, 3, 2), (2, 2, 2), (4, 1, 1))]
-    assert fit_side_by_side(model.network, batch) == (norm in SIDE_BY_SIDE)
+    assert can_pack(model.network, batch) == (norm in PACKABLE)
     losses = [loss_of(model, batch), sum(loss_of(looped, [task]) for task in batch) / 3]
     assert_close(*losses)
     assert_close(
@@ -58,13 +59,13 @@ def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order)
     )
 
 
-@pytest.mark.parametrize("algorithm", [algorithm for algorithm in ALGORITHMS if is_episodic(algorithm)])
+@pytest.mark.parametrize("algorithm", EPISODIC)
 @pytest.mark.parametrize(("norm", "most_at_once"), [("metanorm", 4), ("tbn", 6)])
 def test_evaluation_streams_the_queries_unless_they_must_see_each_other(algorithm, norm, most_at_once, monkeypatch):
     model, task = model_for(algorithm, norm).eval(), episode(image_size(algorithm), shots=(1, 1, 1))
     with torch.no_grad():
         together, sizes = model(task).logits, []
-        monkeypatch.setattr(episodic, "STREAMED", 4)
+        monkeypatch.setattr(episodic, "QUERIES_AT_ONCE", 4)
         model.network.backbone.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
         assert_close(model(task).logits, together)
     assert max(sizes) == most_at_once
@@ -72,7 +73,11 @@ def test_evaluation_streams_the_queries_unless_they_must_see_each_other(algorith
 
 @pytest.mark.parametrize(
     ("algorithm", "norm"),
-    [pair for pair in pairings() if pair[0] in ("protonet", "domain_generalization") or pair[1] == "metanorm"],
+    [
+        pytest.param(algorithm, norm, marks=[pytest.mark.slow] * (algorithm == "cnaps"))
+        for algorithm, norm in pairings()
+        if algorithm in ("protonet", "domain_generalization") or norm == "metanorm"
+    ],
 )
 def test_a_step_reads_nothing_back_from_the_device(algorithm, norm, monkeypatch):
     """Tensors on the meta device have no values, so any read raises."""

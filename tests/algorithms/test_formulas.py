@@ -79,7 +79,7 @@ def test_maml_hands_queries_the_moments_of_the_adapted_network():
 def test_maml_refuses_other_ways_in_training_and_slows_the_hypernetworks():
     with pytest.raises(ConfigError, match="fixed number of ways"):
         MAML(spec_for("maml") | {"ways": [5, 60]})
-    assert MAML(spec_for("maml"), lr=0.01).rates["hypernetworks"] == pytest.approx(0.001)
+    assert MAML(spec_for("maml"), lr=0.01).optimization.hypernet_lr == pytest.approx(0.001)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -149,7 +149,7 @@ def test_halving_and_the_shortest_cycles():
 
 def test_each_part_gets_its_rate_and_only_matrices_decay():
     model = model_for("domain_generalization", "metanorm", lr=1.0, head_lr=2.0, hypernet_lr=3.0)
-    groups = parameter_groups(model, model.network, model.rates, weight_decay=0.1)
+    groups = parameter_groups(model, model.network, model.optimization.learning_rates, weight_decay=0.1)
     settings = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     block = model.network.backbone.block1
     assert len(settings) == len(list(model.parameters()))

@@ -47,10 +47,11 @@ def test_torchvisions_weights_or_an_error(resnet_weights, monkeypatch):
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", download)
     assert_gives_torchvisions_features("torchvision", torch.load(resnet_weights))
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: open("no/network"))  # noqa: SIM115
-    with pytest.raises(mnorm.ConfigError, match="could not be had"):
+    with pytest.raises(mnorm.ConfigError, match="could not be loaded"):
         create_backbone("resnet18", "torchvision", 3, 32, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_data")  # like the real images, the real weights are not there on every machine
 def test_the_presets_weights_keep_their_outputs_under_metanorm():
     original, images = (

@@ -9,7 +9,7 @@ import math
 import torch
 from torch.nn import functional
 
-from tests.norms.networks import DOMAINS
+from mnorm.testing.networks import DOMAINS
 
 BATCH, INSTANCE, LAYER = (0, 2, 3), (2, 3), (1, 2, 3)
 

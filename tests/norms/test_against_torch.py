@@ -7,14 +7,14 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import mnorm
-from mnorm.norms.hypernetwork import elu
+from mnorm.norms.core.operations import elu
+from mnorm.testing.networks import as_if_trained
 from tests.norms.formulas import renorm
-from tests.norms.networks import used
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_cbn_is_torchs_layer_with_its_running_statistics(momentum):
-    original = used(nn.BatchNorm2d(4, eps=1e-3, momentum=momentum)).double()
+    original = as_if_trained(nn.BatchNorm2d(4, eps=1e-3, momentum=momentum)).double()
     network = mnorm.convert(original, "cbn")
     for training in (True, True, True, False):
         batch = 2 * torch.randn(5, 4, 3, 3).double() + 1
@@ -33,13 +33,13 @@ def test_cbn_is_torchs_layer_with_its_running_statistics(momentum):
     ],
 )
 def test_stateless_norms_are_torchs_layers(name, options, layer):
-    original, batch = used(nn.BatchNorm2d(12)).double(), torch.randn(5, 12, 3, 4).double()
+    original, batch = as_if_trained(nn.BatchNorm2d(12)).double(), torch.randn(5, 12, 3, 4).double()
     network = mnorm.convert(original, name, **options).eval()
     assert_close(network(batch), layer(batch, original.weight, original.bias))
 
 
 def test_dsbn_is_one_torch_layer_for_each_domain_present():
-    original = used(nn.BatchNorm2d(4)).double()
+    original = as_if_trained(nn.BatchNorm2d(4)).double()
     network, layers = mnorm.convert(original, "dsbn", domains=3), [copy.deepcopy(original) for _ in range(3)]
     batch, ids = torch.randn(7, 4, 3, 3).double(), torch.tensor([2, 0, 0, 2, 2, 0, 2])
     output = network.domains(batch, ids).features
@@ -50,7 +50,7 @@ def test_dsbn_is_one_torch_layer_for_each_domain_present():
 
 
 def test_brn_passes_no_gradient_through_its_corrections():
-    network = mnorm.convert(used(nn.BatchNorm2d(4)).double(), "brn", ramp=0)
+    network = mnorm.convert(as_if_trained(nn.BatchNorm2d(4)).double(), "brn", ramp=0)
     layer = copy.deepcopy(network.backbone)
     layer.num_batches_tracked += 40_000
     batch, weights = (2 * torch.randn(5, 4, 3, 3).double() + 1).requires_grad_(), torch.randn(5, 4, 3, 3)

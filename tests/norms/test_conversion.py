@@ -1,5 +1,6 @@
 import copy
 import functools
+import importlib
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from torch.testing import assert_close
 
 import mnorm
 from mnorm.norms.metanorm import MetaNorm
-from tests.norms.networks import converted, used
+from mnorm.testing.networks import as_if_trained, converted
+from tests.norms.plugins import Branched
 
 NETWORKS = {
     "torchvision resnet": torchvision.models.resnet18,
@@ -25,10 +27,10 @@ NETWORKS = {
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_frozen_and_untrained_metanorm_give_the_originals_outputs(network):
-    original, images = used(NETWORKS[network]()).eval(), torch.randn(2, 3, 32, 32)
+    original, images = as_if_trained(NETWORKS[network]()).eval(), torch.randn(2, 3, 32, 32)
     state, expected = copy.deepcopy(original.state_dict()), original(images)
     for name in ("frozen", "metanorm", "metanorm_direct"):
-        net = mnorm.convert(original, name)
+        net = mnorm.convert(original, name, **{} if name == "frozen" else {"hidden": 4})
         assert not any(module.training for module in net.layers().values())
         for training in (False, True, True):
             assert_close(net.train(training)(images), expected, rtol=1e-4, atol=1e-4)
@@ -52,7 +54,7 @@ def test_a_layer_without_weights_or_statistics():
 
 
 def test_a_layer_that_runs_twice_keeps_moments_for_each_visit():
-    shared, support = used(nn.BatchNorm2d(4)), torch.randn(3, 4, 2, 2)
+    shared, support = as_if_trained(nn.BatchNorm2d(4)), torch.randn(3, 4, 2, 2)
     original = nn.Sequential(shared, nn.Softplus(), shared)
     network = mnorm.convert(original, "metabn")
     assert network.backbone[0] is network.backbone[2]
@@ -77,6 +79,31 @@ def test_a_norm_may_be_a_class_or_a_partial():
     )
 
 
+def test_a_subclass_that_passes_kwargs_on_takes_its_parents_options():
+    class Scaled(MetaNorm):
+        def __init__(self, batch_norm, gain=1.0, **kwargs):
+            super().__init__(batch_norm, **kwargs)
+            self.gain = gain
+
+    class Renamed(Scaled):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    layer = mnorm.convert(nn.BatchNorm2d(4), Renamed, gain=2, hidden=5).backbone
+    assert (layer.gain, layer.f_mu.second.in_features) == (2, 5)
+    with pytest.raises(mnorm.ConfigError, match="options are: gain, scope, hidden, kl_target."):
+        mnorm.convert(nn.BatchNorm2d(4), Renamed, kwargs=1)
+
+
+def test_the_first_releases_module_and_attribute_names_still_work():
+    names = {"base": "Norm", "cells": "cell_means", "conversion": "convert", "domains": "Domains", "factory": "NORMS"}
+    names |= {"frame": "Channel", "moments": "pool", "network": "NormalizedNetwork", "passes": "affine"}
+    for module, name in names.items():
+        assert getattr(importlib.import_module(f"mnorm.norms.{module}"), name)
+    network = mnorm.convert(nn.BatchNorm2d(4), "cbn")
+    assert network.backbone.channel is network._channel is network.backbone.frame_slot
+
+
 class Doubling(nn.BatchNorm2d):
     def forward(self, batch):
         return 2 * super().forward(batch)
@@ -90,6 +117,8 @@ class Doubling(nn.BatchNorm2d):
         (nn.BatchNorm2d(4), "metanorm", {"scope": "task"}, "support, example"),
         (nn.BatchNorm2d(4), "dsbn", {}, "number of source domains"),
         (nn.BatchNorm2d(4), "ibn_a", {}, "ResNet"),
+        (nn.BatchNorm2d(4), nn.GroupNorm, {}, "subclass of mnorm.norms.Norm"),
+        (nn.BatchNorm2d(4), Branched, {}, "number of source domains"),
         (nn.Linear(2, 2), "cbn", {}, "no BatchNorm2d"),
         (nn.Sequential(Doubling(4)), "cbn", {}, "own forward"),
     ],
@@ -99,6 +128,7 @@ def test_refusals(backbone, name, options, message):
         mnorm.convert(backbone, name, **options)
 
 
+@pytest.mark.slow
 def test_the_library_loads_neither_lightning_nor_the_data_modules():
     code = "import sys, mnorm; mnorm.convert; print({'pytorch_lightning', 'data_modules', 'timm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,14 +1,14 @@
-"""Each hand-written pass against plain torch in float64: values, gradients and second derivatives."""
+"""Each fast path against its plain function in float64: values, gradients and second derivatives."""
 
 import pytest
 import torch
-from torch.nn.functional import adaptive_avg_pool2d, elu, max_pool2d
+from torch.nn.functional import max_pool2d
 from torch.testing import assert_close
 
-from mnorm.norms import NORMS, hypernetwork
-from mnorm.norms.kernels import cells, passes
+from mnorm.norms import NORMS
+from mnorm.norms.core import cells, operations
+from mnorm.testing.networks import DOMAINS, converted
 from tests.gradients import assert_same_to_second_order
-from tests.norms.networks import DOMAINS, converted
 
 
 def maps(*shape):
@@ -17,10 +17,13 @@ def maps(*shape):
 
 @pytest.mark.parametrize("dims", [(0, 2, 3), (2, 3), (1, 2, 3), (0,)])
 def test_mean_and_var(dims):
-    def plain(values):
+    def by_torch(values):
         return values.mean(dims, keepdim=True), values.var(dims, keepdim=True, correction=0)
 
-    assert_same_to_second_order(lambda values: passes.mean_and_var(values, dims), plain, maps(3, 4, 5, 2))
+    fast, plain, values = operations.mean_and_var, operations.mean_and_var.__wrapped__, maps(3, 4, 5, 2)
+    assert_same_to_second_order(lambda values: fast(values, dims), lambda values: plain(values, dims), values)
+    assert_close(plain(values, dims), by_torch(values))
+    assert_close(operations.mean_over(values, dims), operations.mean_over.__wrapped__(values, dims))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 1, 1), (3, 4, 1, 1), (1, 4, 5, 6), (1, 1, 1, 1)])
@@ -31,28 +34,26 @@ def test_affine_with_and_without_pooling(shape, signs):
 
     scale = maps(*shape).abs()
     scale[:, 0] *= 1 if signs == "positive" else -1
+    inputs, affine = (maps(3, 4, 5, 6), scale, maps(*shape)), operations.affine
     assert_same_to_second_order(
-        lambda *inputs: (passes.affine(*inputs), passes.affine_and_pool(*inputs, pool)),
-        lambda values, scale, shift: (values * scale + shift, pool(values * scale + shift)),
-        *(maps(3, 4, 5, 6), scale, maps(*shape)),
+        lambda *inputs: (affine(*inputs), operations.affine_and_pool(*inputs, pool)),
+        lambda *inputs: (affine.__wrapped__(*inputs), pool(affine.__wrapped__(*inputs))),
+        *inputs,
     )
+    assert_close(operations.affine_and_pool.__wrapped__(*inputs, pool), pool(inputs[0] * scale + inputs[2]))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (7, 7), (10, 21), (28, 5)])
 def test_cell_means(size):
-    centre = maps(1, 3, 1, 1)
-
-    def plain(values):
-        powers = (values - centre, (values - centre) ** 2)
-        return [adaptive_avg_pool2d(power, grid).flatten(2) for grid in (4, 1) for power in powers]
-
-    assert_same_to_second_order(lambda values: cells.cell_means(values, centre), plain, maps(2, 3, *size))
+    centre, fast, plain = maps(1, 3, 1, 1), cells.cell_means, cells.cell_means.__wrapped__
+    assert_same_to_second_order(lambda x: fast(x, centre), lambda x: plain(x, centre), maps(2, 3, *size))
 
 
 def test_elu():
-    assert_same_to_second_order(lambda x: [hypernetwork.elu(x)], lambda x: [elu(x)], 5 * maps(2, 3, 4, 5))
+    elu = operations.elu.__wrapped__
+    assert_same_to_second_order(lambda x: [operations.elu(x)], lambda x: [elu(x)], 5 * maps(2, 3, 4, 5))
     halves = torch.cat([-torch.logspace(-3, 1, 50), torch.rand(5)]).bfloat16()
-    assert_close(hypernetwork.elu(halves), elu(halves.double()).bfloat16(), rtol=2**-7, atol=0)
+    assert_close(operations.elu(halves), elu(halves.double()).bfloat16(), rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("name", ["tbn", "tasknorm_i", "metanorm"])
@@ -67,6 +68,7 @@ def test_torch_func_gives_the_gradients_of_a_loop_over_tasks(name):
     assert_close(torch.func.vmap(torch.func.grad(loss))(tasks), torch.stack(looped))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NORMS)
 def test_every_norm_compiles_to_one_graph_and_gives_the_same(name):
     torch.compiler.reset()

@@ -9,10 +9,10 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 import mnorm
+from mnorm.testing.networks import as_if_trained, converted
 from tests.gradients import assert_gradients_match
 from tests.norms import formulas
 from tests.norms.formulas import BATCH, moments
-from tests.norms.networks import converted, used
 
 FORMS = {"metanorm": formulas.anchored, "metanorm_direct": formulas.direct}
 both_forms = pytest.mark.parametrize("name", FORMS)
@@ -102,7 +102,7 @@ def test_no_example_with_a_kl_gives_zero():
 def test_the_domain_kl_has_the_gradient_of_finite_differences(name):
     network, batch = layer_alone(name), activations(len(IDS)).requires_grad_()
     tensors = {"batch": batch, **{k: p for k, p in network.named_parameters() if k.endswith("first.weight")}}
-    assert_gradients_match(lambda: network.domains(batch, IDS, 1).kl, tensors, rel=1e-4)
+    assert_gradients_match(lambda: network.domains(batch, IDS, 1).kl, tensors, tolerance=1e-4)
 
 
 def test_the_kl_is_the_sum_of_its_layers_and_is_skipped_when_not_wanted():
@@ -115,14 +115,16 @@ def test_the_kl_is_the_sum_of_its_layers_and_is_skipped_when_not_wanted():
 
 
 def test_a_new_layer_is_metabn_and_its_domain_kl_starts_at_zero():
-    original, support, queries = used(nn.BatchNorm2d(4)).double(), activations(3), activations(len(IDS))
+    original, support, queries = as_if_trained(nn.BatchNorm2d(4)).double(), activations(3), activations(len(IDS))
     metanorm, metabn = mnorm.convert(original, "metanorm"), mnorm.convert(original, "metabn")
     assert_close(*(net.query(queries, net.support(support)).features for net in (metanorm, metabn)))
     assert metanorm.domains(queries, IDS).kl.abs() < 1e-12
 
 
 def test_stored_moments_stay_frozen_unless_they_never_saw_data():
-    pretrained, scratch = (mnorm.convert(layer, "metanorm") for layer in (used(nn.BatchNorm2d(4)), nn.BatchNorm2d(4)))
+    pretrained, scratch = (
+        mnorm.convert(layer, "metanorm", hidden=2) for layer in (as_if_trained(nn.BatchNorm2d(4)), nn.BatchNorm2d(4))
+    )
     stored = pretrained.backbone.running_mean.clone()
     reloaded = copy.deepcopy(scratch)
     reloaded.load_state_dict(pretrained.state_dict())

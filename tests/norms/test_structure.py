@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mnorm
-from tests.norms.networks import used
+from mnorm.testing.networks import as_if_trained
 
 
 def test_ibn_a_splits_each_blocks_first_norm_in_stages_1_to_3():
@@ -19,7 +19,7 @@ def test_ibn_a_splits_each_blocks_first_norm_in_stages_1_to_3():
 
 @pytest.mark.parametrize("build", [torchvision.models.resnet18, lambda: timm.create_model("resnet26")])
 def test_ibn_b_normalizes_the_stem_and_two_residual_sums(build):
-    resnet, images = used(build()).eval().double(), torch.randn(2, 3, 32, 32).double()
+    resnet, images = as_if_trained(build()).eval().double(), torch.randn(2, 3, 32, 32).double()
     network = mnorm.convert(resnet, "ibn_b")
 
     def last_block(block, maps):
