@@ -9,11 +9,11 @@ The class works from the command too: mnorm fit --config generated_fewshot.yaml 
 import sys
 
 import torch
-from mnorm.testing import check_norm
 from torch import Tensor, nn
 
 import mnorm
 from mnorm.norms import Context, Moments, Norm, Role, batch_moments, instance_moments
+from mnorm.testing import check_norm
 
 
 class MixNorm(Norm):

@@ -141,5 +141,7 @@ def test_links_lead_somewhere_and_every_norm_is_described():
             assert linked.exists(), f"{page.name} links to {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page.name
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                    page.name
+                )
     assert [name for name in NORMS if f"`{name}`" not in PAGES["norms.md"].read_text()] == []

@@ -13,8 +13,6 @@ from jsonargparse import ArgumentError, Namespace
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
-from data_modules import DataModule
-from mnorm.algorithms import Algorithm
 from mnorm.config.components import TORCH_DATA_MODULES, Components
 from mnorm.config.plugins import Plugins, is_plugin
 from mnorm.config.request import Layer, Request
@@ -129,12 +127,14 @@ def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
 
 
 def _parser_for(components: Components, for_help: bool = False) -> LightningArgumentParser:
-    return _build_parser(components.algorithm, components.data_module, components.dataset_keys, for_help)
+    algorithm: type = components.algorithm
+    data_module: type = components.data_module
+    return _build_parser(algorithm, data_module, components.dataset_keys, for_help)
 
 
 @lru_cache(maxsize=64)  # reading the classes' signatures takes longer than parsing, and a sweep parses every cell
 def _build_parser(
-    algorithm: type[Algorithm], data_module: type[DataModule], dataset_keys: tuple[str, ...], for_help: bool
+    algorithm: type, data_module: type, dataset_keys: tuple[str, ...], for_help: bool
 ) -> LightningArgumentParser:
     parser = LightningArgumentParser(
         usage="mnorm fit --config FILE [--SETTING VALUE ...]", description="", exit_on_error=False, allow_abbrev=False

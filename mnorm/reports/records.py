@@ -110,7 +110,8 @@ def _records(folder: RunFolder, result: Result) -> list[Record]:
         if len(scores) != result.n or not math.isclose(np.mean(list(scores.values())), result.accuracy):
             raise ValueError
         settings, ids = _settings(result), sorted(scores)
-        sources: dict[Any, Any] = result.sources or {None: {"first_id": ids[0], "n": len(ids)}}
+        whole: dict[Any, Any] = {None: {"first_id": ids[0], "n": len(ids)}}
+        sources: dict[Any, Any] = result.sources or whole
         parts = {name: [i for i in ids if i >= own["first_id"]][: own["n"]] for name, own in sources.items()}
     except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError, csv.Error) as error:
         raise ConfigError(

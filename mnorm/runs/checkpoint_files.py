@@ -3,7 +3,7 @@
 import hashlib
 import io
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,8 @@ class RunRecord:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunRecord":
-        typed = {"config": Config.from_dict(stored["config"]), "protocol": Protocol.from_dict(stored["protocol"])}
-        return cls(**stored | typed)
+        config, protocol = Config.from_dict(stored["config"]), Protocol.from_dict(stored["protocol"])
+        return replace(cls(**stored), config=config, protocol=protocol)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"config": self.config.as_dict(), "protocol": self.protocol.as_dict()}

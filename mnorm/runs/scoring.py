@@ -14,9 +14,9 @@ import torch
 
 import mnorm
 from data_modules.batches import Split
+from mnorm.algorithms.probes.layers import describe_layers
 from mnorm.analysis.accuracy import Evaluation
 from mnorm.analysis.intervals import student_interval
-from mnorm.analysis.layers import describe_layers
 from mnorm.errors import RunError
 from mnorm.runs.checkpoint_files import RunRecord
 from mnorm.runs.experiment import Experiment

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torchvision
 
-from data_modules.datasets.pacs import PACSDataSet
 from data_modules.datasets.domainnet import CHECKSUMS
+from data_modules.datasets.pacs import PACSDataSet
 from tests.data_modules import trees
 
 

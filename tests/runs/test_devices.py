@@ -136,7 +136,7 @@ def test_several_nodes_need_a_run_dir(mnorm):
 
 ALGORITHMS = {
     "protonet": FEW_SHOT,
-    "maml": f"{FEW_SHOT} --algorithm maml --model.first_order false",
+    "maml": f"{FEW_SHOT} --algorithm maml --model.first_order false --model.inner_lr 0.01 --model.test_inner_steps 1",
     "versa": f"{FEW_SHOT} --algorithm versa",
     "domains": DOMAINS,
 }
@@ -149,9 +149,7 @@ ALGORITHMS = {
 def test_other_precisions_and_cuda_start_as_float32_on_a_cpu_does(mnorm, algorithm, accelerator, precision):
     if accelerator == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    command = (
-        f"fit {ALGORITHMS[algorithm]} --model.inner_lr 0.01 --model.test_inner_steps 1" if algorithm == "maml" else f"fit {ALGORITHMS[algorithm]}"
-    )
+    command = f"fit {ALGORITHMS[algorithm]}"
     command += " --trainer.log_every_n_steps 1 --trainer.max_steps 2 --trainer.limit_test_batches 2"
     mnorm(command, "--trainer.accelerator cpu --run_dir reference")
     mnorm(command, f"--trainer.accelerator {accelerator} --trainer.precision {precision} --run_dir run")
