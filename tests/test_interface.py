@@ -113,7 +113,7 @@ def test_sweep_and_report(sweeps_in_process, capsys):
     assert sweep(dry_run=True) == done
 
     report = library.report(done, baseline="metabn", output=Path("table.md"))
-    metabn, tbn = (row for row in report.rows if "1-shot" in row.column)
+    tbn, metabn = (row for row in report.rows if "1-shot" in row.column)
     assert (metabn.accuracy, tbn.accuracy) == pytest.approx((done[0].accuracy, done[2].accuracy))
     assert tbn.difference == pytest.approx(done[2].accuracy - done[0].accuracy)
     figure = f"{100 * done[2].accuracy:.2f}"

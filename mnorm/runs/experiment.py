@@ -12,7 +12,7 @@ from mnorm.config.parser import ParsedConfig
 from mnorm.errors import ConfigError, Stopped
 from mnorm.runs.checkpoint_files import SavedCheckpoint, load_weights
 from mnorm.runs.data_check import suggesting_download
-from mnorm.runs.lightning_internals import kill_launched_ranks
+from mnorm.runs.lightning_internals import kill_launched_ranks, stop_training_workers
 from mnorm.runs.trainer import build_trainer
 
 
@@ -89,3 +89,5 @@ class Experiment:
         except BaseException:
             kill_launched_ranks(self.trainer)  # or they would wait forever for this one
             raise
+        finally:
+            stop_training_workers(self.trainer)

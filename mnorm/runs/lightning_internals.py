@@ -47,6 +47,11 @@ def logging_interval(trainer: Any) -> int:
     return int(trainer.log_every_n_steps)
 
 
+def stop_training_workers(trainer: pl.Trainer) -> None:
+    """After an exception in a validation, Lightning leaves the training loader's processes running."""
+    trainer.fit_loop.teardown()
+
+
 def kill_launched_ranks(trainer: pl.Trainer) -> None:
     """Ends the DDP processes that this one started."""
     for process in getattr(trainer.strategy.launcher, "procs", []):

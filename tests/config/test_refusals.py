@@ -44,7 +44,6 @@ REFUSALS = [
     (f"{FEW_SHOT} --trainer.sync_batchnorm true", "different tasks"),
     (f"{FEW_SHOT} --trainer.precision 12", "trainer.precision"),
     (f"{FEW_SHOT} --trainer.accelerator abacus", "abacus"),
-    (f"{FEW_SHOT} --trainer.accelerator cpu --trainer.devices 2", "--data.batch_size to a multiple of 2"),
     (f"{FEW_SHOT} --data.cache_dir /dev/null/cache", "set --data.cache_dir"),
     (f"{FEW_SHOT} --ckpt_path nowhere.ckpt", "no checkpoint at nowhere.ckpt"),
 ]
@@ -53,6 +52,14 @@ REFUSALS = [
 @pytest.mark.parametrize(("flags", "message"), REFUSALS, ids=[" ".join(words([f])[-2:]) for f, _ in REFUSALS])
 def test_fit(mnorm, flags, message):
     assert message in mnorm.refused("fit", flags)
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("in_worker", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_batch_that_the_devices_cannot_share(mnorm, monkeypatch, in_worker):
+    monkeypatch.setattr("mnorm.runs.workers.is_own_process", lambda: not in_worker)
+    status, _, err = mnorm.run("fit", FEW_SHOT, "--trainer.accelerator cpu --trainer.devices 2")
+    assert (status, "--data.batch_size to a multiple of 2" in err) == (2, True)
     assert list(Path().iterdir()) == []
 
 

@@ -8,7 +8,7 @@ from tests.reports.runs import write_run
 
 
 def _writer(flags, folder, **defaults):
-    assert main(words(["fit", flags, "--run_dir", folder])) == 0
+    assert main(words(["fit", flags, "--model.norm_options null --run_dir", folder])) == 0
     return partial(write_run, results(folder), **defaults)
 
 

@@ -24,7 +24,7 @@ def test_a_checkpoint_needs_nothing_else_and_the_run_stays_as_it_was(mnorm):
     assert "(no interval, n = 1 episode)" in mnorm("test", BEST, "--data.test_episodes 1")
     mnorm("test", BEST, "--data.ways 4 --data.shots 3 --run_dir other")
     assert (results("other")["protocol"]["ways"], results("other")["protocol"]["shots"]) == (4, 3)
-    assert "already holds" in mnorm.refas_if_trained("test", BEST, "--run_dir run")
+    assert "already holds" in mnorm.refused("test", BEST, "--run_dir run")
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
 
 
@@ -32,26 +32,26 @@ def test_overrides_take_effect_or_are_refused_by_name(mnorm):
     mnorm.trained(f"{FEW_SHOT} --algorithm maml --model.test_inner_steps 2")
     mnorm("test", BEST, "--model.test_inner_steps 0 --run_dir unadapted")
     assert results("unadapted")["cross_entropy"] != results("run")["cross_entropy"]
-    assert "model.norm: metanorm -> cbn" in mnorm.refas_if_trained("test", BEST, "--model.norm cbn")
-    assert "data.split_seed: 0 -> 1" in mnorm.refas_if_trained("test", BEST, "--data.split_seed 1")
-    assert "data.ways" in mnorm.refas_if_trained("test", BEST, "--data.ways 4")
-    assert "--ckpt_path" in mnorm.refas_if_trained("test", FEW_SHOT)
+    assert "model.norm: metanorm -> cbn" in mnorm.refused("test", BEST, "--model.norm cbn")
+    assert "data.split_seed: 0 -> 1" in mnorm.refused("test", BEST, "--data.split_seed 1")
+    assert "data.ways" in mnorm.refused("test", BEST, "--data.ways 4")
+    assert "--ckpt_path" in mnorm.refused("test", FEW_SHOT)
 
 
 def test_a_domain_or_split_that_was_trained_on_is_not_tested(mnorm, tmp_path):
     mnorm("fit", DOMAINS, "--data.sources [ink,chalk] --run_dir run")
-    assert "other than the target" in mnorm.refas_if_trained("test", BEST, "--data.target ink")
+    assert "other than the target" in mnorm.refused("test", BEST, "--data.target ink")
     assert "target neon" in mnorm("test", BEST, "--data.target neon")
 
     trees.pacs_lists(trees.pacs(tmp_path / "pacs") / "lists")
     small = "--model.pretrained null --model.backbone conv4 --data.image_size 16 --trainer.max_steps 1"
     mnorm("fit --config pacs_metanorm.yaml --data.root pacs --run_dir pacs_run", small)
     validate = "validate --ckpt_path pacs_run/checkpoints/best.ckpt"
-    assert "was trained on that domain" in mnorm.refas_if_trained(validate, "--data.target photo")
+    assert "was trained on that domain" in mnorm.refused(validate, "--data.target photo")
     Path("pacs").rename("moved")
     mnorm(validate, "--data.root moved")
     Path("moved/lists").rename("lists")
-    assert "split differently" in mnorm.refas_if_trained(validate, "--data.root moved")
+    assert "split differently" in mnorm.refused(validate, "--data.root moved")
 
 
 def test_testing_and_resuming_need_no_pretrained_weights(mnorm):
@@ -91,7 +91,7 @@ def test_classes_that_chose_the_checkpoint_are_not_tested(mnorm, tmp_path):
     mnorm("fit --config folder_fewshot.yaml --data.root mine --trainer.max_steps 1 --run_dir run", small)
     for old, new in (("val", "was"), ("test", "val"), ("was", "test")):
         Path("mine", old).rename(Path("mine", new))
-    assert "split differently" in mnorm.refas_if_trained("test", BEST)
+    assert "split differently" in mnorm.refused("test", BEST)
 
 
 class MakesAFolder:
@@ -115,7 +115,7 @@ def test_bad_checkpoints_get_one_line_and_run_nothing(mnorm):
     for content, message in cases:
         Path("bad.ckpt").write_bytes(content) if isinstance(content, bytes) else torch.save(content, "bad.ckpt")
         for command in ("test", "fit"):
-            (line,) = mnorm.refas_if_trained(command, "--ckpt_path bad.ckpt").splitlines()
+            (line,) = mnorm.refused(command, "--ckpt_path bad.ckpt").splitlines()
             assert message in line
     assert not Path("executed").exists()
 

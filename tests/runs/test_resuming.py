@@ -1,6 +1,7 @@
 """A run that is cut and resumed ends as an unbroken one does."""
 
 import json
+import multiprocessing
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def test_a_cut_anywhere_changes_nothing(mnorm, flags, step, during):
         assert status == 143, err
         assert checkpoint("run")["global_step"] == step + (during == "train")
         assert not Path("run/results.json").exists()
+        assert not multiprocessing.active_children()
         mnorm(command)
     assert_same_run("run", "unbroken")
 
