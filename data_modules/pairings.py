@@ -1,7 +1,7 @@
 """The exported data modules. Each pairs a data set from `datasets/` with a setting from `settings/`.
 
 jsonargparse turns a class's arguments, and those that its `**kwargs` reach, into `--data.*` options. It takes their
-help from the docstring, so each class lists its own. `mnorm list` shows the docstring's first line.
+help from the docstring, so each class lists its own.
 """
 
 from typing import Any, Literal

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,10 @@ def _environment(tmp_path_factory):
         # Only tests resume within a second in one process, where the counter must not gain a digit.
         patch.setattr("tensorboard.summary.writer.event_file_writer._global_uid._value", 10**6)
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection walks through all that torch has imported
 
 
 @pytest.fixture(autouse=True)

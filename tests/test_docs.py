@@ -85,6 +85,7 @@ def test_the_walk_from_photos_to_predictions_and_onnx(mnorm, pages):
         assert float(probabilities.max()) == pytest.approx(float(probability), abs=1e-4)
 
 
+@pytest.mark.parametrize("pages", ["today", pytest.param("released", marks=pytest.mark.slow)], indirect=True)
 def test_the_walk_from_a_sweep_to_its_report(mnorm, pages, sweeps_in_process):
     Path("shots.yaml").write_text(blocks(pages["sweeps.md"], "yaml")[0])
     small = f"{TINY} --data.classes 25 --data.images_per_class 4"

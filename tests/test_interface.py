@@ -118,8 +118,9 @@ def test_sweep_and_report(sweeps_in_process, capsys):
     assert tbn.difference == pytest.approx(done[2].accuracy - done[0].accuracy)
     figure = f"{100 * done[2].accuracy:.2f}"
     assert all(figure in text for text in (capsys.readouterr().out, Path("table.md").read_text(), report._repr_html_()))
-    first = library.report("lightning_logs", validation=True).rows[0]
-    assert (first.accuracy, first.val_accuracy) == (None, done[0].val_accuracy)
+    rows = library.report("lightning_logs", validation=True).rows
+    assert {row.accuracy for row in rows} == {None}
+    assert {row.val_accuracy for row in rows} == {result.val_accuracy for result in done[::2]} | {None}
 
 
 @pytest.mark.slow

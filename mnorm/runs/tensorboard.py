@@ -82,6 +82,7 @@ class LogDataWait(pl.Callback):
     def __init__(self) -> None:
         self._waited = self._worked = 0.0
         self._since = time.perf_counter()
+        self._has_validated = False
 
     def _lap(self, *args: Any) -> float:
         before, self._since = self._since, time.perf_counter()
@@ -91,10 +92,12 @@ class LogDataWait(pl.Callback):
         self._lap()
 
     def on_validation_end(self, *args: Any) -> None:
-        self._lap()
+        self._has_validated = True
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self._waited += self._lap()
+        gap = self._lap()
+        self._waited += 0 if self._has_validated else gap  # that gap holds the validation and its checkpoint
+        self._has_validated = False
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self._worked += self._lap()

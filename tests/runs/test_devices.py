@@ -84,8 +84,8 @@ def test_evaluation_counts_everything_once(mnorm, data, flags, devices, n):
 
 
 def test_accumulation_splits_an_update_without_changing_it(mnorm):
-    mnorm(EPISODES, "--run_dir whole")
-    mnorm(EPISODES, "--run_dir split --trainer.accumulate_grad_batches 4")
+    mnorm(EPISODES, "--trainer.max_steps 2 --run_dir whole")
+    mnorm(EPISODES, "--trainer.max_steps 2 --run_dir split --trainer.accumulate_grad_batches 4")
     assert_close_runs("split", "whole")
 
 

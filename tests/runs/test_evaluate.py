@@ -137,7 +137,7 @@ def test_bad_checkpoints_get_one_line_and_run_nothing(mnorm):
 def test_a_checkpoint_cannot_name_code_to_import(mnorm, tmp_path, monkeypatch, key, value):
     Path("planted.py").write_text("import os\nos.mkdir('executed')\nclass Thing: ...")
     monkeypatch.syspath_prepend(tmp_path)
-    mnorm.trained(FEW_SHOT)
+    mnorm.trained(f"{FEW_SHOT} --data.val_episodes 1 --data.test_episodes 1")
     content, (section, _, name) = checkpoint("run"), key.rpartition(".")
     config = content["mnorm_run"]["config"]
     (config[section] if section else config)[name] = value

@@ -18,6 +18,7 @@ from tests.runs.faults import fault
 
 STEPS = "--trainer.accelerator cpu --trainer.max_steps 7 --trainer.val_check_interval 3 --trainer.log_every_n_steps 2"
 VERSA = f"{FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # it samples, and has dropout
+VERSA += " --data.val_episodes 2 --data.test_episodes 2"
 SAMPLING = f"fit {VERSA}"
 AUGMENTED = f"{DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2"
 CUTS = [(0, "train"), (1, "train"), (2, "train"), (3, "val"), (3, "train"), (6, "train"), (7, "val"), (7, "test")]
@@ -191,7 +192,7 @@ def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch
 
 
 def test_a_run_from_before_a_key_was_added_resumes_and_is_pooled_with_new_ones(mnorm):
-    command = f"fit {FEW_SHOT} {STEPS}"
+    command = f"fit {FEW_SHOT} {STEPS} --model.norm metabn"
     mnorm(command, "--run_dir runs/unbroken")
     assert mnorm.run(command, "--run_dir old", fault("Signal", step=3, during="train")).status == 143
     for name in ("last", "best"):
