@@ -1,14 +1,11 @@
 """Any map-style torch Dataset as a data set."""
 
-import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
 from tqdm import tqdm
@@ -16,7 +13,7 @@ from tqdm import tqdm
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.torch_items import content_hash, parse_item
 from data_modules.errors import DataError
-from data_modules.seeding import digest
+from data_modules.seeding import digest, preserved_generators
 from data_modules.storage.files import normalize_name
 from data_modules.storage.index import ImageIndex
 
@@ -46,7 +43,7 @@ class TorchDataSet(DataSet):
 
     def scan(self, cache_dir: Path) -> ImageIndex:
         sources = [f"dataset[{number}]" for number in range(len(self.dataset))]
-        with _preserved_rng_state():
+        with preserved_generators():
             self._read_all(sources)
             readable = list(self._records)
             for attempt in range(REREADS):
@@ -119,14 +116,14 @@ class TorchDataSet(DataSet):
         if record != self._records[source]:
             raise DataError(
                 f"{self.title} returned two different items for {source}. Remove its random transforms: images are "
-                "cached once, and domain generalization adds its own seeded augmentation (data.augment)."
+                "cached once, so give them as data.transform, which is applied to each training image."
             )
         return image
 
     def _open(self, source: str) -> Image.Image:
         if source in self._failures:
             raise ValueError(self._failures[source])
-        with _preserved_rng_state():
+        with preserved_generators():
             return self._reread(source).copy()  # the cache closes what it opens, and the Dataset may keep its image
 
     def _identify(self, source: str) -> str:
@@ -185,15 +182,3 @@ def _listed_names(dataset: Any, attribute: str) -> list[str]:
         return []
     is_one_per_item = len(set(names)) < len(names) == len(dataset)
     return [] if is_one_per_item else list(map(str, names))
-
-
-@contextmanager
-def _preserved_rng_state() -> Iterator[None]:
-    """Restores the global generators, so that a run does not depend on whether its images were already cached."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)

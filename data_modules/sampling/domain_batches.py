@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from data_modules.batches import ImageBatch
-from data_modules.sampling.augmentation import augment
+from data_modules.sampling.augmentation import Augmentation
 from data_modules.sampling.loading import Part
 from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.cache import ImageCache
@@ -14,13 +14,13 @@ class BalancedBatches:
     """Training batches that take images from the source domains in turn. Each domain is reshuffled every epoch."""
 
     def __init__(
-        self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int, augmented: bool
+        self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int, augmentation: Augmentation
     ) -> None:
         self.cache = cache
         self.labels = labels
         self.sources = sources
         self.seed = seed
-        self.augmented = augmented
+        self.augmentation = augmentation
         self._orders: dict[int, tuple[int, np.ndarray]] = {}  # caches each domain's current epoch and its order
 
     def _image(self, item: int) -> int:
@@ -34,9 +34,7 @@ class BalancedBatches:
     def __call__(self, part: Part) -> ImageBatch:
         ids = np.array([self._image(item) for item in part.items])
         images = self.cache[ids]
-        if self.augmented:
-            for row, item in enumerate(part.items):
-                images[row] = augment(images[row], random_state(self.seed, "augment", item))
+        self.augmentation.apply(images, [(self.seed, "augment", item) for item in part.items])
         return ImageBatch(
             images,
             labels=torch.from_numpy(self.labels[ids]),

@@ -12,6 +12,7 @@ from data_modules.datasets.held_out import HeldOut
 from data_modules.datasets.splits import SourceSplit
 from data_modules.errors import DataError, check_at_least, truncated_list
 from data_modules.protocol import Protocol
+from data_modules.sampling.augmentation import Augmentation, Transform
 from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.seeding import digest, random_state
@@ -29,7 +30,8 @@ class DomainsDataModule(ImageDataModule):
         sources: The domains to train on. By default, all the others.
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
-        augment: Whether training images are cropped, flipped and greyed at random.
+        augment: The augmentation of training images: basic (the same as true), jitter, styles, or false.
+        transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
     setting: ClassVar[Setting] = "domains"
@@ -40,7 +42,8 @@ class DomainsDataModule(ImageDataModule):
         sources: list[str] | None = None,
         batch_size: int | None = None,
         eval_batch_size: int = 32,
-        augment: bool = True,
+        augment: bool | str = True,
+        transform: Transform | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -48,7 +51,7 @@ class DomainsDataModule(ImageDataModule):
         self.named_domains = (target, sources)
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
-        self.augment = augment
+        self.augmentation = Augmentation(augment, transform)
 
     @cached_property
     def domains(self) -> HeldOut:
@@ -115,7 +118,7 @@ class DomainsDataModule(ImageDataModule):
         )
 
     def training_batches(self) -> Callable[[Part], ImageBatch]:
-        return BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed, self.augment)
+        return BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed, self.augmentation)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would

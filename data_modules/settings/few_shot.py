@@ -11,6 +11,7 @@ from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
 from data_modules.datasets.splits import ClassSplit, TaskClass
 from data_modules.errors import check_at_least, truncated_list
 from data_modules.protocol import Protocol
+from data_modules.sampling.augmentation import Augmentation, Transform
 from data_modules.sampling.episodes import EpisodeSampler, Layout, Shape
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.seeding import digest
@@ -30,6 +31,8 @@ class FewShotDataModule(ImageDataModule):
         batch_size: Episodes per update, over all devices.
         val_episodes: The number of validation episodes.
         test_episodes: The number of test episodes.
+        augment: The augmentation of training images: basic, jitter or styles. By default there is none.
+        transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
     setting: ClassVar[Setting] = "few_shot"
@@ -44,6 +47,8 @@ class FewShotDataModule(ImageDataModule):
         batch_size: int = 1,
         val_episodes: int = 200,
         test_episodes: int = 600,
+        augment: bool | str | None = None,
+        transform: Transform | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -54,6 +59,7 @@ class FewShotDataModule(ImageDataModule):
         self.shape = Shape(ways, shots, queries)
         self.train_shape = Shape(train_ways or ways, shots, train_queries or queries)
         self.batch_size = batch_size
+        self.augmentation = Augmentation(augment, transform)
         self.episodes = {"val": val_episodes, "test": test_episodes}
         self._samplers: dict[Split, EpisodeSampler] = {}
 
@@ -111,7 +117,7 @@ class FewShotDataModule(ImageDataModule):
         )
 
     def training_batches(self) -> Callable[[Part], list[Episode]]:
-        return partial(_training_batch, self.sampler("train"))
+        return partial(_training_batch, self.sampler("train"), self.augmentation)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         return EvaluationBatches(partial(_evaluation_batch, self.sampler(split)), self.episodes[split])
@@ -140,8 +146,13 @@ class FewShotDataModule(ImageDataModule):
         )
 
 
-def _training_batch(sampler: EpisodeSampler, part: Part) -> list[Episode]:
-    return [sampler(number) for number in part.items]
+def _training_batch(sampler: EpisodeSampler, augmentation: Augmentation, part: Part) -> list[Episode]:
+    episodes = [sampler(number) for number in part.items]
+    for episode in episodes:
+        for role, images in (("support", episode.support_images), ("query", episode.query_images)):
+            places = [(sampler.seed, "augment", episode.number, role, row) for row in range(len(images))]
+            augmentation.apply(images, places)
+    return episodes
 
 
 def _evaluation_batch(sampler: EpisodeSampler, number: int) -> list[Episode]:

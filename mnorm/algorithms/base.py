@@ -11,7 +11,7 @@ from data_modules.batches import DataSpec, Setting
 from mnorm.algorithms.building import build_network
 from mnorm.algorithms.callbacks import adding_missing_callbacks, missing_callbacks
 from mnorm.algorithms.checkpoints import CheckpointedModule
-from mnorm.algorithms.optimization import Optimization, Schedule, clip_gradients
+from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
 from mnorm.algorithms.probes.transduction import DEPENDENCE_TOLERANCE
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
@@ -41,13 +41,17 @@ class Algorithm(CheckpointedModule):
             class or function that returns one. By default, the architecture that `pretrained` implies.
         pretrained: timm/<name>, torchvision for its ImageNet weights, a file, or null for a random start.
         filters: The number of channels in each layer of the conv networks.
-        lr: Adam's learning rate. Under a schedule, its peak.
+        lr: The learning rate. Under a schedule, its peak.
         head_lr: The learning rate of all layers after the backbone. By default `lr`.
         hypernet_lr: The learning rate of MetaNorm's hypernetworks. By default `lr`, or a tenth of it under MAML.
-        weight_decay: Decoupled weight decay. Biases and the norms' own weights are exempt.
+        weight_decay: Weight decay, which AdamW decouples. Biases and the norms' own weights are exempt.
         schedule: How the learning rates change over trainer.max_steps.
         halve_every: The number of updates between halvings, under the halving schedule.
         compile: Whether the backbone runs through torch.compile. It is not saved, and changes only rounding.
+        optimizer: adamw, or sgd with momentum.
+        momentum: SGD's momentum, or AdamW's β₁.
+        average_decay: If set, validation and test use a moving average of the weights, with this decay for each
+            update, such as 0.99. At 1 it is the plain mean over all updates.
     """
 
     settings: ClassVar[tuple[Setting, ...]]
@@ -73,6 +77,9 @@ class Algorithm(CheckpointedModule):
         schedule: Schedule = "constant",
         halve_every: int = 2000,
         compile: bool = False,
+        optimizer: OptimizerName = "adamw",
+        momentum: float = 0.9,
+        average_decay: float | None = None,
     ) -> None:
         super().__init__()
         self.norm = NormFactory(norm, **(norm_options or {}))
@@ -87,6 +94,9 @@ class Algorithm(CheckpointedModule):
             weight_decay=weight_decay,
             schedule=schedule,
             halve_every=halve_every,
+            optimizer=optimizer,
+            momentum=momentum,
+            average_decay=average_decay,
         )
         self.spec = spec
         self.kl_weight = kl_weight

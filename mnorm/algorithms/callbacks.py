@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from mnorm.algorithms.averaging import AverageWeights
 from mnorm.analysis.accuracy import AccuracyWithInterval
 
 PROBED_BATCHES = 3  # transduction is measured on this many batches of each test
@@ -122,7 +123,7 @@ class ResumeSchedule(pl.Callback):
             group["lr"] = group["initial_lr"] * model.optimization.factor(trainer.global_step, trainer.max_steps)
 
 
-CALLBACKS = (ResumeSchedule, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)
+CALLBACKS = (ResumeSchedule, AverageWeights, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)
 
 
 def missing_callbacks(model: Any, given: Sequence[pl.Callback] = ()) -> list[pl.Callback]:

@@ -2,16 +2,18 @@
 
 from typing import Any, ClassVar
 
+import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, ImageBatch, Setting
 from mnorm.algorithms.base import Algorithm, Losses
+from mnorm.algorithms.linear_probe import StartFromLinearProbe
 from mnorm.algorithms.noise import seeded
 from mnorm.algorithms.probes.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
-from mnorm.errors import ConfigError
+from mnorm.errors import ConfigError, check_count
 from mnorm.norms import NormFactory
 from mnorm.norms.core.moments import at_least_float32
 
@@ -21,15 +23,25 @@ class DomainGeneralization(Algorithm):
 
     Every source domain adds to the cross-entropy. Each in turn is the meta-target, which gets no KL.
     Transductive only if its norm is.
+
+    Args:
+        probe_images: If set, the head starts as a logistic regression on the features of this many training images.
+            It suits pretrained weights.
     """
 
     settings: ClassVar[tuple[Setting, ...]] = ("domains",)
     unit: ClassVar[Unit] = "image"
     default_backbone = "resnet18"
 
-    def __init__(self, spec: DataSpec, **kwargs: Any) -> None:
+    def __init__(self, spec: DataSpec, probe_images: int | None = None, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
+        if probe_images is not None:
+            check_count("model.probe_images", probe_images)
+        self.probe_images = probe_images
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        return [*super().configure_callbacks(), *([StartFromLinearProbe()] if self.probe_images else [])]
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:

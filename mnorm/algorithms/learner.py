@@ -78,5 +78,5 @@ def run_with_gradients(
         support = SupportSet(support.images.clone(), support.labels.clone(), domains)
         if is_meta_training:
             return inner_loop(weights, support)
-        adapted = inner_loop({name: weight.detach().requires_grad_() for name, weight in weights.items()}, support)
+        adapted = inner_loop({name: w.detach().clone().requires_grad_() for name, w in weights.items()}, support)
     return {name: weight.detach() for name, weight in adapted.items()}

@@ -30,6 +30,9 @@ class MAML(EpisodicAlgorithm[Adapted]):
         inner_steps: Inner steps in training.
         test_inner_steps: Inner steps in validation and test.
         first_order: Whether the outer gradient leaves out second derivatives.
+        equal_head: Whether each task starts from a head whose rows are equal, so that the order of its classes
+            does not matter.
+        learn_inner_lr: Whether each weight tensor learns its own factor on `inner_lr`, which starts at 1.
     """
 
     hypernet_lr_share = 0.1  # at the full learning rate, the hypernetworks keep MAML from learning
@@ -41,6 +44,8 @@ class MAML(EpisodicAlgorithm[Adapted]):
         inner_steps: int = 1,
         test_inner_steps: int = 10,
         first_order: bool = True,
+        equal_head: bool = False,
+        learn_inner_lr: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
@@ -64,6 +69,9 @@ class MAML(EpisodicAlgorithm[Adapted]):
             nn.init.zeros_(self.head.bias)
         # The inner loop leaves frozen weights alone. They are listed now, since prediction freezes all weights.
         self._frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        self.equal_head = equal_head
+        # As logarithms, so that the learning rates stay positive.
+        self.log_inner_lr = nn.Parameter(torch.zeros(len(self._initial_weights()))) if learn_inner_lr else None
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Adapted:
         self._check_ways(ways)
@@ -83,6 +91,8 @@ class MAML(EpisodicAlgorithm[Adapted]):
             for _ in range(steps):
                 loss = learner.support_loss(theta, support)
                 gradients = grad(loss, list(theta.values()), create_graph=second_order, materialize_grads=True)
+                if self.log_inner_lr is not None:
+                    gradients = tuple(map(torch.mul, gradients, self.log_inner_lr.exp()))
                 theta = {
                     name: weight.add(gradient, alpha=-self.inner_lr)
                     for (name, weight), gradient in zip(theta.items(), gradients, strict=True)
@@ -113,7 +123,11 @@ class MAML(EpisodicAlgorithm[Adapted]):
         """θ: the weights outside the norms. γ, β and the hypernetworks learn in the outer loop only."""
         in_norms = {weight for layer in self.network.layers().values() for weight in layer.parameters()}
         weights = self._learner().named_parameters()
-        return {name: weight for name, weight in weights if weight not in in_norms and name not in self._frozen}
+        theta: Weights = {name: w for name, w in weights if w not in in_norms and name not in self._frozen}
+        if self.equal_head:
+            for name in ("head.weight", "head.bias"):
+                theta[name] = theta[name].mean(0).expand_as(theta[name])
+        return theta
 
     def _check_ways(self, ways: int) -> None:
         if ways != self.head.out_features:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pytorch_lightning as pl
 import torch
@@ -14,6 +14,7 @@ from mnorm.norms import Norm
 from mnorm.norms.hypernetwork import Hypernetwork
 
 Schedule = Literal["constant", "halving", "one_cycle"]
+OptimizerName = Literal["adamw", "sgd"]
 SCHEDULES = ("constant", "halving", "one_cycle")
 
 WARMUP_SHARE = 0.1
@@ -22,7 +23,7 @@ START, END = 1 / 25, 1 / 250_000  # one_cycle's first and last learning rate, re
 
 @dataclass
 class Optimization:
-    """The settings of AdamW and its schedule. `Algorithm` documents them."""
+    """The settings of the optimizer and its schedule. `Algorithm` documents them."""
 
     lr: float
     head_lr: float
@@ -30,12 +31,19 @@ class Optimization:
     weight_decay: float
     schedule: Schedule
     halve_every: int
+    optimizer: OptimizerName
+    momentum: float
+    average_decay: float | None
 
     def __post_init__(self) -> None:
         for key in ("lr", "head_lr", "hypernet_lr", "weight_decay"):
             check_number(f"model.{key}", getattr(self, key))
         check_count("model.halve_every", self.halve_every)
         check_choice("model.schedule", self.schedule, SCHEDULES)
+        check_choice("model.optimizer", self.optimizer, get_args(OptimizerName))
+        check_number("model.momentum", self.momentum, maximum=0.9999)
+        if self.average_decay is not None:
+            check_number("model.average_decay", self.average_decay, maximum=1)
 
     @property
     def learning_rates(self) -> dict[str, float]:
@@ -50,7 +58,12 @@ class Optimization:
         """Builds the optimizer and scheduler of `model`, in the form that `configure_optimizers` returns."""
         groups = parameter_groups(model, backbone, self.learning_rates, self.weight_decay)
         # With float16's loss scaling, a fused step would unscale the gradients only after they were clipped.
-        optimizer = torch.optim.AdamW(groups, fused=getattr(model.trainer.precision_plugin, "scaler", None) is None)
+        can_fuse = getattr(model.trainer.precision_plugin, "scaler", None) is None
+        optimizer = (
+            torch.optim.SGD(groups, momentum=self.momentum)
+            if self.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=(self.momentum, 0.999), fused=can_fuse)
+        )
         scheduler = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: self.factor(step, model.trainer.max_steps)
         )

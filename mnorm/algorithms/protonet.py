@@ -1,14 +1,15 @@
 """Prototypical networks (Snell et al., NeurIPS 2017)."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from data_modules.batches import DataSpec
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means
-from mnorm.errors import check_number
+from mnorm.errors import ConfigError, check_number
 from mnorm.norms import Output
 
 
@@ -26,6 +27,8 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
         cosine_scale: If set, a logit is this times the cosine similarity to a class's mean, instead of the negative
             squared distance. Use it with pretrained weights: their distances are so large that training would
             begin by destroying the features.
+        distance_scale: If set, the squared distance is divided by the number of features, and multiplied by a
+            learned scale that starts at this value.
     """
 
     def __init__(
@@ -33,12 +36,19 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
         spec: DataSpec,
         query_mode: Literal["all", "example", "class"] = "all",
         cosine_scale: float | None = None,
+        distance_scale: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, query_mode, **kwargs)
         if cosine_scale is not None:
             check_number("model.cosine_scale", cosine_scale, minimum=1)
         self.cosine_scale = cosine_scale
+        self.log_scale: nn.Parameter | None = None  # as a logarithm, so that the scale stays positive
+        if distance_scale is not None:
+            check_number("model.distance_scale", distance_scale, minimum=1e-3)
+            if cosine_scale is not None:
+                raise ConfigError("Choose one classifier: set --model.cosine_scale or --model.distance_scale to null.")
+            self.log_scale = nn.Parameter(torch.tensor(math.log(distance_scale)))
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Prototypes:
         support = self.embed_support(images, domains)
@@ -57,4 +67,5 @@ class ProtoNet(EpisodicAlgorithm[Prototypes]):
             return self.cosine_scale * normalize(features) @ normalize(means).T
         centre = means.mean(0)
         features, means = features - centre, means - centre
-        return -(features.square().sum(1, keepdim=True) - 2 * features @ means.T + means.square().sum(1))
+        distances = features.square().sum(1, keepdim=True) - 2 * features @ means.T + means.square().sum(1)
+        return -distances if self.log_scale is None else -self.log_scale.exp() * distances / features.shape[1]

@@ -20,11 +20,14 @@ class Design(NamedTuple):
     spatial_mean: bool = False
     tensorflow: bool = False  # TensorFlow's defaults: Xavier weights, and a norm without γ
     eps: float = 1e-5
+    last_relu: bool = True
 
 
 DESIGNS = {
     "conv4": Design(4),
     "conv5": Design(5),
+    "conv4_no_last_relu": Design(4, last_relu=False),
+    "conv5_no_last_relu": Design(5, last_relu=False),
     "conv4_finn": Design(4, strided=True, round_up=True, spatial_mean=True, tensorflow=True, eps=1e-3),
     "conv4_versa": Design(4, round_up=True, dropout=0.1, tensorflow=True),
     "conv5_versa": Design(5, dropout=0.5, tensorflow=True),
@@ -44,6 +47,8 @@ class ConvNet(nn.Sequential):
             )
         for number in range(1, design.blocks + 1):
             self.add_module(f"block{number}", _block(design, channels if number == 1 else filters, filters))
+        if not design.last_relu:
+            self[-1].relu = nn.Identity()
         if design.spatial_mean:
             self.add_module("mean", nn.AdaptiveAvgPool2d(1))
         self.add_module("flatten", nn.Flatten())

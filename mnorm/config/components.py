@@ -46,8 +46,11 @@ class Components:
         takes_root = "root" in inspect.signature(self.torch_dataset).parameters
         return ("root", "dataset_options") if takes_root else ("dataset_options",)
 
-    def build_data(self, config: Config) -> DataModule:
-        arguments = {key: value for key, value in config.data.items() if key not in self.dataset_keys}
+    def build_data(self, config: Config, plugins: Plugins | None = None) -> DataModule:
+        """Only training needs `plugins`, for the user's transform."""
+        arguments = {key: value for key, value in config.data.items() if key not in (*self.dataset_keys, "transform")}
+        if plugins is not None and config.data.get("transform") is not None:
+            arguments["transform"] = plugins.load("data.transform", config.data["transform"])
         if self.torch_dataset is not None:
             arguments["dataset"] = self._build_dataset(config) if self.dataset_keys else self.torch_dataset
         return self.data_module(**arguments, seed=config.seed_everything)

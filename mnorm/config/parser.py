@@ -149,8 +149,9 @@ def _build_parser(
         parser.add_argument("--data.root", type=str | None, help="The argument `root` of your Dataset.")
     if "dataset_options" in dataset_keys:
         parser.add_argument("--data.dataset_options", type=Options, help="The other arguments of your Dataset.")
-    given_by_run = {"seed", "dataset"} if data_module in TORCH_DATA_MODULES else {"seed"}
-    parser.add_class_arguments(data_module, "data", skip=given_by_run, fail_untyped=False)
+    given_by_run = {"seed", "transform", "dataset"} if data_module in TORCH_DATA_MODULES else {"seed", "transform"}
+    if "data.augment" in parser.add_class_arguments(data_module, "data", skip=given_by_run, fail_untyped=False):
+        parser.add_argument("--data.transform", type=str | None, help="The import path of your own augmentation.")
     hidden = set(UNSUPPORTED if for_help else ())  # otherwise they are parsed, to be refused with their reasons
     parser.add_class_arguments(Trainer, "trainer", skip=hidden, fail_untyped=False, instantiate=False, sub_configs=True)
     parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ PLUGIN_KEYS = {
     "dataset": "a torch Dataset, a class or function that returns one, or a subclass of data_modules.DataModule",
     "model.norm": "a subclass of mnorm.norms.Norm",
     "model.backbone": "an nn.Module, or a class or function that returns one",
+    "data.transform": "a function of one image, or an object such as torchvision's Compose([...])",
 }
 BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model.norm": NORMS}
 
@@ -109,8 +111,12 @@ def name_of(key: str, value: Any) -> str:
     path = f"{_script_name() if module == '__main__' else module}.{name}"
     if getattr(sys.modules.get(module), name, None) is value:
         return path
-    # Many different networks are an nn.Sequential, or come from a lambda.
-    return f"<{path} {_structure_hash(value)}>" if key == "model.backbone" else f"<{path}>"
+    # Many different networks are an nn.Sequential, and many transforms a Compose.
+    if key == "model.backbone":
+        return f"<{path} {_structure_hash(value)}>"
+    if key == "data.transform":  # torchvision's transforms print their arguments
+        return f"<{path} {_short_hash(re.sub(r' at 0x[0-9a-f]+', '', repr(value)))}>"
+    return f"<{path}>"
 
 
 def _structure_hash(backbone: Any) -> str:
@@ -119,7 +125,11 @@ def _structure_hash(backbone: Any) -> str:
     _check_kind("model.backbone", network, f"model.backbone returned {_type_name(network)}, which")
     layers = [(name, type(layer).__name__) for name, layer in network.named_modules()]
     shapes = [list(weight.shape) for weight in network.parameters() if not nn.parameter.is_lazy(weight)]
-    return hashlib.sha256(repr([layers, shapes]).encode()).hexdigest()[:8]
+    return _short_hash(repr([layers, shapes]))
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _script_name() -> str:
@@ -130,9 +140,9 @@ def _script_name() -> str:
 
 
 def _built_in(key: str, name: Any) -> Any:
-    if key not in BUILT_IN:
+    if key == "model.backbone":
         return name
-    if not isinstance(name, str) or name not in BUILT_IN[key]:
+    if not isinstance(name, str) or name not in BUILT_IN.get(key, ()):
         raise ConfigError(f"{key} is {name!r}, which is unknown. {_choices(key)} Or give an import path: mine.Name.")
     return BUILT_IN[key][name]
 
@@ -140,6 +150,8 @@ def _built_in(key: str, name: Any) -> Any:
 def _choices(key: str) -> str:
     if key in BUILT_IN:
         return f"Choose one of: {', '.join(BUILT_IN[key])}."
+    if key == "data.transform":
+        return "Give an import path such as mine.transform. The built-in augmentations are values of --data.augment."
     return "Give a name such as conv4 or resnet18, and its weights with --model.pretrained."
 
 
@@ -148,6 +160,8 @@ def _check_kind(key: str, value: Any, subject: str) -> None:
         fits = isinstance(value, Dataset) or (callable(value) and not isinstance(value, DataModule | nn.Module))
     elif key == "model.backbone":
         fits = callable(value)
+    elif key == "data.transform":
+        fits = callable(value) and not isinstance(value, type)
     else:
         fits = isinstance(value, type) and issubclass(value, Algorithm if key == "algorithm" else Norm)
     if not fits:

@@ -69,7 +69,7 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
     its_run = RunFolder.of_checkpoint(ckpt_path)
     its_result = read_results(its_run) if its_run else None
     with seeded_globally(parsed.config.seed_everything):
-        experiment = Experiment(parsed, run_dir)
+        experiment = Experiment(parsed, run_dir, trains=False)
         experiment.prepare(STAGES[split], checkpoint)
         if experiment.data.protocol().fingerprint != checkpoint.record.protocol.fingerprint:
             experiment.print("Note: these images are not those of the checkpoint's run (other files, sources or size).")

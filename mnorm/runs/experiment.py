@@ -25,11 +25,11 @@ class Experiment:
 
     model: Algorithm
 
-    def __init__(self, parsed: ParsedConfig, run_dir: Path | None) -> None:
+    def __init__(self, parsed: ParsedConfig, run_dir: Path | None, trains: bool) -> None:
         parsed.check()
         self.parsed = parsed
         self.config = config = parsed.config
-        self.data = parsed.components.build_data(config)
+        self.data = parsed.components.build_data(config, parsed.request.plugins if trains else None)
         name = "_".join(re.sub(r"[^\w.]", "", part) for part in (config.dataset, config.algorithm, config.norm))
         self.default_dir = Path(config.trainer.get("default_root_dir", "lightning_logs")) / name
         # Under SLURM, Lightning resumes from any hpc checkpoint in its root directory, so that must be the run's.

@@ -76,7 +76,7 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None) -> R
 
     folder = destination.folder
     with seeded_globally(parsed.config.seed_everything):
-        experiment = Experiment(parsed, folder.path if folder else None)
+        experiment = Experiment(parsed, folder.path if folder else None, trains=True)
         if parsed.config.trainer.get("fast_dev_run"):
             return _try_one_batch(experiment)
         destination.refuse_other_experiment(parsed)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from data_modules import DataError, FolderFewShot, FolderFewShotDomains, GeneratedDomains, Omniglot
+from data_modules.sampling.augmentation import Augmentation
 from data_modules.sampling.loading import Part
 from tests.data_modules import trees
 
@@ -101,7 +102,7 @@ def test_domain_batches_are_balanced_rotate_the_meta_target_and_use_each_image_o
         assert [data.spec["sources"][domain] for domain in batch.domains] == [name[0] for name in names]
         assert [data.spec["classes"][label] for label in batch.labels] == [name[1] for name in names]
 
-    data.augment = True
+    data.augmentation = Augmentation(True)
     whole, half = (data.training_batches()(Part(0, items)).images for items in (range(9), range(4, 9)))
     assert torch.equal(whole[4:], half)
     assert not torch.equal(whole, batches[0].images)
