@@ -53,7 +53,8 @@ def test_fit_and_evaluate_give_the_commands_run(mnorm):
     assert (result.checkpoint, result.protocol.ways) == (result.run_dir / "checkpoints" / "best.ckpt", 3)
     assert library.fit(run_dir=result.run_dir) == result  # read back from its files
 
-    assert library.evaluate(result.checkpoint).accuracy == result.accuracy
+    assert library.evaluate(result, trainer={"deterministic": True}).accuracy == result.accuracy
+    assert not torch.are_deterministic_algorithms_enabled()
     assert library.evaluate(result.checkpoint, "val").accuracy == result.val_accuracy
     other = library.evaluate(result.checkpoint, data={"eval_seed": 1}, run_dir="other")
     assert (other.trained_with, other.run_dir) == ({"data.eval_seed": 0}, Path("other"))

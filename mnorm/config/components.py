@@ -58,6 +58,8 @@ class Components:
     def _build_dataset(self, config: Config) -> Any:
         options = dict(config.data["dataset_options"] or {})
         if config.data.get("root") is not None:
+            if "root" in options:
+                raise ConfigError("The root is given as data.root and in data.dataset_options. Keep data.root.")
             options["root"] = config.data["root"]
         try:
             inspect.signature(self.torch_dataset).bind(**options)

@@ -1,5 +1,6 @@
 """Parses a request into a typed, checked config, with Lightning's parser for the classes that it names."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Collection
@@ -73,25 +74,26 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
 
     parser = _parser_for(components)
     values = parser.get_defaults()
-    dataset_is_set_in = max(place for place, layer in enumerate(layers) if "dataset" in layer.settings)
-    for place, layer in enumerate(layers):
+    for name in ("norm", "backbone"):
+        if (default := _own_default(components.algorithm, name)) is not None:
+            values.model[name] = request.plugins.add(f"model.{name}", default)
+    has_own_backbone = is_plugin(request.backbone_flag or keys.get("model.backbone"))
+    for layer in layers:
         settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
-        if is_plugin(keys["dataset"]) and layer.is_config_file and place < dataset_is_set_in:
-            settings = _without_other_data_keys(settings, vars(values.data))
+        # A preset's images and weights must not silently replace the user's own.
+        if layer.is_preset and is_plugin(keys["dataset"]):
+            settings = _keeping(settings, "data", vars(values.data).keys() - {"root"})
+        if layer.is_preset and has_own_backbone:
+            settings = _keeping(settings, "model", settings.get("model", {}).keys() - {"pretrained"})
         if settings:
             parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
-            values = _apply(parse_layer, values, layer.source, "model.pretrained" in flatten(settings), request.plugins)
-    sets_weights = request.has_flag("model.pretrained")
-    values = _apply(
-        partial(parser.parse_args, request.flags), values, "the command line", sets_weights, request.plugins
-    )
+            values = _apply(parse_layer, values, layer.source, request.plugins)
+    values = _apply(partial(parser.parse_args, request.flags), values, "the command line", request.plugins)
     return ParsedConfig(_as_config(keys["algorithm"], keys["dataset"], _dump(parser, values)), components, request)
 
 
-def _apply(
-    parse_into: Callable[[Namespace], Namespace], before: Namespace, source: str, sets_weights: bool, plugins: Plugins
-) -> Namespace:
-    """Applies a layer. A switch of norm or backbone drops the inherited settings that were for the old one."""
+def _apply(parse_into: Callable[[Namespace], Namespace], before: Namespace, source: str, plugins: Plugins) -> Namespace:
+    """Applies a layer. If it changes the norm, it drops the inherited options that the new norm does not have."""
     try:
         after = parse_into(before.clone())
     except ArgumentError as error:
@@ -101,15 +103,18 @@ def _apply(
         known = option_names(plugins.load("model.norm", new.norm))
         options = (new.norm_options or {}).items()
         new.norm_options = {k: v for k, v in options if k in known or old.norm_options.get(k) != v} or None
-    if new.backbone != old.backbone and is_plugin(new.backbone) and not sets_weights and "pretrained" in new:
-        new.pretrained = None  # or a preset's weights would silently replace the user's own
     return after
 
 
-def _without_other_data_keys(settings: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """A preset's settings without those that only its own data set has, such as `data.root`."""
-    kept = {key: value for key, value in settings.items() if not str(key).startswith("data.") or key[5:] in known}
-    return kept | {"data": {key: value for key, value in kept.get("data", {}).items() if key in known}}
+def _keeping(settings: dict[str, Any], section: str, keys: Collection[str]) -> dict[str, Any]:
+    return settings | {section: {key: value for key, value in settings.get(section, {}).items() if key in keys}}
+
+
+def _own_default(algorithm: type, argument: str) -> Any:
+    """The default of the nearest constructor that has this argument. A user's algorithm may have changed it."""
+    signatures = (inspect.signature(vars(kind)["__init__"]) for kind in algorithm.__mro__ if "__init__" in vars(kind))
+    default = next(own.parameters[argument].default for own in signatures if argument in own.parameters)
+    return None if default is inspect.Parameter.empty else default
 
 
 def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
@@ -142,7 +147,7 @@ def _build_parser(
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="Seeds the weights and the batches.")
     parser.add_argument("--save_minutes", type=float, default=10.0, help="The longest time between two saves.")
     # Plain text, so that jsonargparse never imports them: see `Plugins`.
-    parser.add_argument("--model.norm", type=str, default="metanorm", help=f"{', '.join(NORMS)}, or an import path.")
+    parser.add_argument("--model.norm", type=str, help=f"{', '.join(NORMS)}, or an import path.")
     parser.add_argument("--model.backbone", type=str | None, help="conv4, a name of timm's, or an import path.")
     parser.add_class_arguments(algorithm, "model", skip={"spec", "norm", "backbone"}, fail_untyped=False)
     if "root" in dataset_keys:

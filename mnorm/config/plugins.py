@@ -1,21 +1,18 @@
-"""A user's own norm, backbone, data set or algorithm: the name under which it is stored, and when it is imported."""
+"""A user's own norm, backbone, data set or algorithm: which objects fit, and when a module may be imported."""
 
-import hashlib
 import importlib
-import inspect
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import Dataset
 
 from data_modules import DATASETS, DataModule
 from mnorm.algorithms import ALGORITHMS, Algorithm
+from mnorm.config.naming import name_of_object, script_name
 from mnorm.errors import ConfigError, first_line
 from mnorm.norms import NORMS, Norm
 
@@ -44,6 +41,7 @@ class Plugins:
 
     def __init__(self, trust: str | Iterable[str] = ()) -> None:
         names = [trust] if isinstance(trust, str) else trust
+        names = [name.__name__ if isinstance(name, ModuleType) else name for name in names]
         self.trusted = {name.strip().removesuffix(".py") for group in names for name in group.split(",")}
         self._objects: dict[str, Any] = {}
 
@@ -75,68 +73,58 @@ class Plugins:
         module_name, _, attribute = path.rpartition(".")
         if not all(part.isidentifier() for part in path.split(".")) or attribute == "py":
             raise ConfigError(f"{key} is {path!r}. {_choices(key)} For a class in mine.py, write mine.ClassName.")
+        if module_name == "__main__" and not (self._is_trusted(module_name) and _main_defines(attribute)):
+            return self._import_from_notebook(key, attribute)
         if not self._is_trusted(module_name):
             raise ConfigError(
                 f"The stored {key} is {path}, and importing {module_name} would run its code. If you trust that "
                 f'module, add --trust {module_name}, or in Python trust=["{module_name}"].'
             )
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # last, so that a user's file never hides a library
-        importlib.invalidate_caches()  # the file may be newer than this process
-        try:
-            module = importlib.import_module("__main__" if module_name == _script_name() else module_name)
-        except Exception as error:  # the user's code can fail in any way
-            raise ConfigError(
-                f"{key} is {path}, but {module_name} could not be imported ({type(error).__name__}: "
-                f"{first_line(error)}). Put a working {module_name.replace('.', '/')}.py in the working directory, "
-                "or install it. `mnorm list` shows what is built in."
-            ) from error
+        module = _imported(module_name, key, path)
         if not hasattr(module, attribute):
             where = getattr(module, "__file__", module_name)
             raise ConfigError(f"{key} is {path}, but {where} defines no {attribute}. Check the name.")
         return getattr(module, attribute)
 
+    def _import_from_notebook(self, key: str, attribute: str) -> Any:
+        """A notebook's class may have been moved into a file since."""
+        for name in sorted(self.trusted - {"__main__"}):
+            if hasattr(module := _imported(name, key, f"__main__.{attribute}"), attribute):
+                return getattr(module, attribute)
+        raise ConfigError(
+            f"The stored {key}, {attribute}, was defined in a notebook. Define it again and pass "
+            'trust=["__main__"], or copy it into a file such as mine.py and add --trust mine.'
+        )
+
     def _is_trusted(self, module: str) -> bool:
-        names = {module, "__main__"} if module == _script_name() else {module}
+        names = {module, "__main__"} if module == script_name() else {module}
         return any(f"{name}.".startswith(f"{trusted}.") for name in names for trusted in self.trusted)
 
 
+def _main_defines(attribute: str) -> bool:
+    return hasattr(sys.modules["__main__"], attribute)
+
+
+def _imported(module: str, key: str, path: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a user's file never hides a library
+    importlib.invalidate_caches()  # the file may be newer than this process
+    try:
+        return importlib.import_module("__main__" if module == script_name() else module)
+    except Exception as error:  # the user's code can fail in any way
+        weights = f" For timm's weights, give --model.pretrained timm/{path} instead." * (key == "model.backbone")
+        raise ConfigError(
+            f"{key} is {path}, but {module} could not be imported ({type(error).__name__}: {first_line(error)}). "
+            f"Put a working {module.replace('.', '/')}.py in the working directory, or install it.{weights}"
+        ) from error
+
+
 def name_of(key: str, value: Any) -> str:
-    """A built-in's name, an import path, or else a description in angle brackets."""
+    """A built-in's name, or else the name of a user's object."""
     for name, built_in in BUILT_IN.get(key, {}).items():
         if value is built_in:
             return name
-    definition = value if isinstance(value, type) or inspect.isfunction(value) else type(value)
-    module, name = definition.__module__, definition.__qualname__
-    path = f"{_script_name() if module == '__main__' else module}.{name}"
-    if getattr(sys.modules.get(module), name, None) is value:
-        return path
-    # Many different networks are an nn.Sequential, and many transforms a Compose.
-    if key == "model.backbone":
-        return f"<{path} {_structure_hash(value)}>"
-    if key == "data.transform":  # torchvision's transforms print their arguments
-        return f"<{path} {_short_hash(re.sub(r' at 0x[0-9a-f]+', '', repr(value)))}>"
-    return f"<{path}>"
-
-
-def _structure_hash(backbone: Any) -> str:
-    with torch.random.fork_rng(devices=[]):
-        network = backbone if isinstance(backbone, nn.Module) else backbone()
-    _check_kind("model.backbone", network, f"model.backbone returned {_type_name(network)}, which")
-    layers = [(name, type(layer).__name__) for name, layer in network.named_modules()]
-    shapes = [list(weight.shape) for weight in network.parameters() if not nn.parameter.is_lazy(weight)]
-    return _short_hash(repr([layers, shapes]))
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
-
-
-def _script_name() -> str:
-    """The name under which the running script can be imported later. A notebook has none."""
-    main = sys.modules["__main__"]
-    name = main.__spec__.name if getattr(main, "__spec__", None) else Path(getattr(main, "__file__", "")).stem  # type: ignore[union-attr]
-    return name if all(part.isidentifier() for part in name.split(".")) else "__main__"
+    return name_of_object(key, value)
 
 
 def _built_in(key: str, name: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mnorm.config.files import is_written_by_a_run
+from mnorm.config.files import is_written_by_a_run, read_value
 from mnorm.config.plugins import PLUGIN_KEYS, Plugins
-from mnorm.config.presets import find_config, read_with_bases
+from mnorm.config.presets import PRESETS, find_config, read_with_bases
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import SECTIONS, Config, flatten
 from mnorm.errors import ConfigError
@@ -29,6 +29,7 @@ class Layer:
     source: str
     settings: dict[str, Any]
     is_config_file: bool = False
+    is_preset: bool = False
 
     @classmethod
     def stored(cls, config: Config, source: Path) -> "Layer":
@@ -46,20 +47,22 @@ class Request:
     Attributes:
         flags: Settings as on the command line. They override all layers.
         trainer_objects: Callbacks, loggers and the like that were passed in Python. They are not stored.
+        backbone_flag: The value of --model.backbone among the flags.
     """
 
     plugins: Plugins
     layers: list[Layer] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     trainer_objects: dict[str, Any] = field(default_factory=dict)
+    backbone_flag: str | None = None
 
     @classmethod
     def of(
         cls, config: ConfigLike, settings: Mapping[str, Any], flags: Sequence[str], trust: str | Iterable[str]
     ) -> "Request":
         request = cls(Plugins(trust))
-        if isinstance(config, Mapping):
-            raise ConfigError("config takes a preset or a file. Pass a dict of settings as keywords: fit(**settings).")
+        if isinstance(config, Mapping | Config):
+            raise ConfigError("config takes a preset or a file. Pass settings as keywords: fit(**settings).")
         for name in [config] if isinstance(config, str | os.PathLike) else config or []:
             request._add_file(find_config(os.fspath(name)))
         request._add_keywords(settings)
@@ -80,7 +83,7 @@ class Request:
                 for key, value in flatten(settings).items():
                     if key in PLUGIN_KEYS and isinstance(value, str):
                         self.plugins.add(key, value)
-            self.layers.append(Layer(str(source), settings, is_config_file=True))
+            self.layers.append(Layer(str(source), settings, is_config_file=True, is_preset=source.parent == PRESETS))
 
     def _add_keywords(self, keywords: Mapping[str, Any]) -> None:
         for section in SECTIONS:
@@ -91,11 +94,8 @@ class Request:
                 )
         given = {key: value for key, value in keywords.items() if key not in SECTIONS}
         given |= {f"{section}.{key}": value for section in SECTIONS for key, value in keywords.get(section, {}).items()}
-        options = dict(given.pop("model.norm_options")) if isinstance(given.get("model.norm_options"), Mapping) else {}
-        if isinstance(norm := given.get("model.norm"), functools.partial):
-            given["model.norm"], options = norm.func, norm.keywords | options
         # As flags, so that they join the preset's options and do not replace them.
-        self.flags += as_flags({f"model.norm_options.{name}": plain(value) for name, value in options.items()})
+        self.flags += as_flags(_take_norm_options(given))
 
         settings = {}
         for key, value in given.items():
@@ -113,15 +113,46 @@ class Request:
         """The algorithm and the data set are read first, since they decide which other flags there are."""
         if isinstance(flags, str):
             raise ConfigError(f"flags takes a list of words, such as {flags.split()}.")
+        flags = [as_text(plain(word)) for word in flags]
         for key in PLUGIN_KEYS:
             parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
             parser.add_argument(f"--{key}", dest="name", nargs="?", const="")
             found, others = parser.parse_known_args(flags)
             self.plugins.add(key, found.name)
+            if key == "model.backbone":
+                self.backbone_flag = found.name
             if found.name is not None and key in ("algorithm", "dataset"):
                 self.layers.append(Layer("the command line", {key: found.name}))
                 flags = others
         self.flags += flags
+
+
+def _take_norm_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Removes the norm's options from `settings`, those of a partial too, and returns them by dotted key."""
+    options = {}
+    if isinstance(norm := settings.get("model.norm"), functools.partial):
+        options = partial_norm_settings(norm)
+        settings["model.norm"] = options.pop("model.norm")
+    for key in [key for key in settings if key.startswith("model.norm_options")]:
+        if key != "model.norm_options" or isinstance(settings[key], Mapping):
+            options |= flatten({key: plain(settings.pop(key))})
+    for key, value in options.items():
+        if not isinstance(value, str | int | float) or (isinstance(value, str) and not _stays_text(value)):
+            raise ConfigError(
+                f"{key} is {value!r}. Options are stored as YAML, so each must be a number, a bool, or text that YAML "
+                "does not read as something else. Make any other value a default in your class."
+            )
+    return options
+
+
+def partial_norm_settings(norm: functools.partial[Any]) -> dict[str, Any]:
+    if norm.args:
+        raise ConfigError(f"The partial of the norm has the positional arguments {norm.args}. Give them as keywords.")
+    return {"model.norm": norm.func} | flatten({"model.norm_options": plain(norm.keywords)})
+
+
+def _stays_text(text: str) -> bool:
+    return bool(text) and read_value(text) == text
 
 
 def as_path(path: PathLike | None) -> Path | None:

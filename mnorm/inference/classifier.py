@@ -1,5 +1,6 @@
 """A trained checkpoint as a classifier of image files."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -75,6 +76,7 @@ class Classifier:
         norm: Any = None,
         backbone: Any = None,
     ) -> None:
+        norm = norm.func if isinstance(norm, functools.partial) else norm  # its options are in the checkpoint
         given = {"algorithm": algorithm, "model.norm": norm, "model.backbone": backbone}
         model = _load(Path(ckpt_path).expanduser(), Plugins(trust), given).to(_usable(device))
         self._module = Probabilities(model).eval()

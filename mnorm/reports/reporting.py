@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from data_modules.errors import truncated_list
+from mnorm.config.plugins import name_of
 from mnorm.config.request import PathLike
 from mnorm.errors import ConfigError
 from mnorm.reports.figures import accuracy_figure, figures_of
@@ -70,26 +71,29 @@ class Report:
 
 def report(
     *runs: PathLike | Result | Iterable[PathLike | Result],
-    baseline: str | None = None,
-    output: PathLike | Iterable[PathLike] = (),
+    baseline: str | type | None = None,
+    output: PathLike | Iterable[PathLike] | None = None,
     validation: bool = False,
 ) -> Report:
     """Prints the tables of all finished runs.
 
     Args:
         runs: Run folders, folders above them, or the results that `fit` and `sweep` returned.
-        baseline: A row's name, such as frozen. Adds each row's paired difference from it.
+        baseline: A row's name, such as frozen, or a norm's class. Adds each row's paired difference from it.
         output: One file or several to write: .md, .tex, .html, .svg or .csv.
         validation: Show only validation accuracy, and no test score. Use it to choose settings.
 
     Example:
         >>> report("lightning_logs", baseline="frozen", output="report.html").rows[0].accuracy
     """
-    outputs = [Path(path).expanduser() for path in ([output] if isinstance(output, str | os.PathLike) else output)]
+    outputs = [
+        Path(path).expanduser() for path in ([output] if isinstance(output, str | os.PathLike) else output or ())
+    ]
     if validation and (baseline or outputs):
         raise ConfigError("--validation only prints. Leave out --baseline and --output.")
     for path in outputs:
         _check_output(path)
+    baseline = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
     folders = _folders(runs)
     records, unfinished = find_records(folders)
     if not records:

@@ -14,7 +14,7 @@ from mnorm.errors import ConfigError, check_choice
 from mnorm.runs.checkpoint_files import read_checkpoint
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.lightning_internals import lightning_messages_handled
+from mnorm.runs.lightning_internals import lightning_contained
 from mnorm.runs.results import Result, read_results, write_results
 from mnorm.runs.scoring import score
 from mnorm.runs.workers import call_in_worker, needs_worker
@@ -23,7 +23,7 @@ STAGES = {"test": "test", "val": "validate"}  # Lightning's name for each split'
 
 
 def evaluate(
-    ckpt_path: PathLike,
+    ckpt_path: PathLike | Result,
     split: Literal["test", "val"] = "test",
     *,
     config: ConfigLike = None,
@@ -35,7 +35,7 @@ def evaluate(
     """Scores a checkpoint with its stored settings. It never changes the checkpoint's run.
 
     Args:
-        ckpt_path: The checkpoint, such as `result.checkpoint`.
+        ckpt_path: The checkpoint, or a result that has one.
         split: test or val.
         config: YAML files with settings to change.
         run_dir: A new folder for results.json and scores.csv. Without it nothing is written.
@@ -47,17 +47,17 @@ def evaluate(
         >>> evaluate(result.checkpoint, data={"shots": 5, "eval_seed": 1}).accuracy
     """
     check_choice("split", split, STAGES)
-    if (path := as_path(ckpt_path)) is None:
+    if (path := as_path(ckpt_path.checkpoint if isinstance(ckpt_path, Result) else ckpt_path)) is None:
         raise ConfigError("There are no weights to score. Give --ckpt_path <run>/checkpoints/best.ckpt.")
     return run_evaluation(Request.of(config, settings, flags, trust), path, split, as_path(run_dir))
 
 
-@lightning_messages_handled()
+@lightning_contained()
 def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "val"], run_dir: Path | None) -> Result:
     checkpoint = read_checkpoint(ckpt_path)
     parsed = parse(request, Layer.stored(checkpoint.record.config, ckpt_path))
     saved = parsed.with_defaults(checkpoint.record.config, ckpt_path)
-    advice = f"They were fixed by its training, so leave them out. `mnorm {STAGES[split]}` needs no --config."
+    advice = f"They must stay as in training. `mnorm {STAGES[split]}` needs no --config."
     parsed.config.refuse_changes_from(saved, parsed.may_change_at_test, advice)
     folder = None if run_dir is None else RunFolder(run_dir)
     if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):

@@ -74,8 +74,8 @@ class Experiment:
         if saved.training_split != now.training_split:
             raise ConfigError(
                 "This data is split differently from the checkpoint's, so its held-out part may have been trained "
-                f"on. The checkpoint's split: {saved.split_rule}. This one: {now.split_rule}. Set "
-                "--data.root and --data.lists to copies of the same images and lists."
+                f"on. {_how_splits_differ(saved.split_rule, now.split_rule)} Give the same images, lists and source "
+                "domains as in training."
             )
 
     @contextmanager
@@ -91,3 +91,9 @@ class Experiment:
             raise
         finally:
             stop_training_workers(self.trainer)
+
+
+def _how_splits_differ(saved_rule: str, rule: str) -> str:
+    if saved_rule == rule:
+        return "Its training or validation part has other classes, domains or images."
+    return f"The checkpoint's split: {saved_rule}. This one: {rule}."

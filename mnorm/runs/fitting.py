@@ -17,7 +17,7 @@ from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint, load_weights
 from mnorm.runs.destination import RUN_DIR_VARIABLE, Destination, new_folder
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.lightning_internals import add_callbacks, lightning_messages_handled, restore_global_step
+from mnorm.runs.lightning_internals import add_callbacks, lightning_contained, restore_global_step
 from mnorm.runs.results import Result, write_results
 from mnorm.runs.resuming import prepare_run_dir, record_for, refuse_other_images
 from mnorm.runs.saving import SaveCheckpoints
@@ -66,7 +66,7 @@ def load_config(
     return Destination.of(as_path(run_dir), as_path(ckpt_path)).parse(request).config
 
 
-@lightning_messages_handled()
+@lightning_contained()
 def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None) -> Result:
     destination = Destination.of(run_dir, ckpt_path)
     parsed = destination.parse(request)

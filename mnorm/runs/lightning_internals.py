@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.utilities import disable_possible_user_warnings
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
@@ -59,8 +60,10 @@ def kill_launched_ranks(trainer: pl.Trainer) -> None:
 
 
 @contextmanager
-def lightning_messages_handled() -> Iterator[None]:
-    """Inside, Lightning's tips about epochs and workers are hidden, and its refusals become `ConfigError`."""
+def lightning_contained() -> Iterator[None]:
+    """Hides Lightning's tips, turns its refusals into `ConfigError`, and afterwards resets torch's global switches."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only, benchmark = torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark
     levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
     try:
         with warnings.catch_warnings():
@@ -72,5 +75,7 @@ def lightning_messages_handled() -> Iterator[None]:
     except MisconfigurationException as error:
         raise ConfigError(str(error)) from error
     finally:
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
         for logger, level in levels.items():
             logger.setLevel(level)

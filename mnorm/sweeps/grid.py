@@ -1,5 +1,6 @@
 """Reads a sweep file, and expands its grid into cells."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -12,7 +13,7 @@ from urllib.parse import quote
 from mnorm.config.files import read_config, read_value
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.presets import find_config, find_sweep
-from mnorm.config.request import PathLike, as_text, is_plain, plain
+from mnorm.config.request import PathLike, as_text, is_plain, partial_norm_settings, plain
 from mnorm.config.settings import SECTIONS, flatten
 from mnorm.errors import ConfigError
 
@@ -34,6 +35,8 @@ class Cell:
 
 def read_sweep(file: PathLike, keywords: Settings, flags: Sequence[str]) -> tuple[Path, list[Cell]]:
     """A keyword or flag that names an axis chooses that axis's values. Any other is set in every cell."""
+    if not isinstance(file, str | os.PathLike):
+        raise ConfigError(f"A sweep takes one file or preset, not {file!r}. To combine configs, use `extends` in one.")
     keywords = plain(keywords)
     grids = {key: keywords.pop(key) for key in ("grid", "tests") if key in keywords}
     path, content = _read(os.fspath(file), has_grid="grid" in grids)
@@ -71,12 +74,16 @@ def _read(name: str, has_grid: bool) -> tuple[Path, Settings]:
             raise
         path = find_config(name)
     content = read_config(path)
-    return path, {"config": path} if has_grid and not content.keys() & {"grid", "config"} else content
+    if has_grid and not content.keys() & {"grid", "config"}:
+        return path, {"config": path}
+    if "extends" in content and "config" not in content:
+        content["config"] = content.pop("extends")
+    return path, content
 
 
 def _flag_values(flags: Sequence[str]) -> dict[str, str]:
     """["--a", "1", "--b=2"] -> {"a": "1", "b": "2"}."""
-    values, words = {}, iter(flags)
+    values, words = {}, (as_text(plain(word)) for word in flags)
     for word in words:
         key, equals, value = word.removeprefix("--").partition("=")
         values[key] = value if equals else next(words, "--")
@@ -85,8 +92,12 @@ def _flag_values(flags: Sequence[str]) -> dict[str, str]:
     return values
 
 
-def _label(key: str, value: Any) -> str:
-    return name_of(key, value) if key in PLUGIN_KEYS and not is_plain(value) else as_text(value)
+def _option(key: str, value: Any) -> tuple[str, Settings]:
+    """The label of one value on an axis, and what it sets."""
+    if key == "model.norm" and isinstance(value, functools.partial):
+        options = "".join(f" {name}={as_text(option)}" for name, option in value.keywords.items())
+        return name_of(key, value.func) + options, partial_norm_settings(value)
+    return name_of(key, value) if key in PLUGIN_KEYS and not is_plain(value) else as_text(value), {key: value}
 
 
 def _is_key(key: str) -> bool:
@@ -124,7 +135,7 @@ def _axes(grid: Any, section: str) -> Axes:
 def _options(key: str, values: Any) -> dict[str, Settings]:
     if not isinstance(values, list) or not values:
         raise ConfigError(f"The axis {key} needs a list of one value or more, such as [1, 5], not {values!r}.")
-    options = {_label(key, value): {key: value} for value in values}
+    options = dict(_option(key, value) for value in values)
     if len(options) < len(values):
         raise ConfigError(f"The axis {key} has a value twice. Keep one, or give its options names.")
     return options

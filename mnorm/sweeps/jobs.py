@@ -84,7 +84,8 @@ class Job:
                 folder.scores.unlink(missing_ok=True)  # left by a kill between the two writes
                 settings, paths = machine | test.settings, {"ckpt_path": self.folder.best, "run_dir": folder.path}
                 of_test = replace(request, layers=[], flags=as_flags(settings))
-                command = _command("test", settings | {key: str(path) for key, path in paths.items()})
+                trust = {"trust": ",".join(sorted(request.plugins.trusted))} if request.plugins.trusted else {}
+                command = _command("test", settings | trust | {key: str(path) for key, path in paths.items()})
                 yield Step(command, partial(run_evaluation, of_test, self.folder.best, "test", folder.path))
 
     def _is_trained(self) -> bool:

@@ -12,6 +12,9 @@ import torchvision
 from torch.testing import assert_close
 
 import mnorm as library
+from mnorm.config.plugins import name_of
+from mnorm.sweeps.grid import read_sweep
+from mnorm.sweeps.jobs import Job
 from tests.command import assert_same_run, checkpoint, curve, results
 from tests.data_modules import trees
 from tests.runs.faults import fault
@@ -199,6 +202,70 @@ def test_a_presets_weights_and_options_do_not_reach_a_users_classes():
     assert model("--model.pretrained=timm/resnet18.a1_in1k")["pretrained"] == "timm/resnet18.a1_in1k"
     assert model("--model.norm=mine.MixNorm")["norm_options"] is None
 
+    Path("user.yaml").write_text("extends: folder_fewshot.yaml\nmodel: {pretrained: mine.pth}")
+    assert library.load_config("user.yaml", flags=["--model.backbone", "mine.Net"]).model["pretrained"] == "mine.pth"
+    Path("user.yaml").write_text("extends: folder_fewshot.yaml\ndata: {shotz: 5}")
+    with pytest.raises(library.ConfigError, match="shotz"):
+        library.load_config("user.yaml", dataset="mine.Patterns")
+
+
+def test_a_presets_root_does_not_replace_a_datasets_own(mine):
+    trees.tree(Path("photos"), classes=8, images=2)
+    trees.tree(Path("data"), classes=12, images=2)
+    keywords = {"model": {"backbone": mine.Net, "norm": "in"}, "data": {"ways": 2, "queries": 1, "image_size": 8}}
+    photos = functools.partial(torchvision.datasets.ImageFolder, root="photos")
+    result = library.fit("folder_fewshot.yaml", dataset=photos, trainer={"fast_dev_run": True}, **keywords)
+    assert sum(result.protocol.classes.values()) == 8
+
+
+def test_an_algorithms_own_defaults_hold(mine):
+    class Wide(mine.Tempered):
+        def __init__(self, spec, norm=mine.MixNorm, backbone="conv5", **kwargs):
+            super().__init__(spec, norm=norm, backbone=backbone, **kwargs)
+
+    model = library.load_config(algorithm=Wide, dataset="generated_fewshot").model
+    assert (model["norm"], model["backbone"]) == ("mine.MixNorm", "conv5")
+
+
+def test_objects_that_differ_get_different_names(mine):
+    def network(stride=1, dropout=0.1):
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, stride), torch.nn.BatchNorm2d(4), torch.nn.Dropout(dropout))
+
+    def norm(start):
+        class Started(mine.MixNorm):
+            def __init__(self, batch_norm):
+                super().__init__(batch_norm, start)
+
+        return Started
+
+    networks = [network(), network().eval(), network(stride=2), network(dropout=0.5)]
+    assert [name_of("model.backbone", n) == name_of("model.backbone", network()) for n in networks] == [1, 1, 0, 0]
+    assert name_of("model.norm", norm(1)) == name_of("model.norm", norm(1)) != name_of("model.norm", norm(2))
+
+
+@pytest.mark.parametrize("value", [torch.tanh, (2, 3), None, "off", "010"])
+def test_a_norm_option_that_yaml_would_change_is_refused(mine, value):
+    for model in ({"norm": functools.partial(mine.MixNorm, start=value)}, {"norm_options.start": value}):
+        with pytest.raises(library.ConfigError, match="Options are stored as YAML"):
+            library.load_config("generated_fewshot.yaml", model=model)
+
+
+def test_partials_of_a_norm_are_an_axis(mine):
+    grid = {"model.norm": [functools.partial(mine.MixNorm, start=start) for start in (1, 2)]}
+    _, cells = read_sweep("generated_fewshot.yaml", {"grid": grid}, [])
+    assert [Job(0, cell, Path(), []).config.model["norm_options"] for cell in cells] == [{"start": 1}, {"start": 2}]
+
+
+def test_a_notebooks_class_can_move_to_a_file(mnorm):
+    mnorm("fit", MINE, "--trainer.max_steps 1 --run_dir run")
+    saved = checkpoint("run", "best")
+    saved["mnorm_run"]["config"]["model"]["norm"] = "__main__.MixNorm"
+    torch.save(saved, "notebook.ckpt")
+    assert f"{results('run')['accuracy']:.2%}" in mnorm("test --ckpt_path notebook.ckpt --trust mine")
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("MixNorm", "Renamed"))
+    forget_mine()
+    assert "copy it into a file" in mnorm.refused("test --ckpt_path notebook.ckpt --trust mine,__main__")
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
@@ -206,6 +273,7 @@ def test_a_presets_weights_and_options_do_not_reach_a_users_classes():
         ("--model.norm yours.MixNorm", "yours could not be imported"),
         ("--model.norm broken.MixNorm", "ZeroDivisionError"),
         ("--model.norm mine.MaxNorm", "defines no MaxNorm"),
+        ("--model.backbone resnet18.a1_in1k", "--model.pretrained timm/resnet18.a1_in1k"),
         ("--model.norm mine.py", "write mine.ClassName"),
         ("--model.norm mine.py:MixNorm", "write mine.ClassName"),
         ("--model.norm mine.Net", "a subclass of mnorm.norms.Norm"),

@@ -128,6 +128,8 @@ def test_a_config_is_found_beside_the_sweep(mnorm):
     Path("study/base.yaml").write_text(mnorm("fit", DOMAINS, "--print_config"))
     Path("study/grid.yaml").write_text("config: base.yaml\ngrid: {seed_everything: [0]}")
     assert "3 new" in mnorm("sweep study/grid.yaml --seed_everything [4,5,6] --dry_run")
+    Path("study/grid.yaml").write_text("extends: base.yaml\ngrid: {seed_everything: [0]}")
+    assert "1 new" in mnorm("sweep study/grid.yaml --dry_run")
 
 
 @pytest.mark.parametrize(
