@@ -83,7 +83,9 @@ class Request:
                 for key, value in flatten(settings).items():
                     if key in PLUGIN_KEYS and isinstance(value, str):
                         self.plugins.add(key, value)
-            self.layers.append(Layer(str(source), settings, is_config_file=True, is_preset=source.parent == PRESETS))
+            self.layers.append(
+                Layer(str(source), settings, is_config_file=True, is_preset=source.parent.samefile(PRESETS))
+            )
 
     def _add_keywords(self, keywords: Mapping[str, Any]) -> None:
         for section in SECTIONS:
