@@ -27,6 +27,10 @@ norms:
   dsbn: A batch norm for each source domain. [domains only]
   sn: Switchable norm, a learned mixture of instance, layer and batch moments.
   dson: For each source domain, a learned mixture of instance and batch moments. [domains only]
+  mixstyle: MixStyle, which in training mixes each image's feature statistics with another's.
+  dsu: DSU, which in training adds noise to each image's feature statistics.
+  instcal: InstCal, a learned mixture of running and instance moments for each channel.
+  iabn: Running moments, moved toward an image's own where those differ by more than chance.
 algorithms:
   protonet: Prototypical networks.
   maml: MAML, first or second order.

@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import count
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+
+from mnorm.norms import Moments, Norm
 
 
 def gradient_problem(
@@ -61,3 +66,24 @@ def keeping_buffers(module: nn.Module, function: Callable[[], Tensor]) -> Callab
         return function()
 
     return restored
+
+
+def keeping_stopped_moments(module: nn.Module, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Wraps `function`, so that in every call `Norm.stop_gradient` returns what it did in the first.
+
+    Finite differences then treat as constants exactly those values that autograd is told to.
+    """
+    recorded: dict[int, Moments] = {}
+
+    def replayed() -> Tensor:
+        calls = count()
+
+        def stop_gradient(moments: Moments) -> Moments:
+            return recorded.setdefault(next(calls), moments.detach())
+
+        with ExitStack() as stack:
+            for layer in (layer for layer in module.modules() if isinstance(layer, Norm)):
+                stack.enter_context(patch.object(layer, "stop_gradient", stop_gradient))
+            return function()
+
+    return replayed

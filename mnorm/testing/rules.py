@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mnorm.errors import first_line
 from mnorm.norms import NormalizedNetwork, NormFactory, convert
-from mnorm.testing.gradients import gradient_problem, keeping_buffers
+from mnorm.testing.gradients import gradient_problem, keeping_buffers, keeping_stopped_moments
 from mnorm.testing.networks import WIDTH, TinyResNet, converted, images, run, run_without_support, with_domains
 
 KEEP_IN_CONTEXT = "Pass a task's moments to its queries with context.keep(), never in an attribute or a buffer."
@@ -39,10 +39,12 @@ def gradients(norm: NormFactory) -> None:
         return torch.stack([(features * weights).mean() + kl for features, kl in outputs]).sum()
 
     trainable = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
-    if problem := gradient_problem(keeping_buffers(network, loss), {"The input": queries, **trainable}):
+    repeatable = keeping_buffers(network, keeping_stopped_moments(network, loss))
+    if problem := gradient_problem(repeatable, {"The input": queries, **trainable}):
         raise BrokenRule(
             f"{problem}. Use every parameter, and look for detach(), .item(), no_grad or a cast to float32 in "
-            "`moments`. If the norm stops gradients on purpose, pass skip_rules=['gradients']."
+            "`moments`. If the norm stops gradients on purpose, use self.stop_gradient(moments), or pass "
+            "skip_rules=['gradients']."
         )
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from mnorm import ConfigError
 from mnorm.algorithms import ALGORITHMS
 from mnorm.norms import NORMS
-from mnorm.testing.gradients import keeping_buffers
+from mnorm.testing.gradients import keeping_buffers, keeping_stopped_moments
 from tests.algorithms.tasks import (
     EPISODIC,
     EVERY_ALGORITHM,
@@ -47,7 +47,7 @@ def test_gradients_match_finite_differences_and_reach_every_parameter(algorithm,
     model = model_for(algorithm, norm, **options).train()
     batch = batch_for(model)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    loss = keeping_buffers(model, lambda: loss_of(model, batch))
+    loss = keeping_buffers(model, keeping_stopped_moments(model, lambda: loss_of(model, batch)))
     # A tiny step, since ReLU and max-pooling have corners.
     assert_gradients_match(loss, trainable, tolerance=2e-3, steps=[1e-10], may_be_zero=("bias_mean", "bias_generator"))
 

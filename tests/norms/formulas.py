@@ -105,6 +105,35 @@ def domain_specific(layer, s, a, training):
     return output
 
 
+def sample_moments(a, axes):
+    """With the unbiased variance, which is 0 for a single value."""
+    mean = a.mean(axes, keepdim=True)
+    return mean, ((a - mean) ** 2).sum(axes, keepdim=True) / max(a.numel() // mean.numel() - 1, 1)
+
+
+def over_base(layer, s, a, training):
+    """The norm layers of MixStyle and DSU. test_baselines.py checks the changes of style between them."""
+    return normalize(layer, a, *conventional(layer, a, training and layer.base == "cbn"))
+
+
+def instcal(layer, s, a, training):
+    base, own = conventional(layer, a, training and layer.base == "cbn"), sample_moments(a.detach(), INSTANCE)
+    shares = [column(torch.arccos(torch.cos(math.pi * w)) / math.pi) for w in (layer.mean_share, layer.var_share)]
+    return normalize(layer, a, *(b + w * (o - b) for b, o, w in zip(base, own, shares, strict=True)))
+
+
+def iabn(layer, s, a, training):
+    mean, var = sample_moments(a, BATCH) if training and layer.base == "cbn" else running(layer)
+    if (n := a[0, 0].numel()) == 1:
+        return normalize(layer, a, mean, var)
+    errors = ((var + layer.eps) / n).sqrt(), (2 * (var + layer.eps) ** 2 / (n - 1)).sqrt()
+    moved = [
+        torch.where((own - base).abs() > layer.k * error, own - (own - base).sign() * layer.k * error, base)
+        for own, base, error in zip(sample_moments(a, INSTANCE), (mean, var), errors, strict=True)
+    ]
+    return normalize(layer, a, *moved)
+
+
 def hypernetwork(f, x):
     return f.last(functional.elu(f.second(functional.elu(f.first(x)))))
 
@@ -162,4 +191,8 @@ FORMULAS = {
     "dsbn": domain_specific,
     "sn": switchable,
     "dson": domain_specific,
+    "mixstyle": over_base,
+    "dsu": over_base,
+    "instcal": instcal,
+    "iabn": iabn,
 }

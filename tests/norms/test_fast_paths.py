@@ -75,12 +75,13 @@ def test_every_norm_compiles_to_one_graph_and_gives_the_same(name):
     support, queries, outcomes = maps(4, 3, 5, 5), maps(6, 3, 5, 5).requires_grad_(), []
     for compiled in (False, True):
         torch.manual_seed(0)
-        backbone = None if name.startswith("ibn") else torch.nn.BatchNorm2d(3)
-        network = converted(name, backbone, (5, 5), **{"ramp": 0} if name == "brn" else {}).train()
+        backbone = None if name in ("ibn_a", "ibn_b", "mixstyle", "dsu") else torch.nn.BatchNorm2d(3)
+        options = {"brn": {"ramp": 0}, "mixstyle": {"p": 1}, "dsu": {"p": 1}}.get(name, {})
+        network = converted(name, backbone, (5, 5), **options).train()
         if name == "metanorm":  # like brn and tasknorm_r, it then reads running statistics and moves them
             network.load_state_dict({"backbone.from_scratch": torch.tensor(True)}, strict=False)
         if compiled:
-            network.backbone.compile(fullgraph=True, backend="eager" if backbone is None else "aot_eager")
+            network.backbone.compile(fullgraph=True, backend="eager" if name.startswith("ibn") else "aot_eager")
         if NORMS[name].needs_support:
             outputs = [network.query(queries, network.support(support))]
         else:

@@ -26,7 +26,7 @@ RECIPES = {
     "domain_generalization": f"--config generated_domains.yaml {SMALL} --data.classes 3 --data.batch_size 12 "
     "--trainer.max_steps 150",
 }
-WITH_RUNNING_MOMENTS = ("cbn", "brn", "sn", "ibn_a", "ibn_b")
+WITH_RUNNING_MOMENTS = ("cbn", "brn", "sn", "ibn_a", "ibn_b", "mixstyle", "dsu", "instcal", "iabn")
 
 
 @pytest.fixture(autouse=True)

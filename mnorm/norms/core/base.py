@@ -97,6 +97,10 @@ class Norm(nn.Module):
         """A copy of the running statistics: (1, C, 1, 1)."""
         return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
 
+    def stop_gradient(self, moments: Moments) -> Moments:
+        """Detaches moments on purpose. `check_norm` then holds them constant in its finite differences too."""
+        return moments.detach()
+
     def track(self, activations: Tensor) -> Moments:
         """Returns the batch's moments, and updates the running statistics as BatchNorm2d does."""
         moments = batch_moments(activations)
@@ -105,7 +109,7 @@ class Norm(nn.Module):
         with torch.no_grad():
             self.num_batches_tracked = self.num_batches_tracked + 1
             momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-            unbiased_var = moments.var * (count / max(count - 1, 1))
+            unbiased_var = moments.unbiased(count).var
             mean, var = self.running_mean, self.running_var
             self.running_mean = (mean + momentum * (moments.mean.flatten() - mean)).to(mean.dtype)
             self.running_var = (var + momentum * (unbiased_var.flatten() - var)).to(var.dtype)

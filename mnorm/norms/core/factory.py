@@ -10,9 +10,13 @@ from mnorm.errors import ConfigError, check_choice
 from mnorm.norms import (
     batch,
     domain_specific,
+    dsu,
+    iabn,
     ibn,
+    instcal,
     metanorm,
     metanorm_direct,
+    mixstyle,
     per_example,
     renorm,
     switchable,
@@ -41,6 +45,10 @@ NORMS: dict[str, type[Norm]] = {
     "dsbn": domain_specific.DomainSpecificBatchNorm,
     "sn": switchable.SwitchableNorm,
     "dson": domain_specific.DomainSpecificOptimizedNorm,
+    "mixstyle": mixstyle.MixStyle,
+    "dsu": dsu.DSU,
+    "instcal": instcal.InstCal,
+    "iabn": iabn.InstanceAwareBatchNorm,
 }
 
 

@@ -1,4 +1,4 @@
-"""Means and variances of activations. Variances are biased, so they are defined for a single value too."""
+"""Means and variances of activations. Variances are biased unless named otherwise, and a single value's is zero."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +22,10 @@ class Moments(NamedTuple):
         """The same mean, with ε added to the variance."""
         return Moments(self.mean, self.var + eps)
 
+    def unbiased(self, count: int) -> "Moments":
+        """The same mean, with Bessel's correction for a variance of `count` values."""
+        return Moments(self.mean, self.var * (count / max(count - 1, 1)))
+
 
 def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -35,6 +39,11 @@ def batch_moments(activations: Tensor) -> Moments:
 def instance_moments(activations: Tensor) -> Moments:
     """(B, C, H, W) -> (B, C, 1, 1)."""
     return Moments(*mean_and_var(activations, (2, 3)))
+
+
+def unbiased_instance_moments(activations: Tensor) -> Moments:
+    """(B, C, H, W) -> (B, C, 1, 1)."""
+    return instance_moments(activations).unbiased(activations.shape[2] * activations.shape[3])
 
 
 def layer_moments(activations: Tensor) -> Moments:
