@@ -125,7 +125,8 @@ def test_sweep_and_report(sweeps_in_process, capsys):
 
 
 @pytest.mark.slow
-def test_a_notebook_with_its_own_classes_two_devices_and_a_sweep():
+def test_a_notebook_with_its_own_classes_two_devices_and_a_sweep(monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # with it, ipykernel does not show what other processes print
     cells = [
         Path(__file__).with_name("config").joinpath("mine.py").read_text(),
         "import mnorm\n"

@@ -81,9 +81,9 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
     for layer in layers:
         settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
         # A preset's images and weights must not silently replace the user's own.
-        if layer.is_preset and is_plugin(keys["dataset"]):
+        if layer.preset and is_plugin(keys["dataset"]):
             settings = _keeping(settings, "data", vars(values.data).keys() - {"root"})
-        if layer.is_preset and has_own_backbone:
+        if layer.preset and has_own_backbone:
             settings = _keeping(settings, "model", settings.get("model", {}).keys() - {"pretrained"})
         if settings:
             parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already

@@ -11,10 +11,22 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has configs/ inside the package. A checkout has it beside the package.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
 SWEEPS = PRESETS / "sweeps"
+SUPERSEDED = PRESETS / "superseded"  # a folder for each release, with its form of the presets that changed later
 
 
 def presets(folder: Path = PRESETS) -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def earlier_releases() -> list[Path]:
+    return sorted(SUPERSEDED.iterdir())
+
+
+def as_released(preset: str, release: Path) -> Path | None:
+    """The recipe that a preset had in that release, or None if it still has it."""
+    # A preset that changed only after a later release is kept in that later release's folder.
+    kept = (folder / preset for folder in earlier_releases() if folder >= release)
+    return next((path for path in kept if path.is_file()), None)
 
 
 def find_config(name: str | Path, exclude: Path | None = None) -> Path:

@@ -5,7 +5,8 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from mnorm.config.files import is_written_by_a_run, read_value
 from mnorm.config.plugins import PLUGIN_KEYS, Plugins
-from mnorm.config.presets import PRESETS, find_config, read_with_bases
+from mnorm.config.presets import PRESETS, as_released, find_config, read_with_bases
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import SECTIONS, Config, flatten
 from mnorm.errors import ConfigError
@@ -24,12 +25,15 @@ ConfigLike = PathLike | Sequence[PathLike] | None
 
 @dataclass
 class Layer:
-    """The settings from one source. `source` names it in messages."""
+    """The settings from one source. `source` names it in messages.
+
+    `preset` is the shipped preset that the user named, if this layer is that preset or one of its bases.
+    """
 
     source: str
     settings: dict[str, Any]
     is_config_file: bool = False
-    is_preset: bool = False
+    preset: str | None = None
 
     @classmethod
     def stored(cls, config: Config, source: Path) -> "Layer":
@@ -76,16 +80,27 @@ class Request:
     def has_flag(self, key: str) -> bool:
         return any(flag.partition("=")[0] == f"--{key}" for flag in self.flags)
 
+    def with_presets_of(self, release: Path) -> "Request":
+        """The same request, with the recipes that its presets had in an earlier release."""
+        layers = []
+        for preset, own in groupby(self.layers, lambda layer: layer.preset):
+            if preset is not None and (path := as_released(preset, release)):
+                layers += [Layer(str(file), keys, True, preset) for file, keys in read_with_bases(path).items()]
+            else:
+                layers += own
+        return replace(self, layers=layers)
+
     def _add_file(self, path: Path) -> None:
-        for source, settings in read_with_bases(path).items():
+        files = read_with_bases(path)
+        shipped = [source for source in files if source.parent.samefile(PRESETS)]
+        for source, settings in files.items():
             # A file that a user writes is that user's own word. One that a run wrote needs `trust`.
             if not is_written_by_a_run(source):
                 for key, value in flatten(settings).items():
                     if key in PLUGIN_KEYS and isinstance(value, str):
                         self.plugins.add(key, value)
-            self.layers.append(
-                Layer(str(source), settings, is_config_file=True, is_preset=source.parent.samefile(PRESETS))
-            )
+            preset = shipped[-1].name if source in shipped else None
+            self.layers.append(Layer(str(source), settings, is_config_file=True, preset=preset))
 
     def _add_keywords(self, keywords: Mapping[str, Any]) -> None:
         for section in SECTIONS:

@@ -10,6 +10,7 @@ from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.request import Layer, Request
 from mnorm.config.roles import setting
 from mnorm.config.settings import Config
+from mnorm.config.superseded import release_of
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
 from mnorm.runs.experiment import Experiment
@@ -47,12 +48,17 @@ class Destination:
 
     def parse(self, request: Request, always_from_stored: bool = False) -> ParsedConfig:
         """The run's stored settings are the base, unless there is a config file. That is compared with them later."""
+        if self.checkpoint is not None:
+            saved, source = self.checkpoint.record.config, self.checkpoint.path
+        elif self.folder is not None and self.folder.config.is_file():
+            saved, source = read_run_config(self.folder), self.folder.config
+        else:
+            return parse(request)
         if always_from_stored or not request.has_config_file:
-            if self.checkpoint is not None:
-                return parse(request, Layer.stored(self.checkpoint.record.config, self.checkpoint.path))
-            if self.folder is not None and self.folder.config.is_file():
-                return parse(request, Layer.stored(read_run_config(self.folder), self.folder.config))
-        return parse(request)
+            return parse(request, Layer.stored(saved, source))
+        parsed = parse(request)
+        release = release_of(saved, source, parsed)
+        return parsed if release is None else parse(request.with_presets_of(release))
 
     def refuse_other_experiment(self, parsed: ParsedConfig) -> None:
         folder, checkpoint, config = self.folder, self.checkpoint, parsed.config

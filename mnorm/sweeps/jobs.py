@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from mnorm.config.parser import parse
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.request import Request, as_flags, is_plain
 from mnorm.config.roles import Role, setting
+from mnorm.config.superseded import release_of
 from mnorm.errors import ConfigError
 from mnorm.runs.destination import read_run_config
 from mnorm.runs.evaluating import run_evaluation
@@ -30,17 +32,18 @@ class Step(NamedTuple):
 
 
 class Job:
-    """A cell and its folder. `refusal` says why it cannot run, if it cannot."""
+    """A cell and its folder. `refusal` says why it cannot run, if it cannot. `release` is from `release_of_sweep`."""
 
-    def __init__(self, index: int, cell: Cell, sweep_dir: Path, trust: Iterable[str]) -> None:
+    def __init__(self, index: int, cell: Cell, sweep_dir: Path, trust: Iterable[str], release: Path | None) -> None:
         self.index, self.cell = index, cell
         self.folder = RunFolder(sweep_dir / cell.name)
         self.refusal: str | None = None
         try:
-            self.parsed = parsed = parse(_request(cell.settings, trust))
+            self.parsed = parsed = parse(_request(cell.settings, trust, release))
             parsed.check()
             self.config = config = parsed.config
-            tested = [(test, parse(_request(cell.settings | test.settings, trust)).config) for test in cell.tests]
+            requests = [(test, _request(cell.settings | test.settings, trust, release)) for test in cell.tests]
+            tested = [(test, parse(request).config) for test, request in requests]
             for _, of_test in tested:
                 of_test.refuse_changes_from(config, parsed.may_change_at_test, "Move them from tests to grid.")
             self.tests = [test for test, of_test in tested if of_test.changes_from(config)]  # fit does the others
@@ -106,11 +109,21 @@ class Job:
         return all(saved.get(key, value) == value for key, value in test.settings.items())
 
 
-def _request(settings: dict[str, Any], trust: Iterable[str]) -> Request:
+def release_of_sweep(cells: Iterable[Cell], sweep_dir: Path, trust: Iterable[str]) -> Path | None:
+    """The earlier release that started this sweep, if its presets differ. The other cells then get the same recipe."""
+    for cell in cells:
+        if (folder := RunFolder(sweep_dir / cell.name)).config.is_file():
+            with suppress(ConfigError, DataError):  # the cell's own job reports it
+                return release_of(read_run_config(folder), folder.config, parse(_request(cell.settings, trust, None)))
+    return None
+
+
+def _request(settings: dict[str, Any], trust: Iterable[str], release: Path | None) -> Request:
     """Plain values go as flags, since those from the command line are still text."""
     objects = {key: value for key, value in settings.items() if not is_plain(value)}
     flags = as_flags({key: value for key, value in settings.items() if key not in objects and key != "config"})
-    return Request.of(settings.get("config"), objects, flags, trust)
+    request = Request.of(settings.get("config"), objects, flags, trust)
+    return request if release is None else request.with_presets_of(release)
 
 
 def _command(name: str, settings: dict[str, Any]) -> str:

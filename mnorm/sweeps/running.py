@@ -15,7 +15,7 @@ from mnorm.errors import ConfigError, RunError
 from mnorm.runs.results import Result
 from mnorm.runs.workers import call_in_worker
 from mnorm.sweeps.grid import read_sweep
-from mnorm.sweeps.jobs import Job
+from mnorm.sweeps.jobs import Job, release_of_sweep
 from mnorm.writing import writing
 
 NOT_FAILED = ("done", "running elsewhere")
@@ -56,7 +56,8 @@ def sweep(
     if index is not None and not 0 <= index < len(cells):
         raise ConfigError(f"--index must be from 0 to {len(cells) - 1}, not {index}.")
     trusted = [trust] if isinstance(trust, str) else list(trust)
-    jobs = [Job(number, cell, folder, trusted) for number, cell in enumerate(cells) if index in (None, number)]
+    release = release_of_sweep(cells, folder, trusted)
+    jobs = [Job(number, cell, folder, trusted, release) for number, cell in enumerate(cells) if index in (None, number)]
     refused = [job for job in jobs if job.refusal]
     if len(refused) == len(jobs):
         raise ConfigError(f"No run of {path} can start. {jobs[0].cell.name}: {jobs[0].refusal}")
