@@ -4,10 +4,12 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from mnorm.errors import check_choice, check_count
+from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, batch_moments, gaussian_kl, instance_moments
+
+MAX_HIDDEN = 4096  # each norm layer holds 2·hidden² weights
 
 
 class InferredNorm(Norm):
@@ -33,6 +35,7 @@ class InferredNorm(Norm):
         super().__init__(batch_norm)
         check_choice("The norm option scope", scope, ("support", "example"))
         check_count("The norm option hidden", hidden)
+        check_number("The norm option hidden", hidden, 1, MAX_HIDDEN)
         check_choice("The norm option kl_target", kl_target, ("inferred", "computed", "meta_target"))
         self.scope = scope
         self.kl_target = kl_target

@@ -1,0 +1,63 @@
+"""MetaNorm on a network whose running statistics have seen no data."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
+from torch.testing import assert_close
+
+import mnorm
+
+
+def new_layer(**options):
+    return mnorm.convert(nn.BatchNorm2d(4), "metanorm", hidden=2, **options)
+
+
+def images():
+    return 10 + torch.randn(32, 4, 4, 4)
+
+
+def trained_on_tasks(steps, **options):
+    network = new_layer(**options)
+    optimizer = torch.optim.SGD(network.parameters(), 1e-3)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        network.query(images(), network.support(images())).features.tanh().square().mean().backward()
+        optimizer.step()
+    return network.eval()
+
+
+def test_a_network_trained_on_tasks_alone_refuses_single_images_and_its_advice_works():
+    trained, reloaded = trained_on_tasks(1), new_layer().eval()
+    batch = images()
+    assert_close(reloaded(batch), nn.BatchNorm2d(4).eval()(batch))  # untrained, it is still the original
+    reloaded.load_state_dict(trained.state_dict())
+    for network in (trained, reloaded):
+        with pytest.raises(mnorm.ConfigError, match=r"no running statistics.*net\.support.*scope='example'"):
+            network(batch)
+        assert network.query(batch, network.support(images())).features.mean().abs() < 0.3
+    assert trained_on_tasks(30, scope="example")(batch).mean().abs() < 0.3
+
+
+def test_training_on_single_images_too_gives_the_running_statistics():
+    trained, reloaded = trained_on_tasks(1).train(), new_layer()
+    for _ in range(50):
+        trained(images())
+    reloaded.load_state_dict(trained.state_dict())
+    assert all(network.eval()(images()).mean().abs() < 0.3 for network in (trained, reloaded))
+
+
+@pytest.mark.parametrize("avg_fn", [None, get_ema_avg_fn(0.9)])
+def test_averaged_weights_remember_that_they_began_from_scratch(avg_fn):
+    network, resumed = new_layer(), new_layer()
+    averaged = AveragedModel(network, avg_fn=avg_fn, use_buffers=True)
+    for _ in range(4):
+        averaged.update_parameters(network)
+    resumed.load_state_dict(averaged.module.state_dict())
+    resumed(images())
+    assert_close(resumed.backbone.running_mean, torch.ones(4), rtol=0, atol=0.05)  # a tenth of the way to 10
+
+
+def test_a_huge_hidden_width_is_refused():
+    with pytest.raises(mnorm.ConfigError, match="hidden.*4096"):
+        mnorm.convert(nn.BatchNorm2d(4), "metanorm", hidden=10**9)
