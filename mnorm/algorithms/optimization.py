@@ -11,7 +11,9 @@ from torch import nn
 
 from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms import Norm
+from mnorm.norms.gated import GatedHypernetwork
 from mnorm.norms.hypernetwork import Hypernetwork
+from mnorm.norms.instcal import InstCal
 
 Schedule = Literal["constant", "halving", "one_cycle"]
 OptimizerName = Literal["adamw", "sgd"]
@@ -82,7 +84,7 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Groups the trainable weights as `backbone`, `head` and `hypernetworks`. Biases and norm weights do not decay."""
     in_backbone = set(backbone.parameters())
-    in_hypernetworks = {p for m in model.modules() if isinstance(m, Hypernetwork) for p in m.parameters()}
+    in_hypernetworks = {p for m in model.modules() for p in _inferring_weights(m)}
     in_norms = {p for m in model.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
     groups: dict[str, dict[str, Any]] = {}
     for parameter in (p for p in model.parameters() if p.requires_grad):
@@ -92,6 +94,13 @@ def parameter_groups(
         groups.setdefault(name, {"name": name, "params": [], "lr": learning_rates[part], "weight_decay": decay})
         groups[name]["params"].append(parameter)
     return list(groups.values())
+
+
+def _inferring_weights(module: nn.Module) -> list[nn.Parameter]:
+    """The weights with which a norm chooses its moments. They are new in a pretrained network, so they learn faster."""
+    if isinstance(module, InstCal):
+        return [module.mean_share, module.var_share]
+    return list(module.parameters()) if isinstance(module, Hypernetwork | GatedHypernetwork) else []
 
 
 def rate_factor(step: int, schedule: Schedule, max_steps: int, halve_every: int) -> float:

@@ -1,6 +1,6 @@
 """The base class of both forms of MetaNorm (Du et al., ICLR 2021): the scopes and the KL term."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor, nn
 
@@ -8,6 +8,9 @@ from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, batch_moments, gaussian_kl, instance_moments
+
+Scope = Literal["support", "example"]
+KLTarget = Literal["inferred", "computed", "meta_target"]
 
 MAX_HIDDEN = 4096  # each norm layer holds 2·hidden² weights
 
@@ -28,15 +31,15 @@ class InferredNorm(Norm):
     def __init__(
         self,
         batch_norm: nn.BatchNorm2d,
-        scope: Literal["support", "example"] = "support",
+        scope: Scope = "support",
         hidden: int = 128,
-        kl_target: Literal["inferred", "computed", "meta_target"] = "inferred",
+        kl_target: KLTarget = "inferred",
     ) -> None:
         super().__init__(batch_norm)
-        check_choice("The norm option scope", scope, ("support", "example"))
+        check_choice("The norm option scope", scope, get_args(Scope))
         check_count("The norm option hidden", hidden)
         check_number("The norm option hidden", hidden, 1, MAX_HIDDEN)
-        check_choice("The norm option kl_target", kl_target, ("inferred", "computed", "meta_target"))
+        check_choice("The norm option kl_target", kl_target, get_args(KLTarget))
         self.scope = scope
         self.kl_target = kl_target
         self.build(hidden)
@@ -48,6 +51,14 @@ class InferredNorm(Norm):
     def infer(self, activations: Tensor, per_example: bool) -> Moments:
         """Eq. 6 and 7, for each example alone or for the whole set."""
         raise NotImplementedError
+
+    def infer_examples(self, activations: Tensor) -> tuple[Moments, Moments | None]:
+        """Each example's inferred moments, and its instance moments if they were computed on the way."""
+        return self.infer(activations, per_example=True), None
+
+    def as_target(self, sample: Moments) -> Moments:
+        """Sample moments as the p of the KL term, whose variance must be positive."""
+        return sample.widen(self.eps)
 
     def is_channelwise(self) -> bool:
         return self.scope == "support"  # the hypernetworks are shared by the channels, and the KL is their mean
@@ -65,26 +76,27 @@ class InferredNorm(Norm):
             if self.kl_target == "inferred":
                 target = self.infer(activations, per_example=False)
             else:
-                target = batch_moments(activations.detach()).widen(self.eps)
+                target = self.as_target(batch_moments(activations.detach()))
             context.add_kl(gaussian_kl(context.support, target).mean())
         return context.support
 
     def _example_scope(self, activations: Tensor, context: Context) -> Moments:
         """Eq. 9 to 11: each example is normalized with moments inferred from itself alone."""
-        own = context.keep(self.infer(activations, per_example=True))
+        own, instance = self.infer_examples(activations)
+        context.keep(own)
         if not context.with_kl:
             return own
         # In an episode the queries are the meta-target, so a KL toward it is computed in the query call.
         waits_for_queries = self.kl_target == "meta_target" and context.role is not Role.DOMAINS
         if context.role is Role.QUERY and waits_for_queries:
-            target = batch_moments(activations.detach()).widen(self.eps)
+            target = self.as_target(batch_moments(activations.detach()))
             context.add_kl(gaussian_kl(context.support, target).mean())
         elif context.role is not Role.QUERY and not waits_for_queries:
-            target = self._domain_target(activations, own, context)
+            target = self._domain_target(activations, own, instance, context)
             context.add_kl(context.domains.mean_kl(gaussian_kl(own, target)))
         return own
 
-    def _domain_target(self, activations: Tensor, own: Moments, context: Context) -> Moments:
+    def _domain_target(self, activations: Tensor, own: Moments, instance: Moments | None, context: Context) -> Moments:
         """p for each example: the rest of its domain, or the meta-target domain."""
         domains = context.domains
         if self.kl_target == "inferred":
@@ -97,9 +109,9 @@ class InferredNorm(Norm):
                 raise ValueError("kl_target='meta_target' needs the meta_target argument of domains().")
             return domains.means(values)[domains.meta_target].unsqueeze(0)
 
-        instance = instance_moments(activations.detach())
+        instance = instance or instance_moments(activations.detach())
         origin = self.stored_moments().mean  # near the means, so that their squares lose no precision
         offset = instance.mean - origin
         mean_offset = average(offset)
         var = (average(instance.var + offset.square()) - mean_offset.square()).clamp(min=0)
-        return Moments(origin + mean_offset, var + self.eps)
+        return self.as_target(Moments(origin + mean_offset, var))
