@@ -5,17 +5,19 @@ dataset: pacs
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-3
-  pretrained: timm/resnet18.a1_in1k
-  lr: 3.0e-4
+  norm_options: {gated: true, layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
+  kl_weight: 0.1
+  pretrained: timm/resnet18.tv_in1k
+  lr: 5.0e-5
   head_lr: 1.0e-3
   hypernet_lr: 1.0e-3
-  schedule: one_cycle
+  average_decay: 0.998
 data:
   root: data
   target: sketch
   image_size: 224
   batch_size: null  # 16 images from each source domain
+  augment: styles
 trainer:
   max_steps: 2000
   val_check_interval: 100

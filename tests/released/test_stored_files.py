@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import mnorm as library
 from mnorm.algorithms import ALGORITHMS
+from mnorm.config.presets import SUPERSEDED, as_released, presets, written_settings
 from tests.command import checkpoint, curve, results
 
 PLACES = {"domains": "--data.root photos", "fewshot_domains": "--data.root photos"}
@@ -35,7 +36,8 @@ def assert_same_scores(run, other):
 def assert_same_training(run, other):
     assert_same_scores(run, other)
     for name in ("best", "last"):
-        assert_close(checkpoint(run, name)["state_dict"], checkpoint(other, name)["state_dict"], rtol=1e-5, atol=1e-6)
+        states = [checkpoint(folder, name)["state_dict"] for folder in (run, other)]
+        assert_close(*states, rtol=1e-5, atol=1e-6, check_dtype=False)  # the release saved `from_scratch` as a bool
     for tag in ("train/loss", "val/accuracy", "lr/backbone"):
         assert dict(curve(run, tag)) == pytest.approx(dict(curve(other, tag)), rel=1e-5)
 
@@ -114,11 +116,27 @@ def test_a_converted_network_that_was_saved_whole():
     assert_close(saved["network"](saved["images"]), saved["output"])
 
 
-def test_every_preset_keeps_its_name_and_its_settings(mnorm):
-    """A preset that gets a better recipe leaves this comparison, but not the check of its keys."""
+def test_every_preset_keeps_its_name_its_keys_and_its_released_recipe(mnorm):
+    """A preset that has a better recipe now keeps the released one in configs/superseded/1."""
     for preset in Path("presets").iterdir():
         before = yaml.safe_load(re.sub(r"root: .*", f"root: {Path('data').absolute()}", preset.read_text()))
-        now = yaml.safe_load(mnorm(f"fit --config {preset.name} --print_config"))
+        kept = as_released(preset.name, SUPERSEDED / "1")
+        today = yaml.safe_load(mnorm(f"fit --config {preset.name} --print_config"))
+        released = yaml.safe_load(mnorm("fit --print_config --config", kept)) if kept else today
         for section in ("model", "data"):
-            now[section] = {key: now[section][key] for key in before[section]}
-        assert {key: now[key] for key in before} == before, preset.name
+            assert today[section].keys() >= before[section].keys(), preset.name
+            released[section] = {key: released[section][key] for key in before[section]}
+        assert {key: released[key] for key in before} == before, preset.name
+
+
+def test_the_command_of_a_run_whose_preset_has_changed_keeps_the_runs_recipe(mnorm):
+    """In a new folder the same command takes today's recipe, and a changed flag is still refused."""
+    command = command_of("domains")
+    mnorm("fit", command, "--run_dir cut/domains")
+    mnorm("fit", command, "--run_dir today")
+    assert results("cut/domains")["config"]["model"]["lr"] == 3e-4
+    assert results("today")["config"]["model"]["lr"] == written_settings(presets()["folder_domains.yaml"])["model.lr"]
+    assert results("today")["config"]["model"]["lr"] != 3e-4
+    message = mnorm.refused("fit", command, "--run_dir cut/domains --model.head_lr 0.5")
+    assert "model.head_lr" in message
+    assert "model.lr" not in message
