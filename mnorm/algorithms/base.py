@@ -15,9 +15,12 @@ from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule,
 from mnorm.algorithms.probes.transduction import DEPENDENCE_TOLERANCE
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
+from mnorm.backbones.pretrained import load_norm_weights
 from mnorm.errors import ConfigError, check_count, check_number
 from mnorm.norms import NormFactory
 from mnorm.norms.core.factory import NormLike
+
+MAX_FILTERS = 2048
 
 
 class Losses(NamedTuple):
@@ -40,7 +43,7 @@ class Algorithm(CheckpointedModule):
         backbone: conv4, conv5, conv4_finn, conv4_versa, conv5_versa, a timm architecture, your own nn.Module, or a
             class or function that returns one. By default, the architecture that `pretrained` implies.
         pretrained: timm/<name>, torchvision for its ImageNet weights, a file, or null for a random start.
-        filters: The number of channels in each layer of the conv networks.
+        filters: The number of channels in each layer of the conv networks, at most 2048.
         lr: The learning rate. Under a schedule, its peak.
         head_lr: The learning rate of all layers after the backbone. By default `lr`.
         hypernet_lr: The learning rate of MetaNorm's hypernetworks. By default `lr`, or a tenth of it under MAML.
@@ -87,6 +90,7 @@ class Algorithm(CheckpointedModule):
         check_number("model.lr", lr)  # here, since the other learning rates default to multiples of it
         check_number("model.kl_weight", kl_weight)
         check_count("model.filters", filters)
+        check_number("model.filters", filters, 1, MAX_FILTERS)
         self.optimization = Optimization(
             lr=lr,
             head_lr=lr if head_lr is None else head_lr,
@@ -111,7 +115,10 @@ class Algorithm(CheckpointedModule):
         built = create_backbone(source, pretrained, channels, size, filters)
         self.standardize = built.standardize
         self.num_features = built.num_features
-        self.network = build_network(self.prepare_backbone(built.network), self.standardize, self.norm, spec)
+        prepared = self.prepare_backbone(built.network)
+        self.network = build_network(prepared, self.standardize, self.norm, spec)
+        load_norm_weights(self.network, built.norm_weights, pretrained)
+        self._keep_other_batch_norms(prepared)
         if compile:
             self.network.backbone.compile()
 

@@ -13,9 +13,11 @@ from mnorm.algorithms.linear_probe import StartFromLinearProbe
 from mnorm.algorithms.noise import seeded
 from mnorm.algorithms.probes.transduction import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
-from mnorm.errors import ConfigError, check_count
+from mnorm.errors import ConfigError, check_count, check_number
 from mnorm.norms import NormFactory
 from mnorm.norms.core.moments import at_least_float32
+
+MAX_PROBE_IMAGES = 1_000_000
 
 
 class DomainGeneralization(Algorithm):
@@ -38,6 +40,7 @@ class DomainGeneralization(Algorithm):
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
         if probe_images is not None:
             check_count("model.probe_images", probe_images)
+            check_number("model.probe_images", probe_images, 1, MAX_PROBE_IMAGES)
         self.probe_images = probe_images
 
     def configure_callbacks(self) -> list[pl.Callback]:

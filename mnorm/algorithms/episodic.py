@@ -1,5 +1,6 @@
 """The base class of few-shot algorithms: adapt to a support set, then classify queries."""
 
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -130,10 +131,11 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
     def losses(self, batch: list[Episode]) -> Losses:
         predictions = self.training_predictions(batch)
         scores = _scores(batch, predictions)
-        layer_kl = {
-            layer: torch.stack([prediction.layer_kl[layer] for prediction in predictions]).mean()
-            for layer in predictions[0].layer_kl
-        }
+        terms = defaultdict(list)  # a norm may add a term in only some of the episodes
+        for prediction in predictions:
+            for layer, kl in prediction.layer_kl.items():
+                terms[layer].append(kl)
+        layer_kl = {layer: torch.stack(own).sum() / len(predictions) for layer, own in terms.items()}
         return Losses(scores.cross_entropy.mean(), (scores.correct / scores.total).mean(), layer_kl)
 
     def scores(self, batch: list[Episode]) -> Scores:

@@ -1,6 +1,7 @@
 """Runs MAML's network and head with given weights, and handles the buffers and autograd modes of the inner loop."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +43,10 @@ class Learner(nn.Module):
         """Each task's mean cross-entropy, summed over the tasks."""
         # On copies of the running statistics, which should be updated once per episode, not once per inner step.
         buffers = {name: buffer.clone() for name, buffer in self.named_buffers() if self.network.training}
-        logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
-        return cross_entropy(logits, support.labels, reduction="sum") / len(support.labels)
+        with _without_float16(support.images.device):
+            logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
+        # One row for each image and task. On CUDA, the loss of 3-D logits has no deterministic kernel.
+        return cross_entropy(logits.mT.flatten(0, 1), support.labels.flatten(), reduction="sum") / len(support.labels)
 
     def support_output(self, weights: Weights, support: SupportSet) -> Output:
         """The support set's moments and KL terms under these weights."""
@@ -65,6 +68,12 @@ class Learner(nn.Module):
         features = output.features.unflatten(1, (-1, head.in_features))
         weight, bias = (values.unflatten(0, (-1, head.out_features)) for values in (head.weight, head.bias))
         return at_least_float32(torch.einsum("btd,twd->bwt", features, weight) + bias.T), output
+
+
+def _without_float16(device: torch.device) -> AbstractContextManager[Any]:
+    """Switches float16 autocast off. Only the outer loss is scaled, so small inner gradients would round to zero."""
+    is_float16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) is torch.float16
+    return torch.autocast(device.type, enabled=False) if is_float16 else nullcontext()
 
 
 def run_with_gradients(

@@ -32,6 +32,7 @@ class StartFromLinearProbe(pl.Callback):
                 labels.append(batch.labels)
         model.train()
         weight, bias = logistic_regression(torch.cat(features), torch.cat(labels), model.head.out_features)
+        weight, bias = weight.to(model.head.weight.dtype), bias.to(model.head.bias.dtype)  # MPS has no float64
         model.head.load_state_dict(trainer.strategy.broadcast({"weight": weight, "bias": bias}))
 
 

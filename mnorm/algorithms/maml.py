@@ -13,6 +13,8 @@ from mnorm.algorithms.packing import can_pack, pack
 from mnorm.errors import ConfigError, check_count, check_number
 from mnorm.norms import Output
 
+MAX_INNER_STEPS = 10_000
+
 
 class Adapted(NamedTuple):
     weights: Weights  # θ′
@@ -52,6 +54,8 @@ class MAML(EpisodicAlgorithm[Adapted]):
         check_number("model.inner_lr", inner_lr)
         check_count("model.inner_steps", inner_steps)
         check_count("model.test_inner_steps", test_inner_steps, minimum=0)
+        check_number("model.inner_steps", inner_steps, 1, MAX_INNER_STEPS)
+        check_number("model.test_inner_steps", test_inner_steps, 0, MAX_INNER_STEPS)
         if kwargs.get("compile") and not first_order:
             raise ConfigError("torch.compile has no second derivatives. Set --model.compile false for this MAML.")
         if len(spec["ways"]) > 1:

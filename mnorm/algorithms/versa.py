@@ -8,11 +8,12 @@ from torch import Tensor
 
 from data_modules.batches import DataSpec
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means, mlp
-from mnorm.errors import check_count
+from mnorm.errors import check_count, check_number
 from mnorm.norms import Output
 from mnorm.norms.core.moments import at_least_float32
 
 HIDDEN = 256
+MAX_SAMPLES = 10_000
 
 
 class Posterior(NamedTuple):
@@ -38,6 +39,7 @@ class VERSA(EpisodicAlgorithm[Posterior]):
     def __init__(self, spec: DataSpec, samples: int = 10, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
         check_count("model.samples", samples)
+        check_number("model.samples", samples, 1, MAX_SAMPLES)
         self.samples = samples
         features = self.num_features
         self.weight_mean = mlp(features, HIDDEN, HIDDEN, features)
@@ -50,9 +52,9 @@ class VERSA(EpisodicAlgorithm[Posterior]):
         means = class_means(support.features, labels, ways).to(support.features.dtype)
         return Posterior(
             weight_mean=self.weight_mean(means),
-            weight_var=self.weight_log_var(means).exp(),
+            weight_var=at_least_float32(self.weight_log_var(means)).exp(),
             bias_mean=self.bias_mean(means).flatten(),
-            bias_var=self.bias_log_var(means).flatten().exp(),
+            bias_var=at_least_float32(self.bias_log_var(means)).flatten().exp(),
             noise=torch.randn(self.samples, 1, ways, device=means.device),
             support=support,
         )
@@ -60,7 +62,8 @@ class VERSA(EpisodicAlgorithm[Posterior]):
     def classify(self, images: Tensor, task: Posterior) -> Prediction:
         query = self.embed_queries(images, task.support)
         mean = at_least_float32(query.features @ task.weight_mean.T + task.bias_mean)
-        std = at_least_float32(query.features.square() @ task.weight_var.T + task.bias_var).sqrt()
+        with torch.autocast(self.device.type, enabled=False):  # a sum of squares overflows in float16
+            std = (at_least_float32(query.features).square() @ task.weight_var.T + task.bias_var).sqrt()
         if self.training:
             # The log of the mean softmax, so that its cross-entropy is VERSA's loss.
             draws = (mean + std * torch.randn(self.samples, *mean.shape, device=mean.device)).log_softmax(-1)

@@ -23,6 +23,7 @@ class Backbone(NamedTuple):
     network: nn.Module
     standardize: Standardize
     num_features: int
+    norm_weights: dict[str, Tensor] | None = None  # pretrained weights that only a converted network can take
 
 
 def backbone_name(backbone: BackboneLike) -> str:
@@ -64,7 +65,7 @@ def create_backbone(
     else:
         backbone = _timm_backbone(source, pretrained, image_size)
     if pretrained is not None:
-        load_pretrained(backbone.network, backbone_name(source), pretrained)
+        return backbone._replace(norm_weights=load_pretrained(backbone.network, backbone_name(source), pretrained))
     return backbone
 
 

@@ -1,14 +1,17 @@
 """Pretrained weights, from a timm name, from torchvision or from a file."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from mnorm.backbones.matching import Weights, find_weights
 from mnorm.errors import ConfigError, first_line
+from mnorm.norms import NormalizedNetwork
 
 TIMM_PREFIX = "timm/"
 TORCHVISION = "torchvision"
@@ -30,12 +33,15 @@ def is_file(pretrained: str) -> bool:
     return pretrained != TORCHVISION and not pretrained.startswith(TIMM_PREFIX)
 
 
-def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str) -> None:
-    """Loads every weight of `backbone`, or raises ConfigError. The source's classifier weights are ignored."""
+def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str) -> Weights:
+    """Loads every weight of `backbone`, or raises ConfigError. The source's classifier weights are ignored.
+
+    Returns what else the source has in its norm layers, as a checkpoint of mnorm may.
+    """
     if _checkpoint_follows.get():
-        return
+        return {}
     try:
-        weights = _fetch(architecture, pretrained)
+        content = _fetch(architecture, pretrained)
     except Exception as error:  # hubs, torch and safetensors each raise their own types
         raise ConfigError(
             f"The pretrained weights {pretrained!r} could not be loaded ({first_line(error)}). Set "
@@ -43,23 +49,32 @@ def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str) -> 
             "weights, or to null for a random start."
         ) from error
 
-    wanted = backbone.state_dict()
-    mismatched = [
-        key
-        for key, value in wanted.items()
-        if not key.endswith("num_batches_tracked") and getattr(weights.get(key), "shape", None) != value.shape
-    ]
-    # Extra norm layers mean a deeper network, such as a ResNet-34 given for a ResNet-18.
-    mismatched += [key for key in weights if key.endswith("running_mean") and key not in wanted]
-    if mismatched:
-        raise ConfigError(
-            f"The pretrained weights {pretrained!r} do not fit {architecture}: {len(mismatched)} tensors differ, "
-            f"first {mismatched[0]}. Set --model.backbone to the network that they belong to."
+    wanted, weights = backbone.state_dict(), find_weights(content, backbone, architecture, pretrained)
+    loaded = {key: weights.get(key, value) for key, value in wanted.items()}
+    # Some norms save a flag in the sign of this count.
+    backbone.load_state_dict({key: v.abs() if key.endswith("num_batches_tracked") else v for key, v in loaded.items()})
+    layers = tuple(key.removesuffix("running_mean") for key in weights if key.endswith(".running_mean"))
+    extra = {key: value for key, value in weights.items() if key.startswith(layers) and key not in wanted}
+    return {key: value for key, value in extra.items() if not key.endswith("num_batches_tracked")}
+
+
+def load_norm_weights(network: NormalizedNetwork, weights: Weights | None, pretrained: str | None) -> None:
+    """Gives the norms the weights that `load_pretrained` returned, such as hypernetworks, if they all fit."""
+    if not weights:
+        return
+    own = network.backbone.state_dict()
+    if unfit := [key for key, value in weights.items() if key not in own or own[key].shape != value.shape]:
+        warnings.warn(
+            f"The weights {pretrained!r} were trained with another norm, or other norm options. That norm's own "
+            f"weights, such as {unfit[0]}, are left out. To keep them, use the norm and options of that training.",
+            stacklevel=1,
         )
-    backbone.load_state_dict({key: weights.get(key, value) for key, value in wanted.items()})
+    else:
+        own.update(weights)
+        network.backbone.load_state_dict(own)
 
 
-def _fetch(architecture: str, pretrained: str) -> dict[str, Tensor]:
+def _fetch(architecture: str, pretrained: str) -> dict[str, Any]:
     import timm  # slow to import, and only pretrained runs need it
 
     if pretrained == TORCHVISION:

@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from mnorm.errors import ConfigError, RunError
 from mnorm.formats import EXPORT_FORMAT
 from mnorm.writing import atomic_write
 
+ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 TOLERANCE = 1e-3  # of a probability
 Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and the model read back from it
 
@@ -23,6 +25,8 @@ Serialized = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and t
 def check_export_path(path: Path) -> None:
     if path.suffix.lower() not in WRITERS:
         raise ConfigError(f"{path} must end in .onnx, for ONNX, or in .pt2, for torch.export.")
+    if path.suffix.lower() == ".onnx" and not all(map(find_spec, ONNX_PACKAGES)):
+        raise ConfigError(f"Export to a .pt2 file, or install what ONNX needs: pip install {' '.join(ONNX_PACKAGES)}")
     if path.is_dir() or (path.is_file() and path.stat().st_size and b'{"format_version"' not in path.read_bytes()):
         raise ConfigError(f"{path} holds something other than an mnorm export. Choose another name, or delete it.")
 
@@ -59,11 +63,8 @@ def _as_pt2(program: ExportedProgram, description: str) -> Serialized:
 
 
 def _as_onnx(program: ExportedProgram, description: str) -> Serialized:
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise ConfigError("ONNX needs more packages: pip install onnx onnxruntime onnxscript") from error
+    import onnxruntime
+
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     converted = torch.onnx.export(
         program, input_names=["images"], output_names=["probabilities"], dynamic_shapes=({0: "batch"},), verbose=False

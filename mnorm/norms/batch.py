@@ -1,6 +1,8 @@
 """Batch normalization (Ioffe & Szegedy, 2015), and its few-shot variants, which differ in whose moments they use."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import Tensor, nn
 
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.frame import Context, Role
@@ -10,15 +12,32 @@ from mnorm.norms.core.moments import Moments, batch_moments, instance_moments, p
 class ConventionalBatchNorm(Norm):
     """The batch's moments in training, running moments at test."""
 
+    tracks_statistics = True
+
     def moments(self, activations: Tensor, context: Context) -> Moments:
         return self.conventional(activations)
 
 
 class FrozenBatchNorm(Norm):
-    """The pretrained network's running moments, never updated."""
+    """The pretrained network's running moments, never updated. A layer that had none goes on using the batch's."""
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__(batch_norm)
+        if batch_norm.running_var is None:
+            self._use_running_moments(False)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
-        return self.stored_moments()
+        return batch_moments(activations) if self.transductive else self.stored_moments()
+
+    def _use_running_moments(self, use: bool) -> None:
+        self.transductive = not use
+        for name in ("running_mean", "running_var"):
+            self.register_buffer(name, self.get_buffer(name), persistent=use)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.transductive and f"{prefix}running_var" in state_dict:  # as in a checkpoint of version 0.1.0
+            self._use_running_moments(True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class TransductiveBatchNorm(Norm):

@@ -18,6 +18,7 @@ class DomainSpecificBatchNorm(Norm):
     """
 
     needs_domains = True
+    tracks_statistics = True
 
     def __init__(self, batch_norm: nn.BatchNorm2d, domains: int | None = None) -> None:
         super().__init__(batch_norm)
@@ -51,9 +52,8 @@ class DomainSpecificBatchNorm(Norm):
         var = domains.means(own.var + (own.mean - mean[domains.ids]).square())
         with torch.no_grad():
             count = (domains.sizes * activations.shape[2] * activations.shape[3]).to(var.dtype).unsqueeze(1)
+            momentum = ((domains.sizes > 0).to(var.dtype) * self._next_momentum()).unsqueeze(1)
             self.num_batches_tracked += domains.sizes > 0
-            seen = self.num_batches_tracked.clamp(min=1).unsqueeze(1)
-            momentum = (count > 0).to(var.dtype) * (1 / seen if self.momentum is None else self.momentum)
             self.running_mean += momentum * (mean.flatten(1) - self.running_mean)
             self.running_var += momentum * (var.flatten(1) * count / (count - 1).clamp(min=1) - self.running_var)
         return Moments(mean[domains.ids], var[domains.ids])

@@ -13,6 +13,7 @@ from mnorm.norms.core.operations import MaxPool
 class InstanceBatchNorm(Norm):
     """Instance moments for the first `instance_channels`, which `arrange` sets, and conventional BN for the rest."""
 
+    tracks_statistics = True
     instance_channels = 0
 
     def moments(self, activations: Tensor, context: Context) -> Moments:

@@ -1,6 +1,7 @@
 """Norms that use one example at a time, and so treat support and query images alike."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class InstanceNorm(Norm):
     """Each example's moments over positions, channel by channel (Ulyanov et al., 2016)."""
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
-        return instance_moments(activations)
+        return _left_as_batch_norm(self, activations) if len(context.shape) == 2 else instance_moments(activations)
 
 
 class GroupNorm(Norm):
@@ -48,7 +49,20 @@ class GroupNorm(Norm):
         self.groups = math.gcd(groups, self.num_features)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
+        if len(context.shape) == 2 and self.groups == self.num_features:
+            return _left_as_batch_norm(self, activations)
         # (B, groups, channels of a group, positions): a group takes the place of a channel.
         mean, var = instance_moments(activations.flatten(2).unflatten(1, (self.groups, -1)))
         width = self.num_features // self.groups
         return Moments(mean.repeat_interleave(width, dim=1), var.repeat_interleave(width, dim=1))
+
+
+def _left_as_batch_norm(layer: Norm, activations: Tensor) -> Moments:
+    """For vectors, (B, C). A channel has one value there, which its own mean would erase."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"The layer {layer.name!r} gets one value for each channel, which this norm would erase, so it stays "
+            "conventional batch norm. To replace it too, use the norm ln.",
+            stacklevel=1,
+        )
+    return layer.conventional(activations)

@@ -20,6 +20,7 @@ class BatchRenorm(Norm):
     """
 
     moments_hold_eps = True
+    tracks_statistics = True
 
     def __init__(self, batch_norm: nn.BatchNorm2d, r_max: float = 3.0, d_max: float = 5.0, ramp: int = 40_000) -> None:
         super().__init__(batch_norm)
@@ -32,6 +33,7 @@ class BatchRenorm(Norm):
         running = self.stored_moments().widen(self.eps)
         if not self.training:
             return running
+        context.require_frame()  # activation checkpointing would run it again after the running moments have moved
         seen = self.num_batches_tracked.to(activations.dtype)
         eighths = 8 * seen / self.ramp if self.ramp else torch.full_like(seen, 8)
         r_max = 1 + (self.r_max - 1) * ((eighths - 1) / 7).clamp(0, 1)

@@ -27,9 +27,13 @@ class RunningNorm(Norm):
         self.from_scratch = self._has_seen_no_data()  # a bool, so that no step reads from the device
 
     @property
+    def tracks_statistics(self) -> bool:  # type: ignore[override]
+        return self.base == "cbn" or self.from_scratch
+
+    @property
     def uses_batch(self) -> bool:
         """Whether the base moments are now the batch's."""
-        return self.training and (self.base == "cbn" or self.from_scratch)
+        return self.training and self.tracks_statistics
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         return self.track(activations) if self.uses_batch else self.stored_moments()

@@ -11,6 +11,8 @@ from mnorm.norms.core.moments import Moments, instance_moments, merge, mix
 class SwitchableNorm(Norm):
     """A learned mixture of instance, layer and batch moments. At test the last are running moments."""
 
+    tracks_statistics = True
+
     def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
         super().__init__(batch_norm)
         self.mean_logits = nn.Parameter(torch.zeros(3))

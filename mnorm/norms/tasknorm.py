@@ -27,11 +27,8 @@ class TaskNorm(Norm):
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         instance = instance_moments(activations)
-        if context.role is Role.QUERY:
-            support, size = context.support, context.support_size
-        else:
-            support, size = context.keep(merge(instance, dim=0)), activations.shape[0]
-        return pool(support, self.secondary_moments(instance), self.alpha(size))
+        support = context.support if context.role is Role.QUERY else context.keep(merge(instance, dim=0))
+        return pool(support, self.secondary_moments(instance), self.alpha(context.support_size))
 
 
 class TaskNormI(TaskNorm):
@@ -53,6 +50,8 @@ class TaskNormL(TaskNorm):
 
 class TaskNormR(TaskNorm):
     """The support set's moments, pooled with running moments of the training support sets."""
+
+    tracks_statistics = True
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if context.role is Role.QUERY:

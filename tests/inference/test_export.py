@@ -85,3 +85,11 @@ def test_a_wrong_suffix_and_another_file_are_refused_first(mnorm):
     Path("mine.pt2").write_text("mine")
     assert "something other" in mnorm.refused("export --ckpt_path absent.ckpt --output mine.pt2")
     assert ".onnx" in mnorm.refused("export --ckpt_path absent.ckpt --output model.pth")
+
+
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxscript"])
+def test_a_missing_onnx_package_is_named_before_the_checkpoint_is_read(mnorm, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    message = mnorm.refused("export --ckpt_path absent.ckpt --output model.onnx")
+    assert "pip install onnx onnxruntime onnxscript" in message
+    check_export_path(Path("model.pt2"))

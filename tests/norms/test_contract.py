@@ -49,8 +49,12 @@ def test_a_failed_call_leaves_no_frame_behind(name):
     network = converted(name)
     with network.backbone.layer2.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         run(network, images(2), images(2))
-    with pytest.raises(RuntimeError, match="outside a call"):
-        network.backbone(images(2))
+    batch = images(2)
+    if name.startswith(("rn", "meta", "tasknorm", "ibn_b", "dsbn", "dson")):  # they ask which call is running
+        with pytest.raises(RuntimeError, match="outside a call"):
+            network.backbone(batch)
+    else:
+        assert torch.equal(network.backbone(batch), network(batch))
 
 
 def test_a_plain_call_works_or_asks_for_a_support_set(name):

@@ -15,6 +15,16 @@ def per_channel(values: Tensor) -> Tensor:
     return at_least_float32(values).view(1, -1, 1, 1)
 
 
+def _as_maps(activations: Tensor) -> Tensor:
+    """(B, C, ...) -> (B, C, H, W). A vector becomes a 1×1 map, a sequence a column, and a volume its stacked slices."""
+    # Like torch's batch norm, keep only the channels-last layout. The next layer may call `.view`.
+    if activations.ndim < 4 or activations.stride(1) != 1:
+        activations = activations.contiguous()
+    while activations.ndim < 4:
+        activations = activations.unsqueeze(-1)
+    return activations.flatten(2, -2)
+
+
 def scale_and_shift(
     activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
 ) -> Tensor:
@@ -27,12 +37,13 @@ def scale_and_shift(
 
 
 class Norm(nn.Module):
-    """A replacement for one BatchNorm2d layer, whose γ, β, ε and running statistics it takes over.
+    """A replacement for one batch norm layer, whose γ, β, ε and running statistics it takes over.
 
-    A subclass implements `moments`. Keyword arguments of its constructor become its options.
+    A subclass implements `moments`. Keyword arguments of its constructor become its options. Whatever kind the
+    layer was, the constructor gets a BatchNorm2d, and `moments` gets maps.
     """
 
-    transductive: ClassVar[bool] = False
+    transductive: bool = False
     """Whether, at test, an image's output depends on the other test images."""
     needs_support: ClassVar[bool] = False
     """Whether the norm needs a support set, and so works only through the network's `support` and `query`."""
@@ -40,6 +51,8 @@ class Norm(nn.Module):
     """Whether the norm has a branch for each source domain, and so is trained through the network's `domains`."""
     moments_hold_eps: ClassVar[bool] = False
     """Whether the variance that `moments` returns already includes ε."""
+    tracks_statistics: bool = False
+    """Whether training updates the running statistics. If so, torch's `update_bn` refreshes them."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -52,7 +65,7 @@ class Norm(nn.Module):
         self.momentum = batch_norm.momentum
         self.weight: nn.Parameter | None = batch_norm.weight
         self.bias: nn.Parameter | None = batch_norm.bias
-        tracked = batch_norm if batch_norm.track_running_stats else nn.BatchNorm2d(self.num_features)
+        tracked = nn.BatchNorm2d(self.num_features) if batch_norm.running_var is None else batch_norm
         for name, buffer in tracked.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
         # Conversion fills these in.
@@ -76,9 +89,13 @@ class Norm(nn.Module):
         raise NotImplementedError
 
     def forward(self, activations: Tensor, max_pool: MaxPool | None = None) -> Tensor:
-        """(B, C, H, W) -> the same. A backbone may pass in the max-pooling that follows, which saves work."""
-        context = self.frame_slot.context(self.name)
-        output = self.transform(at_least_float32(activations), context, max_pool).to(activations.dtype)
+        """(B, C, ...) -> the same. A backbone may pass in the max-pooling that follows, which saves work."""
+        context = self.frame_slot.context(self.name, activations.shape)
+        output = self.transform(at_least_float32(_as_maps(activations)), context, max_pool)
+        if activations.ndim != 4:
+            output = output.reshape(activations.shape)
+        if activations.is_floating_point():
+            output = output.to(activations.dtype)
         return output if self.fused is None else self.fused(output)
 
     def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
@@ -107,13 +124,20 @@ class Norm(nn.Module):
         count = activations.numel() // self.num_features
         # Not in place: a compiled backward pass may read the old tensors again, and would not notice the change.
         with torch.no_grad():
+            momentum = self._next_momentum()
             self.num_batches_tracked = self.num_batches_tracked + 1
-            momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
             unbiased_var = moments.unbiased(count).var
             mean, var = self.running_mean, self.running_var
             self.running_mean = (mean + momentum * (moments.mean.flatten() - mean)).to(mean.dtype)
             self.running_var = (var + momentum * (unbiased_var.flatten() - var)).to(var.dtype)
         return moments
+
+    def _next_momentum(self) -> Tensor | float:
+        """The next batch's share of the running statistics. A refresh makes them the plain mean over its batches."""
+        count = self.num_batches_tracked
+        if (counts := self.frame_slot.counts_before_refresh) is not None:
+            return 1 / (count + 1 - counts.setdefault(self.name, count.clone())).to(at_least_float32(self.running_var))
+        return 1 / (count + 1) if self.momentum is None else self.momentum
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"

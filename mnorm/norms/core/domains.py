@@ -1,9 +1,10 @@
 """Which domain each example of a batch is from, and averages within those domains."""
 
+from typing import Any
+
 import torch
 import torch.distributed
 from torch import Tensor
-from torch.distributed.nn.functional import all_reduce
 
 
 class Domains:
@@ -34,7 +35,7 @@ class Domains:
     def _totals(self, values: Tensor) -> Tensor:
         """(B, ...) -> (domains, ...), keeping gradients across ranks."""
         totals = values.new_zeros(self.count, *values.shape[1:]).index_add(0, self.ids, values)
-        return all_reduce(totals) if self.ranks > 1 else totals
+        return _SumOverRanks.apply(totals) if self.ranks > 1 else totals
 
     def mean_of_rest(self, values: Tensor) -> Tensor:
         """(B, C, H, W) -> the same: for each example, the mean over the others of its domain.
@@ -54,3 +55,17 @@ class Domains:
         total = (kl.mean((1, 2, 3)) * self._gets_kl).sum()
         # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
         return total * self.ranks / self._examples_with_kl
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce with a gradient. torch's public one is deprecated, and does not compile."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _SumOverRanks.apply(gradient)

@@ -7,10 +7,11 @@ support set's moments) or writes (moments, KL terms) goes through a frame, which
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mnorm.errors import ConfigError
 from mnorm.norms.core.domains import Domains
 from mnorm.norms.core.moments import Moments
 
@@ -35,7 +36,7 @@ class Output(NamedTuple):
         size: The number of images.
     """
 
-    features: Tensor
+    features: Any
     kl: Tensor
     layer_kl: dict[str, Tensor]
     moments: dict[str, Moments]
@@ -44,13 +45,14 @@ class Output(NamedTuple):
 
 @dataclass
 class Frame:
-    """The state of one call of a network. Layers read the first five fields, and write the last three."""
+    """The state of one call of a network. Layers read the first six fields, and write the last three."""
 
     role: Role
     support: Output | None = None
     domains: Domains | None = None
     with_kl: bool = False
     branch: int = 0  # in a plain call of a domain-specific norm: the source domain whose branch is running
+    size: int = 0  # the number of images, in all but a plain call
     moments: dict[str, Moments] = field(default_factory=dict)
     layer_kl: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
@@ -60,47 +62,88 @@ Observer = Callable[["Context", Tensor, Moments], None]
 
 
 class Context:
-    """One layer's view of the current frame. `Norm.moments` receives it."""
+    """One layer's view of the current frame. `Norm.moments` receives it.
 
-    def __init__(self, frame: Frame, layer: str, observer: Observer | None = None) -> None:
+    There is no frame if a part of the network is called by itself, or runs again under activation checkpointing. Only
+    a norm that asks its context nothing can work then.
+
+    Attributes:
+        shape: The shape of the layer's input, before it was made (B, C, H, W).
+    """
+
+    def __init__(
+        self, frame: Frame | None, layer: str, observer: Observer | None = None, shape: tuple[int, ...] = ()
+    ) -> None:
         self.layer = layer
+        self.shape = shape
         self._observer = observer
+        self._frame_or_none = frame
         # A layer that runs twice in one call sees two different inputs, so each visit has its own entry.
-        self.visit = frame.visits[layer] = frame.visits.get(layer, 0) + 1
-        self._key = layer if self.visit == 1 else f"{layer}#{self.visit}"
-        self._frame = frame
-        self.role = frame.role
-        self.with_kl = frame.with_kl
-        self.branch = frame.branch
+        visits = {} if frame is None else frame.visits
+        self._visit = visits[layer] = visits.get(layer, 0) + 1
+        self._key = layer if self._visit == 1 else f"{layer}#{self._visit}"
+
+    def require_frame(self) -> Frame:
+        if self._frame_or_none is None:
+            raise RuntimeError(
+                f"The norm layer {self.layer!r} ran outside a call of its network. Call the network that "
+                "mnorm.convert returned, not a part of it, and leave activation checkpointing off."
+            )
+        return self._frame_or_none
+
+    @property
+    def role(self) -> Role:
+        return self.require_frame().role
+
+    @property
+    def with_kl(self) -> bool:
+        return self.require_frame().with_kl
+
+    @property
+    def branch(self) -> int:
+        return self.require_frame().branch
+
+    @property
+    def visit(self) -> int:
+        """How often this layer has run in the call, this time included."""
+        self.require_frame()
+        return self._visit
 
     @property
     def support(self) -> Moments:
         """In a query call: the moments that this layer kept in the support call."""
-        support = self._frame.support
+        support = self.require_frame().support
         if support is None or self._key not in support.moments:
             raise ValueError(f"No support moments for {self._key}: pass what this network's support() returned.")
         return support.moments[self._key]
 
     @property
     def support_size(self) -> int:
-        """In a query call: the number of support images."""
-        assert self._frame.support is not None
-        return self._frame.support.size
+        """In a support or query call: the number of support images."""
+        frame = self.require_frame()
+        return frame.size if frame.support is None else frame.support.size
 
     @property
     def domains(self) -> Domains:
         """In a domains or support call: the examples' domains."""
-        assert self._frame.domains is not None
-        return self._frame.domains
+        domains = self.require_frame().domains
+        assert domains is not None
+        if self.shape and self.shape[0] != domains.ids.shape[0]:
+            raise ConfigError(
+                f"The layer {self.layer!r} gets {self.shape[0]} rows for {domains.ids.shape[0]} images, so the norm "
+                "cannot tell each row's domain. Choose a norm that needs no domains, such as frozen, or for metanorm "
+                "leave out the KL term, with --model.kl_weight 0 or with_kl=False."
+            )
+        return domains
 
     def keep(self, moments: Moments) -> Moments:
         """Saves moments for the query call, which reads them as `support`. Returns them unchanged."""
-        self._frame.moments[self._key] = moments
+        self.require_frame().moments[self._key] = moments
         return moments
 
     def add_kl(self, kl: Tensor) -> None:
         """Adds a scalar to this layer's KL term."""
-        terms = self._frame.layer_kl
+        terms = self.require_frame().layer_kl
         terms[self._key] = terms[self._key] + kl if self._key in terms else kl
 
     def show(self, activations: Tensor, moments: Moments) -> None:
@@ -112,14 +155,12 @@ class Context:
 class FrameSlot:
     """Holds the frame of the current call. A network and its norm layers share one slot."""
 
+    # While the running statistics are being refreshed: each layer's count of batches when that began.
+    counts_before_refresh: dict[str, Tensor] | None = None
+
     def __init__(self) -> None:
         self.frame: Frame | None = None
         self.observer: Observer | None = None
 
-    def context(self, layer: str) -> Context:
-        if self.frame is None:
-            raise RuntimeError(
-                f"The norm layer {layer!r} ran outside a call of its network. Call the network that "
-                "mnorm.convert returned, not its backbone, and leave activation checkpointing off."
-            )
-        return Context(self.frame, layer, self.observer)
+    def context(self, layer: str, shape: tuple[int, ...] = ()) -> Context:
+        return Context(self.frame, layer, self.observer, shape)

@@ -81,7 +81,8 @@ class _Affine(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (activations, scale), needed = context.saved_tensors, context.needs_input_grad
         is_per_channel = scale.shape == context.shift_shape == (1, activations.shape[1], 1, 1)
-        if is_per_channel and not torch.is_grad_enabled():
+        # Before torch 2.14, the kernel of MPS crashes or gives wrong gradients on channels-last maps.
+        if is_per_channel and (gradient.is_cpu or gradient.is_cuda) and not torch.is_grad_enabled():
             # Batch norm in evaluation mode, with mean 0 and variance 1, is this very map. Reuse its fused kernel.
             zero, one = torch.zeros_like(scale.flatten()), torch.ones_like(scale.flatten())
             input_grad, *sums = torch.ops.aten.native_batch_norm_backward(

@@ -1,0 +1,158 @@
+"""What the algorithms assume of devices and precisions, as far as a CPU can check it, and the limits on sizes."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mnorm
+from mnorm.algorithms import ALGORITHMS, DomainGeneralization
+from mnorm.algorithms.noise import seeded
+from mnorm.norms import Norm, Role
+from mnorm.norms.core.domains import Domains
+from mnorm.norms.core.operations import affine
+from mnorm.testing.networks import as_if_trained
+from tests.algorithms.tasks import EVERY_ALGORITHM, batch_for, episode, is_episodic, loss_of, model_for, spec_for
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.kernels = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.kernels.add(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("device", "is_used"), [("cpu", True), ("meta", False)])
+def test_batch_norms_kernel_is_borrowed_only_on_devices_where_it_is_known_to_be_right(device, is_used):
+    inputs = [torch.ones(size, 3, size, size, device=device, requires_grad=True) for size in (2, 1, 1)]
+    with Recorder() as recorder:
+        affine(*inputs).sum().backward()
+    assert ("native_batch_norm_backward" in recorder.kernels) == is_used
+
+
+def test_the_generator_of_mps_is_seeded_and_restored(monkeypatch):
+    stand_in, draws = torch.Generator().manual_seed(1), []
+    monkeypatch.setattr(torch.mps, "manual_seed", stand_in.manual_seed)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: stand_in.get_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: stand_in.set_state(state))
+    with seeded(7, torch.device("mps", 0)):
+        draws.append(torch.rand(3, generator=stand_in))
+    draws.append(torch.rand(3, generator=stand_in))
+    assert_close(draws, [torch.rand(3, generator=torch.Generator().manual_seed(seed)) for seed in (7, 1)])
+
+
+# Kernels for which torch.use_deterministic_algorithms raises on CUDA.
+NONDETERMINISTIC = ("nll_loss2d", "adaptive_avg_pool", "adaptive_max_pool", "bincount", "histc", "median", "put_")
+
+
+@pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
+def test_a_step_uses_no_kernel_that_deterministic_mode_refuses_on_cuda(algorithm):
+    model = model_for(algorithm, "metanorm", filters=4, **{"first_order": False} if algorithm == "maml" else {}).train()
+    with Recorder() as recorder:
+        loss_of(model, batch_for(model) * 2 if is_episodic(algorithm) else batch_for(model)).backward()
+    assert "nll_loss_backward" in recorder.kernels
+    assert [name for name in recorder.kernels if name.lstrip("_").startswith(NONDETERMINISTIC)] == []
+
+
+def test_mamls_small_inner_gradients_survive_float16():
+    model, task = model_for("maml", "metabn", filters=4, inner_lr=1e6).float().train(), episode()
+    model.head.weight.data *= 1e-8  # so that the gradients in the backbone are below float16's smallest number
+    steps, name = [], "network.backbone.block1.conv.weight"
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.float16, enabled=enabled):
+            adapted = model.adapt(task.support_images, task.support_labels, task.ways)
+        steps.append(adapted.weights[name] - model.get_parameter(name))
+    assert steps[0].abs().max() > 1e-4
+    assert_close(*steps)
+
+
+@pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
+def test_float16_autocast_gives_float32s_loss(algorithm):
+    model = model_for(algorithm, "metanorm", filters=4).float().train()
+    if algorithm == "versa":
+        model.weight_log_var[-1].bias.data += 12  # a variance beyond float16's range
+    batch, losses = batch_for(model), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.float16, enabled=enabled):
+            losses.append(loss_of(model, batch))
+    (1024 * losses[1]).backward()
+    assert_close(*losses, rtol=0.02, atol=0)
+    assert all(weight.grad.isfinite().all() for weight in model.network.parameters() if weight.requires_grad) or (
+        algorithm == "versa"
+    )
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_sum_over_ranks_is_not_deprecated_and_compiles_to_one_graph(compiled):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        domains, values = Domains(torch.tensor([0, 0, 1]), 2), torch.randn(3, 2, 1, 1, requires_grad=True)
+        domains.ranks = 2  # so that it communicates, though only with itself
+        means = (torch.compile(domains.means, fullgraph=True, backend="aot_eager") if compiled else domains.means)(
+            values
+        )
+        expected = torch.stack([values[:2].mean(0), values[2]])
+        assert_close(*((m, torch.autograd.grad(m.sin().sum(), values)) for m in (means, expected)))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class Uneven(Norm):
+    """Adds 100 in the support pass and 1 in the query pass, but nothing in a task of three images."""
+
+    def moments(self, activations, context):
+        if context.with_kl and context.support_size > 3:
+            context.add_kl(activations.new_tensor(100 if context.role is Role.SUPPORT else 1))
+        return self.stored_moments()
+
+
+@pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa"])
+def test_no_pass_and_no_episode_loses_its_kl(algorithm):
+    model = ALGORITHMS[algorithm](spec_for(algorithm), norm=Uneven, filters=2)
+    large, small = episode(), episode(shots=(1, 1, 1))
+    for batch, expected in (([large], 101), ([small, large], 50.5), ([large, small], 50.5)):
+        assert [float(kl) for kl in model.losses(batch).layer_kl.values()] == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "limit"),
+    [
+        ("protonet", "filters", 2048),
+        ("maml", "inner_steps", 10_000),
+        ("maml", "test_inner_steps", 10_000),
+        ("versa", "samples", 10_000),
+        ("domain_generalization", "probe_images", 1_000_000),
+    ],
+)
+def test_a_size_past_its_limit_is_refused(algorithm, key, limit):
+    with pytest.raises(mnorm.ConfigError, match=f"model.{key} .* to {limit}, not {limit + 1}"):
+        ALGORITHMS[algorithm](spec_for(algorithm), backbone="conv4", norm="cbn", **{"filters": 2, key: limit + 1})
+
+
+@pytest.mark.parametrize("norm", ["metanorm", "ln", "frozen"])
+def test_a_state_dict_from_when_only_batch_norm_2d_was_converted(norm):
+    trunk = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.Flatten())
+    neck, options = nn.BatchNorm1d(16), {"hidden": 2} if norm == "metanorm" else {}
+    neck(3 * torch.randn(8, 16) + 2)
+
+    def build(backbone):
+        return DomainGeneralization(
+            spec_for("domain_generalization"), norm=norm, norm_options=options, backbone=backbone
+        )
+
+    old, batch = build(as_if_trained(trunk)), torch.rand(3, 3, 16, 16)
+    old.network.backbone.append(copy.deepcopy(neck))  # as that version left it
+    trunk[2] = nn.BatchNorm2d(4, track_running_stats=False)  # for which it stored running statistics
+    loaded, new, new_again = (build(nn.Sequential(*trunk, nn.BatchNorm1d(16))) for _ in range(3))
+    loaded.load_state_dict(old.state_dict())
+    assert loaded.state_dict().keys() == old.state_dict().keys()
+    assert_close(loaded.eval()(batch), old.eval()(batch))
+    new_again.load_state_dict(new.state_dict())
+    assert list(new_again.network.layers()) == ["1", "2", "4"]

@@ -1,0 +1,105 @@
+"""A converted network in code that was written for the original."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, update_bn
+from torch.testing import assert_close
+
+import mnorm
+from mnorm.norms import NORMS
+from mnorm.testing.networks import TinyResNet, as_if_trained, images, perturbed, run, with_domains
+
+
+def convert(original, name):
+    return mnorm.convert(original, with_domains(name, **{"hidden": 2} if name.startswith("metanorm") else {}))
+
+
+def test_the_backbones_layers_and_methods_are_reached_and_replaced():
+    original, batch = as_if_trained(timm.create_model("test_resnet")).eval(), torch.randn(2, 3, 32, 32)
+    network = convert(original, "metanorm")
+    assert network.fc is network.backbone.fc
+    assert_close(network.forward_features(batch), original.forward_features(batch), rtol=1e-4, atol=1e-4)
+    network.fc = nn.Linear(network.fc.in_features, 3)
+    assert network(batch).shape == (2, 3)
+    network.note = nn.Linear(1, 1)
+    assert [name for name, _ in network.named_children()] == ["backbone", "note"]
+    with pytest.raises(AttributeError, match="classifier"):
+        network.classifier  # noqa: B018
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_loading_the_originals_state_dict_equals_converting_it(name):
+    original, task = as_if_trained(TinyResNet()).double(), (images(4), images(6))
+    loaded, expected = convert(TinyResNet().double(), name), convert(original, name)
+    loaded.load_state_dict(original.state_dict())
+    for training in (True, False):
+        assert_close(*(run(network.train(training), *task)[0] for network in (loaded, expected)))
+    assert_close(dict(loaded.named_buffers()), dict(expected.named_buffers()))
+
+
+def test_what_a_norm_has_learned_stays_and_what_is_missing_is_reported():
+    network, state = perturbed(convert(TinyResNet(), "tasknorm_i"), 1), TinyResNet().state_dict()
+    scale = network.bn1.scale.item()
+    network.load_state_dict({key: value for key, value in state.items() if "num_batches" not in key})
+    assert network.bn1.scale.item() == scale
+    del state["bn1.running_mean"], state["conv1.weight"]
+    missing, unexpected = network.load_state_dict(state | {"fc.bias": torch.ones(1)}, strict=False)
+    assert (missing, unexpected) == (["backbone.conv1.weight", "backbone.bn1.running_mean"], ["backbone.fc.bias"])
+
+
+@pytest.mark.parametrize("name", ["cbn", "brn", "sn", "iabn", "frozen"])
+def test_update_bn_refreshes_the_statistics_that_training_updates(name):
+    original = as_if_trained(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))).double().eval()
+    original[1].num_batches_tracked += 100
+    averaged = AveragedModel(mnorm.convert(original, name, **{"base": "cbn"} if name == "iabn" else {}))
+    batches, layer = [images(5) + shift for shift in range(3)], averaged.module.backbone[1]
+    update_bn(batches, averaged)
+    if name != "frozen":
+        update_bn(batches, original)
+    for _ in range(2):  # and then training goes on with the layer's own momentum
+        assert_close((layer.running_mean, layer.running_var), (original[1].running_mean, original[1].running_var))
+        averaged.train()(batches[0])
+        original.train(name != "frozen")(batches[0])
+
+
+@pytest.mark.parametrize("name", ["dsbn", "tasknorm_r"])
+def test_update_bn_names_the_call_for_norms_that_it_cannot_train(name):
+    original, batches = as_if_trained(nn.BatchNorm2d(3)).double().eval(), [images(5) + shift for shift in range(3)]
+    network = convert(original, name)
+    with pytest.raises(mnorm.ConfigError, match=r"with net\.refreshing_statistics\(\)"):
+        update_bn(batches, network)
+    untouched = network.running_var.clone()
+    with network.refreshing_statistics():
+        for batch in batches:
+            network.domains(batch, torch.zeros(5)) if name == "dsbn" else network.support(batch)
+    update_bn(batches, original)
+    assert_close(network.running_var.view(-1, 3)[0], original.running_var)
+    assert torch.equal(network.running_var.view(-1, 3)[1:], untouched.view(-1, 3)[1:])
+    assert not any(module.training for module in network.modules())
+
+
+def test_torchs_conversion_to_sync_batch_norm_leaves_the_norms():
+    network, batch = convert(as_if_trained(TinyResNet()).double(), "sn"), images(4)
+    assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(network))(batch), network(batch))
+
+
+@pytest.mark.parametrize("name", ["tasknorm_i", "metanorm", "cbn"])
+def test_highers_inner_loop_takes_the_steps_of_sgd(name):
+    higher = pytest.importorskip("higher")
+    network, (support, queries) = convert(TinyResNet(depth=1).double(), name), (images(4), images(3))
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+
+    def loss(net):
+        return net.query(queries, net.support(support)).features.sin().mean()
+
+    with higher.innerloop_ctx(network, optimizer) as (fast, inner_optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            assert_close(fast_loss := loss(fast), plain_loss := loss(network))
+            inner_optimizer.step(fast_loss)
+            plain_loss.backward()
+            optimizer.step()
