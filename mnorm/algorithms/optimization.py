@@ -60,11 +60,12 @@ class Optimization:
         """Builds the optimizer and scheduler of `model`, in the form that `configure_optimizers` returns."""
         groups = parameter_groups(model, backbone, self.learning_rates, self.weight_decay)
         # With float16's loss scaling, a fused step would unscale the gradients only after they were clipped.
+        # fused=False would turn off the foreach kernels too.
         can_fuse = getattr(model.trainer.precision_plugin, "scaler", None) is None
         optimizer = (
             torch.optim.SGD(groups, momentum=self.momentum)
             if self.optimizer == "sgd"
-            else torch.optim.AdamW(groups, betas=(self.momentum, 0.999), fused=can_fuse)
+            else torch.optim.AdamW(groups, betas=(self.momentum, 0.999), fused=can_fuse or None)
         )
         scheduler = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: self.factor(step, model.trainer.max_steps)

@@ -90,6 +90,10 @@ class MetaNorm(InferredNorm):
             for name in ["hypernetwork"] if norm.gated else ["f_mu", "f_sigma"]:
                 delattr(norm, name)
 
+    @property
+    def tracks_statistics(self) -> bool:  # type: ignore[override]
+        return self._from_scratch
+
     def is_channelwise(self) -> bool:
         return super().is_channelwise() and not self.gated
 
@@ -153,6 +157,8 @@ class MetaNorm(InferredNorm):
     def _stored_anchor(self, activations: Tensor) -> Moments:
         anchor = self.stored_moments().widen(self.eps)
         self._track_if_from_scratch(activations)
+        if self.frame_slot.counts_before_refresh is not None:  # the old statistics must not reach later layers
+            anchor = self.stored_moments().widen(self.eps)
         if self._from_scratch and self._trained_on_tasks and not self._tracked:
             raise ConfigError(
                 "This metanorm network was trained from scratch on tasks alone, so it has no running statistics with "

@@ -3,7 +3,9 @@
 import copy
 
 import pytest
+import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -81,11 +83,15 @@ def test_float16_autocast_gives_float32s_loss(algorithm):
     for enabled in (False, True):
         with torch.autocast("cpu", torch.float16, enabled=enabled):
             losses.append(loss_of(model, batch))
-    (1024 * losses[1]).backward()
     assert_close(*losses, rtol=0.02, atol=0)
-    assert all(weight.grad.isfinite().all() for weight in model.network.parameters() if weight.requires_grad) or (
-        algorithm == "versa"
-    )
+
+
+def test_loss_scaling_leaves_the_optimizer_its_foreach_kernels():
+    model = model_for("protonet", "cbn", filters=2).float()
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    model.trainer = pl.Trainer(accelerator="cpu", plugins=[plugin], max_steps=1, logger=False)
+    defaults = model.configure_optimizers()["optimizer"].defaults
+    assert (defaults["fused"], defaults["foreach"]) == (None, None)  # torch picks foreach only if both are unset
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")

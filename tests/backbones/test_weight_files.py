@@ -51,10 +51,14 @@ def test_two_networks_or_a_deeper_one_are_refused(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("norm", ["metanorm", "metanorm_direct", "tasknorm_i", "instcal", "ibn_b"])
-def test_a_models_weights_bring_their_norms_own(norm, tmp_path):
+@pytest.mark.parametrize(
+    ("norm", "form"),
+    [(norm, {}) for norm in ("metanorm", "metanorm_direct", "tasknorm_i", "instcal", "ibn_b")]
+    + [("metanorm", {"gated": True, "layers": 2})],
+)
+def test_a_models_weights_bring_their_norms_own(norm, form, tmp_path):
     options = {"norm": norm, "filters": 4, "backbone": "test_resnet" if norm == "ibn_b" else "conv4"}
-    options["norm_options"] = {"hidden": 2} if norm.startswith("metanorm") else {}
+    options["norm_options"] = {"hidden": 2} | form if norm.startswith("metanorm") else {}
     trained, task = perturbed(ProtoNet(spec_for("protonet"), **options), 0.1), episode()
     trained(task)
     torch.save({"state_dict": trained.state_dict()}, tmp_path / "best.ckpt")

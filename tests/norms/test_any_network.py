@@ -182,9 +182,12 @@ def test_cbn_trains_as_torchs_layer_of_any_dimension(shape):
     assert_close(network.backbone.state_dict(), layer.state_dict())
 
 
-@pytest.mark.parametrize("name", [name for name in NORMS if not name.startswith("ibn")])
-def test_every_norm_takes_vectors_sequences_and_volumes_or_names_the_layer(name):
-    options = {"hidden": 2} if name.startswith("metanorm") else {}
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in NORMS if not name.startswith("ibn")), ("metanorm", {"gated": True, "scope": "example"})],
+)
+def test_every_norm_takes_vectors_sequences_and_volumes_or_names_the_layer(name, options):
+    options = options | ({"hidden": 2} if name.startswith("metanorm") else {})
     for shape in ((C,), (C, 5), (C, 2, 3, 2)):
         original = randomized(nn.Sequential(nn.SyncBatchNorm(C))).eval()
         network, (support, queries) = mnorm.convert(original, with_domains(name, **options)), torch.randn(2, 6, *shape)

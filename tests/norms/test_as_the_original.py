@@ -13,9 +13,12 @@ import mnorm
 from mnorm.norms import NORMS
 from mnorm.testing.networks import TinyResNet, as_if_trained, images, perturbed, run, with_domains
 
+FORMS_OF_METANORM = [{}, {"gated": True}, {"layers": 1}, {"gated": True, "layers": 1}]
 
-def convert(original, name):
-    return mnorm.convert(original, with_domains(name, **{"hidden": 2} if name.startswith("metanorm") else {}))
+
+def convert(original, name, **options):
+    options |= {"hidden": 2} if name.startswith("metanorm") else {}
+    return mnorm.convert(original, with_domains(name, **options))
 
 
 def test_the_backbones_layers_and_methods_are_reached_and_replaced():
@@ -31,10 +34,12 @@ def test_the_backbones_layers_and_methods_are_reached_and_replaced():
         network.classifier  # noqa: B018
 
 
-@pytest.mark.parametrize("name", NORMS)
-def test_loading_the_originals_state_dict_equals_converting_it(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in NORMS), *(("metanorm", form) for form in FORMS_OF_METANORM[1:])]
+)
+def test_loading_the_originals_state_dict_equals_converting_it(name, options):
     original, task = as_if_trained(TinyResNet()).double(), (images(4), images(6))
-    loaded, expected = convert(TinyResNet().double(), name), convert(original, name)
+    loaded, expected = convert(TinyResNet().double(), name, **options), convert(original, name, **options)
     loaded.load_state_dict(original.state_dict())
     for training in (True, False):
         assert_close(*(run(network.train(training), *task)[0] for network in (loaded, expected)))
@@ -51,11 +56,11 @@ def test_what_a_norm_has_learned_stays_and_what_is_missing_is_reported():
     assert (missing, unexpected) == (["backbone.conv1.weight", "backbone.bn1.running_mean"], ["backbone.fc.bias"])
 
 
-@pytest.mark.parametrize("name", ["cbn", "brn", "sn", "iabn", "frozen"])
+@pytest.mark.parametrize("name", ["cbn", "brn", "sn", "iabn", "instcal", "frozen"])
 def test_update_bn_refreshes_the_statistics_that_training_updates(name):
     original = as_if_trained(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))).double().eval()
     original[1].num_batches_tracked += 100
-    averaged = AveragedModel(mnorm.convert(original, name, **{"base": "cbn"} if name == "iabn" else {}))
+    averaged = AveragedModel(mnorm.convert(original, name, **{"base": "cbn"} if name in ("iabn", "instcal") else {}))
     batches, layer = [images(5) + shift for shift in range(3)], averaged.module.backbone[1]
     update_bn(batches, averaged)
     if name != "frozen":
@@ -64,6 +69,24 @@ def test_update_bn_refreshes_the_statistics_that_training_updates(name):
         assert_close((layer.running_mean, layer.running_var), (original[1].running_mean, original[1].running_var))
         averaged.train()(batches[0])
         original.train(name != "frozen")(batches[0])
+
+
+@pytest.mark.parametrize(("name", "options"), [("instcal", {}), *(("metanorm", form) for form in FORMS_OF_METANORM)])
+def test_update_bn_refreshes_only_statistics_that_began_from_scratch(name, options):
+    original, batch = nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)).double(), 10 + 3 * images(5)
+    pretrained = as_if_trained(copy.deepcopy(original))
+    network, new = convert(pretrained, name, **options), convert(original, name, **options)
+    update_bn([batch], network)
+    assert torch.equal(network.backbone[0].running_var, pretrained[0].running_var)
+
+    network.load_state_dict(new.state_dict())
+    for net in (network, new, original):
+        update_bn([batch], net)
+    for net in (network, new):
+        assert_close(net.backbone[0].running_var, original[0].running_var)
+        # The second layer saw normalized maps, and not those of the statistics that were being replaced.
+        assert_close(net.backbone[1].running_mean, original[1].running_mean, rtol=0, atol=0.01)
+        assert_close(net.backbone[1].running_var, original[1].running_var, rtol=0.1, atol=0)
 
 
 @pytest.mark.parametrize("name", ["dsbn", "tasknorm_r"])
@@ -84,7 +107,9 @@ def test_update_bn_names_the_call_for_norms_that_it_cannot_train(name):
 
 def test_torchs_conversion_to_sync_batch_norm_leaves_the_norms():
     network, batch = convert(as_if_trained(TinyResNet()).double(), "sn"), images(4)
-    assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(network))(batch), network(batch))
+    synchronized = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(network))
+    assert_close(synchronized(batch), network(batch))
+    assert_close(synchronized.state_dict(), network.state_dict())
 
 
 @pytest.mark.parametrize("name", ["tasknorm_i", "metanorm", "cbn"])

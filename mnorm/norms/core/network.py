@@ -18,6 +18,8 @@ from mnorm.norms.core.frame import Frame, FrameSlot, Observer, Output, Role
 from mnorm.norms.core.original_state import converted_state, is_of_original
 from mnorm.norms.core.refreshing import RefreshHandle
 
+REFRESH_HANDLE = "_refresh_handle"
+
 
 class NormalizedNetwork(nn.Module):
     """A backbone whose norm layers can tell support, query and domain batches apart. Made by `mnorm.convert`.
@@ -34,20 +36,28 @@ class NormalizedNetwork(nn.Module):
         self.norm = norm
         self._frame_slot = FrameSlot()
         self.backbone = backbone
-        layers = self.layers()
-        for name, layer in layers.items():
+        for name, layer in self.layers().items():
             layer.name, layer.frame_slot = name, self._frame_slot
         if original_keys is not None:
             self.added_keys = {key for key in backbone.state_dict() if key not in original_keys}
-        if any(layer.tracks_statistics for layer in layers.values()):
-            refusal = (
-                f"update_bn calls net(images), which does not update the statistics of the norm {norm.name}. Make the "
-                "calls of training on your batches inside `with net.refreshing_statistics():`."
-            )
-            takes_plain_calls = not (norm.kind.needs_support or norm.kind.needs_domains)
-            self._refresh_handle = RefreshHandle(self._frame_slot, None if takes_plain_calls else refusal)
-            self._refresh_handle.train(backbone.training)
         self.training = backbone.training
+        self._add_refresh_handle()
+
+    def _add_refresh_handle(self) -> None:
+        if REFRESH_HANDLE in self._modules or not any(layer.tracks_statistics for layer in self.layers().values()):
+            return
+        refusal = (
+            f"update_bn calls net(images), which does not update the statistics of the norm {self.norm.name}. Make the "
+            "calls of training on your batches inside `with net.refreshing_statistics():`."
+        )
+        takes_plain_calls = not (self.norm.kind.needs_support or self.norm.kind.needs_domains)
+        handle = RefreshHandle(self._frame_slot, None if takes_plain_calls else refusal)
+        self.add_module(REFRESH_HANDLE, handle.train(self.training))
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        # convert_sync_batchnorm would swap the handle for a real layer, which adds keys to the state dict.
+        if name != REFRESH_HANDLE or isinstance(module, RefreshHandle):
+            super().add_module(name, module)
 
     def __getattr__(self, name: str) -> Any:
         if not self._is_backbones(name):
@@ -77,7 +87,9 @@ class NormalizedNetwork(nn.Module):
         """Takes this network's state dict, or that of the network before conversion."""
         if is_of_original(state_dict, self):
             state_dict = converted_state(state_dict, self)
-        return super().load_state_dict(state_dict, strict, assign)
+        keys = super().load_state_dict(state_dict, strict, assign)
+        self._add_refresh_handle()  # a norm that is loaded as from scratch starts to track statistics
+        return keys
 
     @property
     def transductive(self) -> bool:
