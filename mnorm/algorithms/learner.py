@@ -43,8 +43,7 @@ class Learner(nn.Module):
         """Each task's mean cross-entropy, summed over the tasks."""
         # On copies of the running statistics, which should be updated once per episode, not once per inner step.
         buffers = {name: buffer.clone() for name, buffer in self.named_buffers() if self.network.training}
-        with _without_float16(support.images.device):
-            logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
+        logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
         # One row for each image and task. On CUDA, the loss of 3-D logits has no deterministic kernel.
         return cross_entropy(logits.mT.flatten(0, 1), support.labels.flatten(), reduction="sum") / len(support.labels)
 
@@ -81,7 +80,7 @@ def run_with_gradients(
 ) -> Weights:
     """Runs `inner_loop` with autograd on. If the caller has it off, as in evaluation, the result is detached."""
     is_meta_training = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), _without_float16(support.images.device):
         # Autograd cannot use tensors that were made in inference mode, but it can use copies of them.
         domains = None if support.domains is None else support.domains.clone()
         support = SupportSet(support.images.clone(), support.labels.clone(), domains)

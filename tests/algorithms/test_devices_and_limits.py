@@ -7,8 +7,10 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 import mnorm
 from mnorm.algorithms import ALGORITHMS, DomainGeneralization
@@ -84,6 +86,19 @@ def test_float16_autocast_gives_float32s_loss(algorithm):
         with torch.autocast("cpu", torch.float16, enabled=enabled):
             losses.append(loss_of(model, batch))
     assert_close(*losses, rtol=0.02, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa", "domain_generalization"])
+def test_a_scaled_and_clipped_update_in_float16_is_float32s(algorithm):
+    model = model_for(algorithm, "metanorm", filters=4, optimizer="sgd", lr=1.0).float().train()
+    batch, start, updates = batch_for(model), parameters_to_vector(model.parameters()).detach(), []
+    for plugins in ([], [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))]):
+        trained, quiet = copy.deepcopy(model), {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+        trainer = pl.Trainer(accelerator="cpu", plugins=plugins, max_steps=1, gradient_clip_val=0.01, **quiet)
+        trainer.fit(trained, DataLoader([0], collate_fn=lambda _: batch))
+        updates.append(parameters_to_vector(trained.parameters()) - start)
+    assert (updates[1] - updates[0]).norm() < 0.2 * updates[0].norm()
 
 
 def test_loss_scaling_leaves_the_optimizer_its_foreach_kernels():

@@ -147,8 +147,9 @@ def outputs_and_gradients(network, batch):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", KINDS)
-def test_frozen_changes_no_output_of_any_batch_norm_in_any_state(kind):
-    for seed in range(20):
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 100), marks=pytest.mark.slow)])
+def test_frozen_changes_no_output_of_any_batch_norm_in_any_state(kind, seeds):
+    for seed in seeds:
         original, batch = random_case(kind, seed)
         network = mnorm.convert(original, "frozen")
         assert isinstance(network.alias, Norm)
@@ -329,5 +330,13 @@ def test_frozen_changes_no_output_of_the_main_families(library, name):
         for tensor, mean in ((layer.weight, 1), (layer.bias, 0), (layer.running_mean, 0), (layer.running_var, 1)):
             tensor.data.uniform_(mean - 0.2, mean + 0.2)
     network.load_state_dict(original.state_dict())
-    with torch.no_grad():
-        assert_close(*(net.double()(batch.double()) for net in (network, original)))
+    outcomes = []
+    for net, norms in ((network, network.layers()), (original, layers)):
+        seen = []  # layer by layer too, since an early difference may fade in a network with random weights
+        for layer in norms.values():
+            layer.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output.sin().sum()))
+        with torch.no_grad():
+            output = net.double()(batch.double())
+        # SSD's scores tie, so rounding decides the order of its boxes.
+        outcomes.append((seen, [image["scores"] for image in output] if name.startswith("ssd") else output))
+    assert_close(*outcomes)

@@ -1,12 +1,18 @@
 """MetaNorm on a network whose running statistics have seen no data."""
 
 import pytest
+import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import WeightAveraging
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import mnorm
+from mnorm.algorithms import ProtoNet
+from tests.algorithms.tasks import episode, spec_for
 
 
 def new_layer(**options):
@@ -56,6 +62,19 @@ def test_averaged_weights_remember_that_they_began_from_scratch(avg_fn):
     resumed.load_state_dict(averaged.module.state_dict())
     resumed(images())
     assert_close(resumed.backbone.running_mean, torch.ones(4), rtol=0, atol=0.05)  # a tenth of the way to 10
+
+
+def test_lightnings_weight_averaging_ends_with_the_mean_of_the_weights():
+    class Record(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            history.append(parameters_to_vector(model.parameters()).detach())
+
+    model = ProtoNet(spec_for("protonet"), norm="metanorm", norm_options={"hidden": 2}, filters=2, lr=0.1)
+    history, quiet = [], {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+    trainer = pl.Trainer(accelerator="cpu", max_steps=3, callbacks=[Record(), WeightAveraging()], **quiet)
+    trainer.fit(model, DataLoader(range(3), collate_fn=lambda _: [episode()]))
+    assert_close(parameters_to_vector(model.parameters()), torch.stack(history).mean(0))
+    assert all(layer.from_scratch == 1 for layer in model.network.layers().values())
 
 
 def test_a_huge_hidden_width_is_refused():

@@ -29,6 +29,7 @@ class NormalizedNetwork(nn.Module):
     such as `fc`, is the backbone's.
     """
 
+    original_keys: Collection[str] | None = None  # of the state dict before conversion
     added_keys: Collection[str] = ()  # of the backbone's state dict, those that the original did not have
 
     def __init__(self, backbone: nn.Module, norm: NormFactory, original_keys: Collection[str] | None = None) -> None:
@@ -39,6 +40,7 @@ class NormalizedNetwork(nn.Module):
         for name, layer in self.layers().items():
             layer.name, layer.frame_slot = name, self._frame_slot
         if original_keys is not None:
+            self.original_keys = set(original_keys)
             self.added_keys = {key for key in backbone.state_dict() if key not in original_keys}
         self.training = backbone.training
         self._add_refresh_handle()

@@ -16,6 +16,8 @@ PREFIX = "backbone."
 def is_of_original(state: Mapping[str, Any], network: "NormalizedNetwork") -> bool:
     """The prefix alone does not tell, since the original may have a child named `backbone` too."""
     own = network.backbone.state_dict()
+    if state.keys() == network.original_keys:
+        return True
     return sum(key in own for key in state) > sum(PREFIX + key in state for key in own)
 
 
