@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count
-from mnorm.norms.core.base import Norm, scale_and_shift
+from mnorm.norms.core.base import Norm
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, at_least_float32, instance_moments, mix
-from mnorm.norms.core.operations import MaxPool
+from mnorm.norms.core.operations import MaxPool, normalize
 
 
 class DomainSpecificBatchNorm(Norm):
@@ -33,7 +33,7 @@ class DomainSpecificBatchNorm(Norm):
         weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
         moments = self.moments(activations, context).widen(self.eps)
         context.show(activations, moments)
-        return scale_and_shift(activations, moments, weight, bias, max_pool)
+        return normalize(activations, *moments, weight, bias, max_pool)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if self.training and context.role is Role.DOMAINS:

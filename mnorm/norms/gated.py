@@ -32,4 +32,4 @@ class GatedHypernetwork(nn.Module):
         u = torch.cat([mean, log_std], 1).flatten(1)
         across = self.last(nn.functional.elu(self.first(u.to(self.gate.dtype))))
         output = torch.addcmul(across.to(u.dtype), self.gate, u, value=GATE_GAIN)
-        return output.clamp(-LIMIT, LIMIT)[..., None, None].chunk(2, 1)
+        return nn.functional.hardtanh(output, -LIMIT, LIMIT)[..., None, None].chunk(2, 1)

@@ -2,10 +2,11 @@
 
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_choice, check_count, check_number
-from mnorm.norms.core.base import Norm
+from mnorm.norms.core.base import Norm, per_channel
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, batch_moments, gaussian_kl, instance_moments
 
@@ -110,8 +111,8 @@ class InferredNorm(Norm):
             return domains.means(values)[domains.meta_target].unsqueeze(0)
 
         instance = instance or instance_moments(activations.detach())
-        origin = self.stored_moments().mean  # near the means, so that their squares lose no precision
+        origin = per_channel(self.running_mean)  # near the means, so that their squares lose no precision
         offset = instance.mean - origin
-        mean_offset = average(offset)
-        var = (average(instance.var + offset.square()) - mean_offset.square()).clamp(min=0)
+        mean_offset, mean_square = average(torch.cat([offset, instance.var.addcmul(offset, offset)], 1)).chunk(2, 1)
+        var = mean_square.addcmul(mean_offset, mean_offset, value=-1).clamp(min=0)
         return self.as_target(Moments(origin + mean_offset, var))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError, check_count
+from mnorm.norms.core.base import per_channel
 from mnorm.norms.core.cells import GRID, cell_means
 from mnorm.norms.core.frame import Context, Role
 from mnorm.norms.core.moments import Moments, batch_moments, instance_moments
@@ -36,7 +37,7 @@ class Anchored(NamedTuple):
 
 def _corrected(anchor: Moments, delta: Tensor, s: Tensor) -> Moments:
     """μ = μ₀ + σ₀·δ and σ = σ₀·exp(s)."""
-    return Moments(anchor.mean + anchor.var.sqrt() * delta, anchor.var * (2 * s).exp())
+    return Moments(anchor.mean.addcmul(anchor.var.sqrt(), delta), anchor.var * (2 * s).exp())
 
 
 class MetaNorm(InferredNorm):
@@ -135,7 +136,7 @@ class MetaNorm(InferredNorm):
     def as_target(self, sample: Moments) -> Moments:
         target = super().as_target(sample)
         if self.gated:  # with the floor of the hypernetwork's input, so that a flat channel cannot rule the KL
-            return Moments(target.mean, target.var + VARIANCE_FLOOR * self.stored_moments().var)
+            return Moments(target.mean, target.var.add(per_channel(self.running_var), alpha=VARIANCE_FLOOR))
         return target
 
     def _infer_gated(self, activations: Tensor, per_example: bool) -> tuple[Moments, Moments]:

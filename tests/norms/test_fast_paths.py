@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from mnorm.norms import NORMS
 from mnorm.norms.core import cells, operations
+from mnorm.norms.kernels import passes
 from mnorm.testing.networks import DOMAINS, converted
 from tests.gradients import assert_same_to_second_order
 
@@ -24,6 +25,26 @@ def test_mean_and_var(dims):
     assert_same_to_second_order(lambda values: fast(values, dims), lambda values: plain(values, dims), values)
     assert_close(plain(values, dims), by_torch(values))
     assert_close(operations.mean_over(values, dims), operations.mean_over.__wrapped__(values, dims))
+
+
+def test_the_moments_of_a_large_batch():
+    fast, plain, values = operations.mean_and_var, operations.mean_and_var.__wrapped__, maps(9, 16, 40, 50)
+    assert values.numel() > passes.LARGE_MAP
+    assert_same_to_second_order(lambda x: fast(x, (0, 2, 3)), lambda x: plain(x, (0, 2, 3)), values)
+    far = (values + 100).float()
+    assert_close(fast(far, (0, 2, 3)), plain(far.double(), (0, 2, 3)), rtol=1e-5, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("has_weight", [True, False])
+def test_normalizing_with_constant_moments(has_weight):
+    mean, var = maps(1, 4, 1, 1), maps(1, 4, 1, 1).exp()
+
+    def using(normalize):
+        return lambda values, bias, weight=None: [normalize(values, mean, var, weight, bias, None)]
+
+    inputs = [maps(3, 4, 5, 6), maps(1, 4, 1, 1), maps(1, 4, 1, 1)][: 2 + has_weight]
+    assert (using(passes.normalize)(*inputs)[0] is not None) == has_weight
+    assert_same_to_second_order(using(operations.normalize), using(operations.normalize.__wrapped__), *inputs)
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 1, 1), (3, 4, 1, 1), (1, 4, 5, 6), (1, 1, 1, 1)])

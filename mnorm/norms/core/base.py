@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mnorm.norms.core.frame import Context, FrameSlot
 from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments
-from mnorm.norms.core.operations import MaxPool, affine, affine_and_pool
+from mnorm.norms.core.operations import MaxPool, normalize
 
 
 def per_channel(values: Tensor) -> Tensor:
@@ -23,17 +23,6 @@ def _as_maps(activations: Tensor) -> Tensor:
     while activations.ndim < 4:
         activations = activations.unsqueeze(-1)
     return activations.flatten(2, -2)
-
-
-def scale_and_shift(
-    activations: Tensor, moments: Moments, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
-) -> Tensor:
-    """γ·(a − μ)/√v + β, in one pass over the activations, followed by `max_pool` if that is given."""
-    scale = moments.var.rsqrt() if weight is None else weight * moments.var.rsqrt()
-    shift = -moments.mean * scale if bias is None else bias - moments.mean * scale
-    return (
-        affine(activations, scale, shift) if max_pool is None else affine_and_pool(activations, scale, shift, max_pool)
-    )
 
 
 class Norm(nn.Module):
@@ -104,7 +93,7 @@ class Norm(nn.Module):
         weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
         moments = moments if self.moments_hold_eps else moments.widen(self.eps)
         context.show(activations, moments)
-        return scale_and_shift(activations, moments, weight, bias, max_pool)
+        return normalize(activations, *moments, weight, bias, max_pool)
 
     def conventional(self, activations: Tensor) -> Moments:
         """Conventional BN's moments: the batch's in training, the running ones at test."""

@@ -29,8 +29,10 @@ class Domains:
         if meta_target is not None:
             is_lone_source = (self.sizes > 0).sum() == 1
             gets_kl = gets_kl & (is_lone_source | (torch.arange(count, device=ids.device) != meta_target))
-        self._gets_kl = gets_kl[ids]
-        self._examples_with_kl = (self.sizes * gets_kl).sum().clamp(min=1)
+        # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
+        self._kl_divisor = torch.where(gets_kl[ids], (self.sizes * gets_kl).sum() / self.ranks, torch.inf)
+        others = self.sizes[ids].view(-1, 1, 1, 1) - 1
+        self._has_others, self._others = others.clamp(max=1), others.clamp(min=1)
 
     def _totals(self, values: Tensor) -> Tensor:
         """(B, ...) -> (domains, ...), keeping gradients across ranks."""
@@ -42,9 +44,7 @@ class Domains:
 
         An example that is alone in its domain gets its own value back.
         """
-        others = (self.sizes[self.ids] - 1).view(-1, 1, 1, 1)
-        rest = (self._totals(values)[self.ids] - values) / others.clamp(min=1)
-        return torch.where(others > 0, rest, values)
+        return self._totals(values)[self.ids].addcmul(self._has_others, values, value=-1) / self._others
 
     def means(self, values: Tensor) -> Tensor:
         """(B, C, H, W) -> (domains, C, H, W): the mean over each domain's examples, or zero if it has none."""
@@ -52,9 +52,7 @@ class Domains:
 
     def mean_kl(self, kl: Tensor) -> Tensor:
         """(B, C, H, W) -> (): the mean over channels, positions and the examples that get a KL term."""
-        total = (kl.mean((1, 2, 3)) * self._gets_kl).sum()
-        # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
-        return total * self.ranks / self._examples_with_kl
+        return (kl.mean((1, 2, 3)) / self._kl_divisor).sum()
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -28,7 +28,7 @@ class Moments(NamedTuple):
 
 
 def at_least_float32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def batch_moments(activations: Tensor) -> Moments:

@@ -35,6 +35,18 @@ def affine_and_pool(activations: Tensor, scale: Tensor, shift: Tensor, max_pool:
     return max_pool(affine(activations, scale, shift))
 
 
+@with_fast_path(passes.normalize)
+def normalize(
+    activations: Tensor, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, max_pool: MaxPool | None
+) -> Tensor:
+    """γ·(a − μ)/√v + β, in one pass over the activations, followed by `max_pool` if that is given."""
+    scale = var.rsqrt() if weight is None else weight * var.rsqrt()
+    shift = -mean * scale if bias is None else bias - mean * scale
+    if max_pool is None:
+        return affine(activations, scale, shift)
+    return affine_and_pool(activations, scale, shift, max_pool)
+
+
 @with_fast_path(activation.elu)
 def elu(values: Tensor) -> Tensor:
     """The ELU activation, element by element."""
