@@ -1,5 +1,6 @@
 """Errors about the data, whose messages give the cause and the fix, and helpers for raising them."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,11 @@ def writing_to_cache(cache_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some space there, or set" if is_full else "Set"
         raise DataError(
-            f"Writing to the cache at {cache_dir} failed ({error}). Free some space there, or set --data.cache_dir."
+            f"The cache at {cache_dir} lacks this data, and writing to it failed ({error}). "
+            f"{fix} --data.cache_dir to another folder that you can write to."
         ) from error
 
 
@@ -28,6 +32,12 @@ def check_at_least(minimum: int, **settings: int | None) -> None:
     for key, value in settings.items():
         if value is not None and value < minimum:
             raise DataError(f"data.{key} must be at least {minimum}, not {value}.")
+
+
+def check_at_most(maximum: int, **settings: int | None) -> None:
+    for key, value in settings.items():
+        if value is not None and value > maximum:
+            raise DataError(f"data.{key} must be at most {maximum:,}, not {value:,}.")
 
 
 def truncated_list(names: Iterable[object], limit: int = 6) -> str:

@@ -15,8 +15,9 @@ from data_modules.batches import Split
 from data_modules.datasets import splits
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.named_domains import NamedDomainsDataSet
+from data_modules.sampling import workers
 from data_modules.settings import domains, few_shot, few_shot_domains, indexed
-from data_modules.storage import files
+from data_modules.storage import archives, files
 from data_modules.storage.downloading import Download
 
 
@@ -75,7 +76,12 @@ _FLAT_NAMES = {
     "pairings": "domainnet folders generated miniimagenet officehome omniglot pacs",
 }
 _FLAT_ONLY: dict[str, dict[str, Any]] = {
-    "files": {"plain": files.normalize_name, "canonical": files.normalize_path},
+    "files": {
+        "plain": files.normalize_name,
+        "canonical": files.normalize_path,
+        "ARCHIVE_SUFFIXES": archives.ARCHIVE_SUFFIXES,
+    },
+    "loading": {"ignore_signals_in_worker": workers.ignore_signals_in_worker},
     "indexed": {"ImageDataModule": ImageDataModule},
     "few_shot": {"FewShotDataModule": FewShotDataModule, "unrotated": splits.unrotated},
     "few_shot_domains": {"FewShotDomainsDataModule": FewShotDomainsDataModule},

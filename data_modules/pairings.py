@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch.utils.data import Dataset
 
 from data_modules.datasets.domainnet import DomainNetDataSet
-from data_modules.datasets.folders import FolderDataSet
+from data_modules.datasets.folders import FolderDataSet, Subfolders
 from data_modules.datasets.generated import GeneratedDataSet
 from data_modules.datasets.miniimagenet import MiniImageNetDataSet
 from data_modules.datasets.officehome import OfficeHomeDataSet
@@ -115,10 +115,20 @@ class FolderFewShot(FewShotDataModule):
         root: The folder above the classes or domains, or an archive of it.
         image_size: The side of the square images, in pixels.
         split_folders: Whether train, val and test folders give the split. If not, they are pooled.
+        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
+            innermost folders for the classes, even if the folders above them have no class in common.
     """
 
-    def __init__(self, root: str = "data", image_size: int = 112, split_folders: bool = True, **kwargs: Any) -> None:
-        super().__init__(data_set=FolderDataSet(root, split_folders), image_size=image_size, **kwargs)
+    def __init__(
+        self,
+        root: str = "data",
+        image_size: int = 112,
+        split_folders: bool = True,
+        *,
+        subfolders: Subfolders | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_set=FolderDataSet(root, split_folders, subfolders), image_size=image_size, **kwargs)
 
 
 class FolderDomains(DomainsDataModule):
@@ -128,10 +138,21 @@ class FolderDomains(DomainsDataModule):
         root: The folder above the classes or domains, or an archive of it.
         image_size: The side of the square images, in pixels.
         split_folders: Whether train, val and test folders give the split. If not, they are pooled.
+        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
+            innermost folders for the classes, even if the folders above them have no class in common.
     """
 
-    def __init__(self, root: str = "data", image_size: int = 112, split_folders: bool = True, **kwargs: Any) -> None:
-        super().__init__(data_set=FolderDataSet(root, split_folders), image_size=image_size, **kwargs)
+    def __init__(
+        self,
+        root: str = "data",
+        image_size: int = 112,
+        split_folders: bool = True,
+        *,
+        subfolders: Subfolders | None = None,
+        **kwargs: Any,
+    ) -> None:
+        data_set = FolderDataSet(root, split_folders, subfolders, needs_domains=True)
+        super().__init__(data_set=data_set, image_size=image_size, **kwargs)
 
 
 class FolderFewShotDomains(FewShotDomainsDataModule):
@@ -141,10 +162,21 @@ class FolderFewShotDomains(FewShotDomainsDataModule):
         root: The folder above the classes or domains, or an archive of it.
         image_size: The side of the square images, in pixels.
         split_folders: Whether train, val and test folders give the split. If not, they are pooled.
+        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
+            innermost folders for the classes, even if the folders above them have no class in common.
     """
 
-    def __init__(self, root: str = "data", image_size: int = 112, split_folders: bool = True, **kwargs: Any) -> None:
-        super().__init__(data_set=FolderDataSet(root, split_folders), image_size=image_size, **kwargs)
+    def __init__(
+        self,
+        root: str = "data",
+        image_size: int = 112,
+        split_folders: bool = True,
+        *,
+        subfolders: Subfolders | None = None,
+        **kwargs: Any,
+    ) -> None:
+        data_set = FolderDataSet(root, split_folders, subfolders, needs_domains=True)
+        super().__init__(data_set=data_set, image_size=image_size, **kwargs)
 
 
 class GeneratedFewShot(FewShotDataModule):

@@ -19,6 +19,9 @@ class Protocol:
         images: For domain generalization, the number of images in each split.
         left_out: The classes that have too few images for an episode.
         absent_classes: For each domain, the classes of which it has no images.
+        split_fingerprint: A hash of the contents of each split's images. None for a run of the first release.
+        test_images_trained_on: Test images with a copy among the training or validation images. None if there are none.
+        queries_copied_from_sources: Across domains, the test queries with a copy that the support set can draw.
         pretraining_saw_test_classes: Set by a run, which knows the pretrained weights.
     """
 
@@ -43,6 +46,9 @@ class Protocol:
     absent_classes: dict[str, list[str]] | None = None
     ignored_files: int | None = None
     skipped_images: list[str] | None = None
+    split_fingerprint: str | None = None
+    test_images_trained_on: int | None = None
+    queries_copied_from_sources: int | None = None
     pretraining_saw_test_classes: bool | None = None
 
     def as_dict(self) -> dict[str, Any]:
@@ -55,4 +61,6 @@ class Protocol:
     def test_set(self) -> dict[str, Any]:
         """The fields that decide which episodes or images are scored. Scores can be paired only if these are equal."""
         remarks = ("split_rule", "left_out", "ignored_files", "eval_batch_size", "pretraining_saw_test_classes")
-        return {key: value for key, value in self.as_dict().items() if key not in remarks}
+        # The first release did not store these, and its scores can still be paired with newer ones.
+        added = ("split_fingerprint", "test_images_trained_on", "queries_copied_from_sources")
+        return {key: value for key, value in self.as_dict().items() if key not in remarks + added}

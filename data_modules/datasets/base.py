@@ -23,6 +23,9 @@ class DataSet:
         """Lists the images, or raises a `DataError` that says how to get them. Archives unpack into `cache_dir`."""
         raise NotImplementedError
 
+    def check_layout(self, index: ImageIndex) -> None:
+        """Raises a `DataError` if the scanned folders probably do not mean what they were taken for."""
+
     def download(self, cache_dir: Path, mirror: str | None) -> None:
         raise DataError(f"{self.title} cannot be downloaded. Set --data.root to your own copy.")
 
@@ -37,6 +40,10 @@ class DataSet:
     def split_sources(self, index: ImageIndex, sources: list[int], seed: int, cache_dir: Path) -> SourceSplit:
         """The domain generalization split. By default, 10% of each source domain is drawn for validation."""
         return seeded_source_split(index, sources, seed)
+
+    def more_classes_advice(self, index: ImageIndex) -> str:
+        """The fix for a few-shot split that has fewer than two classes."""
+        return "Add classes: each split needs two, which takes 7 in all if they are split by seed."
 
     def no_domains_message(self) -> str:
         """The error message for a setting that needs domains, when the images have fewer than two."""

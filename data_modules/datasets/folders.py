@@ -1,34 +1,86 @@
 """The user's own image folders."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 
 from data_modules.batches import SPLITS
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.splits import ClassSplit, SourceSplit, check_disjoint_classes, unrotated
-from data_modules.errors import DataError, DataNotFound
+from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.seeding import shuffled
-from data_modules.storage.files import absolute, normalize_name, unpacked
+from data_modules.storage.archives import unpacked
+from data_modules.storage.files import absolute, normalize_name
 from data_modules.storage.index import FolderScan, ImageIndex
 from data_modules.storage.layouts import scan_tree
 
+Subfolders = Literal["same_class", "own_class"]
+MIN_SHARED = 0.1  # domains have at least this fraction of the classes in common; a stray `misc` in two does not count
+
 
 class FolderDataSet(DataSet):
-    """Images as <class>/<image> or <domain>/<class>/<image>, split by any train, val and test folders or by seed."""
+    """Images as <class>/<image> or <domain>/<class>/<image>, split by any train, val and test folders or by seed.
+
+    Args:
+        subfolders: Whether the folders inside a class folder belong to that class, or each is a class of its own.
+        needs_domains: Whether the setting holds out a domain, so that the classes are on the second level.
+    """
 
     title = "Image folders"
 
-    def __init__(self, root: str, split_folders: bool = True) -> None:
+    def __init__(
+        self, root: str, split_folders: bool = True, subfolders: Subfolders | None = None, needs_domains: bool = False
+    ) -> None:
+        if subfolders not in (None, *get_args(Subfolders)):
+            raise DataError(f"data.subfolders is {subfolders!r}. Choose one of: {', '.join(get_args(Subfolders))}.")
         self.root = absolute(root)
         self.split_folders = split_folders
+        self.subfolders = subfolders
+        self.needs_domains = needs_domains
 
     def scan(self, cache_dir: Path) -> ImageIndex:
         if not self.root.exists():
             raise DataNotFound(f"{self.root} does not exist. Set --data.root to the folder or archive of your images.")
         scan = FolderScan()
-        scan_tree(self.root if self.root.is_dir() else unpacked(self.root, cache_dir), scan)
-        return scan.index()
+        folder = self.root if self.root.is_dir() else unpacked(self.root, cache_dir)
+        if self.subfolders == "same_class":
+            scan_tree(folder, scan, class_depth=2 if self.needs_domains else 1)
+        else:
+            layout = "<domain>/<class>" if self.needs_domains else "<class>"
+            scan_tree(folder, scan, advice=f"With --data.subfolders same_class, all below a {layout} belongs to it.")
+        index = scan.index()
+        return replace(index, notes=(*index.notes, *self._other_reading(index)))
+
+    def _other_reading(self, index: ImageIndex) -> list[str]:
+        """Classes whose subfolders have the same names, such as front and back, look exactly like domains."""
+        if self.needs_domains or self.subfolders is not None or len(index.domain_names) < 2:
+            return []
+        return [
+            f"If {truncated_list(index.domain_names, 3)} are classes, not domains, pass --data.subfolders same_class."
+        ]
+
+    def more_classes_advice(self, index: ImageIndex) -> str:
+        advice = super().more_classes_advice(index)
+        if self.split_folders and set(index.splits) == {"train", "test"}:
+            advice = "Add classes: the test folder needs 2, and the train folder 6, of which a third validate."
+        return " ".join([advice, *self._other_reading(index)])
+
+    def check_layout(self, index: ImageIndex) -> None:
+        """Read as domains, <class>/<shoot>/<image> would put shoots of one class into training and into the test."""
+        if self.subfolders == "own_class" or len(index.domain_names) < 2:
+            return
+        labels, _ = np.unique(np.stack([index.labels, index.domains]), axis=1)
+        shared = int((np.bincount(labels) > 1).sum())
+        if shared < MIN_SHARED * len(index.class_names):
+            preset = "use folder_fewshot_cosine.yaml with" if self.needs_domains else "pass"
+            raise DataError(
+                f"In {self.root}, the folders {truncated_list(index.domain_names, 3)} share "
+                f"{f'only {shared}' if shared else 'none'} of their {len(index.class_names):,} subfolders' names, so "
+                f"they are not domains. If they are the classes, {preset} --data.subfolders same_class. If each "
+                "subfolder is a class of its own, pass --data.subfolders own_class."
+            )
 
     def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
         given = index.labels_by_split()

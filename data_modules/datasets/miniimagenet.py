@@ -7,17 +7,9 @@ from data_modules.batches import SPLITS
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.splits import ClassSplit, check_disjoint_classes, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
+from data_modules.storage.archives import unpacked
 from data_modules.storage.decoding import Preprocessing
-from data_modules.storage.files import (
-    absolute,
-    child,
-    locate,
-    locate_file,
-    normalize_name,
-    read_lines,
-    subfolders,
-    unpacked,
-)
+from data_modules.storage.files import absolute, child, locate, locate_file, normalize_name, read_lines, subfolders
 from data_modules.storage.index import FolderScan, ImageFile, ImageIndex
 from data_modules.storage.layouts import SPLIT_NAMES
 

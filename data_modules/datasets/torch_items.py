@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
 from data_modules.errors import DataError
+from data_modules.storage.decoding import exif_orientation
 
 CHANNELS = (1, 3, 4)  # grey, RGB, RGBA
 ROUNDING = 1e-3  # float pixels may exceed 0..1 by this much, which is less than half of an 8-bit level
@@ -31,7 +32,7 @@ def parse_item(item: Any, where: str) -> Item:
 def content_hash(image: Image.Image) -> str:
     """A hash of everything in an image that preprocessing reads."""
     hasher = hashlib.sha256(image.tobytes())
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = exif_orientation(image)
     palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
     hasher.update(repr((image.mode, image.size, palette, image.info.get("transparency"), orientation)).encode())
     return hasher.hexdigest()

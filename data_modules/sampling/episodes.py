@@ -16,6 +16,11 @@ from data_modules.storage.cache import ImageCache
 from data_modules.storage.index import ImageIndex
 
 ALL_DOMAINS = -1  # a domain number that stands for the images of every domain
+Groups = dict[tuple[int, int], np.ndarray]  # the numbers of the images of each (label, domain)
+
+
+class TooFewClasses(DataError):
+    """A split cannot fill an episode. The data module adds the advice, since it knows the other splits."""
 
 
 class Shape(NamedTuple):
@@ -58,38 +63,29 @@ class EpisodeSampler:
         self.shape = shape
         self.layouts = layouts
         self.seed = seed
-        self.images = _images_by_class_and_domain(index)
+        self.images = images_by_class_and_domain(index)
         self.left_out: dict[str, str] = {}
         self.classes = [self._eligible_classes(index, classes, layout) for layout in layouts]
 
     def _eligible_classes(self, index: ImageIndex, classes: Sequence[TaskClass], layout: Layout) -> list[TaskClass]:
         """The classes that have enough images for an episode with this layout."""
-        too_small: dict[int, str] = {}
-        for label in {task_class.label for task_class in classes}:
-            for domain, need in layout.needs(self.shape).items():
-                if (have := len(self.images.get((label, domain), ()))) < need:
-                    where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
-                    too_small[label] = f"has {have} images{where} and needs {need}"
+        too_small = shortages(index, self.images, classes, layout, self.shape)
         reasons = {index.class_names[label]: reason for label, reason in sorted(too_small.items())}
         self.left_out |= reasons
 
         eligible = [task_class for task_class in classes if task_class.label not in too_small]
         if len(eligible) < self.shape.ways:
-            raise DataError(self._too_few_classes_message(len(classes), len(eligible), reasons))
+            raise TooFewClasses(self._too_few_classes_message(len(classes), len(eligible), reasons))
         return eligible
 
     def _too_few_classes_message(self, classes: int, eligible: int, reasons: dict[str, str]) -> str:
         ways, shots, queries = self.shape
-        prefix = "train_" if self.split == "train" else ""
         if not reasons:
-            return (
-                f"The {self.split} split has {classes:,} classes, too few for {ways} ways. Lower --data.{prefix}ways."
-            )
+            return f"The {self.split} split has {classes:,} classes, too few for {ways} ways."
         name, reason = next(iter(reasons.items()))
         return (
             f"Only {eligible} of the {classes:,} {self.split} classes can fill an episode of {ways} ways, {shots} "
-            f"shots and {queries} queries: for example, {name} {reason}. Lower --data.shots, "
-            f"--data.{prefix}queries or --data.{prefix}ways."
+            f"shots and {queries} queries: for example, {name} {reason}."
         )
 
     def __call__(self, number: int) -> Episode:
@@ -128,7 +124,20 @@ class EpisodeSampler:
         return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
 
 
-def _images_by_class_and_domain(index: ImageIndex) -> dict[tuple[int, int], np.ndarray]:
+def shortages(
+    index: ImageIndex, images: Groups, classes: Sequence[TaskClass], layout: Layout, shape: Shape
+) -> dict[int, str]:
+    """The labels of the classes that have too few images for an episode, each with the reason."""
+    too_small = {}
+    for label in {task_class.label for task_class in classes}:
+        for domain, need in layout.needs(shape).items():
+            if (have := len(images.get((label, domain), ()))) < need:
+                where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
+                too_small[label] = f"has {have} images{where} and needs {need}"
+    return too_small
+
+
+def images_by_class_and_domain(index: ImageIndex) -> Groups:
     groups = defaultdict(list)
     for number, (label, domain) in enumerate(zip(index.labels.tolist(), index.domains.tolist(), strict=True)):
         if label >= 0:

@@ -1,12 +1,9 @@
 """Distributes numbered batches over ranks and loader workers. Their number does not change what is drawn."""
 
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import cloudpickle
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 
@@ -29,6 +26,13 @@ class TrainingStream(IterableDataset[Any]):
         self.rank = rank
         self.ranks = ranks
         self.passes = passes
+
+    def __getstate__(self) -> bytes:
+        """For a spawned worker. Unlike pickle, cloudpickle carries a transform that is a lambda or from a notebook."""
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -54,18 +58,3 @@ class EvaluationBatches(Dataset[Any]):
         if not 0 <= number < self.count:
             raise IndexError(number)
         return self.draw(number)
-
-
-def ignore_signals_in_worker(worker_id: int) -> None:
-    """Ctrl-C and schedulers signal every process. Workers must survive until the parent has saved a checkpoint."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_on_sigterm_from_parent, daemon=True).start()
-
-
-def _exit_on_sigterm_from_parent() -> None:
-    """The parent also stops its workers with SIGTERM, and would wait forever for a worker that ignored it."""
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-        pass
-    os._exit(0)

@@ -1,7 +1,6 @@
 """Domain generalization: train and validate on source domains, test on one that is held out."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -10,12 +9,13 @@ import numpy as np
 from data_modules.batches import SPLITS, DataSpec, ImageBatch, Setting, Split
 from data_modules.datasets.held_out import HeldOut
 from data_modules.datasets.splits import SourceSplit
-from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, Transform
 from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.seeding import digest, random_state
+from data_modules.settings.base import MAX_BATCH_SIZE
 from data_modules.settings.indexed import ImageDataModule
 from data_modules.storage.files import normalize_name, normalize_path
 
@@ -48,6 +48,7 @@ class DomainsDataModule(ImageDataModule):
     ) -> None:
         super().__init__(**kwargs)
         check_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
+        check_at_most(MAX_BATCH_SIZE, batch_size=batch_size)
         self.named_domains = (target, sources)
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
@@ -111,7 +112,7 @@ class DomainsDataModule(ImageDataModule):
     def spec(self) -> DataSpec:
         return DataSpec(
             setting=self.setting,
-            preprocessing=asdict(self.preprocessing),
+            preprocessing=self.preprocessing.as_dict(),
             classes=self.scanned.class_names,
             sources=[self.scanned.domain_names[source] for source in self.domains.sources],
             ways=[],

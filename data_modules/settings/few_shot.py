@@ -1,7 +1,7 @@
 """Few-shot learning: episodes whose test classes were never seen in training."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -9,12 +9,20 @@ import numpy as np
 
 from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
 from data_modules.datasets.splits import ClassSplit, TaskClass
-from data_modules.errors import check_at_least, truncated_list
+from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, Transform
-from data_modules.sampling.episodes import EpisodeSampler, Layout, Shape
+from data_modules.sampling.episodes import (
+    EpisodeSampler,
+    Layout,
+    Shape,
+    TooFewClasses,
+    images_by_class_and_domain,
+    shortages,
+)
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.seeding import digest
+from data_modules.settings.base import MAX_BATCH_SIZE, MAX_EPISODES
 from data_modules.settings.indexed import ImageDataModule
 from data_modules.storage.files import normalize_name
 
@@ -55,6 +63,10 @@ class FewShotDataModule(ImageDataModule):
         check_at_least(2, ways=ways, train_ways=train_ways)
         check_at_least(1, shots=shots, queries=queries, train_queries=train_queries, batch_size=batch_size)
         check_at_least(1, val_episodes=val_episodes, test_episodes=test_episodes)
+        check_at_most(MAX_BATCH_SIZE, ways=ways, shots=shots, queries=queries, batch_size=batch_size)
+        check_at_most(MAX_BATCH_SIZE, train_ways=train_ways, train_queries=train_queries)
+        check_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
+        self._for_training_only = {"ways": train_ways, "queries": train_queries}
         queries = queries or shots
         self.shape = Shape(ways, shots, queries)
         self.train_shape = Shape(train_ways or ways, shots, train_queries or queries)
@@ -99,18 +111,55 @@ class FewShotDataModule(ImageDataModule):
     def setup(self, stage: str) -> None:
         # Training checks the test split too, so that it cannot fail hours later.
         needed: dict[str, tuple[Split, ...]] = {"fit": SPLITS, "validate": ("val",)}
-        for split in needed.get(stage, ("test",)):
-            self.sampler(split)
+        splits = needed.get(stage, ("test",))
+        try:
+            for split in splits:
+                self.sampler(split)
+        except TooFewClasses as error:
+            raise DataError(f"{error} {self._advice(splits)}") from error
+
+    def _advice(self, splits: Sequence[Split]) -> str:
+        """Settings with which all of these splits fill their episodes, so that following it once is enough."""
+        images = images_by_class_and_domain(self.index)
+        wanted = {split: self.train_shape if split == "train" else self.shape for split in splits}
+
+        def most_ways(split: Split, per_class: int) -> int:
+            """If shots and queries are each cut to `per_class`."""
+            shape, classes = _cut(wanted[split], MAX_BATCH_SIZE, per_class), self.classes[split]
+            too_small = (shortages(self.index, images, classes, layout, shape) for layout in self.layouts(split))
+            return min(sum(label not in labels for label, _ in classes) for labels in too_small)
+
+        if min(len(self.classes[split]) for split in splits) < 2:
+            return self.data_set.more_classes_advice(self.index)
+        possible = {split: most_ways(split, 1) for split in splits}
+        if min(possible.values()) < 2:
+            return "Add images: each split needs two classes that have a support image and a query."
+        # One number of ways for all splits, unless the user chose another for training. MAML needs them equal.
+        ways = {s: min(possible[other] for other in splits if wanted[other].ways == wanted[s].ways) for s in splits}
+        ways = {split: min(ways[split], wanted[split].ways) for split in splits}
+        sizes = range(1, max(max(shape.shots, shape.queries) for shape in wanted.values()) + 1)
+        per_class = bisect_left(sizes, True, key=lambda size: any(most_ways(s, size) < ways[s] for s in splits))
+
+        flags = {}
+        for split, shape in reversed(wanted.items()):
+            for key, value in _cut(shape, ways[split], per_class)._asdict().items():
+                if value != getattr(shape, key):
+                    flags[f"train_{key}" if split == "train" and self._for_training_only.get(key) else key] = value
+        return f"The images are enough for {' '.join(f'--data.{key} {value}' for key, value in flags.items())}"
 
     @property
     def update_size(self) -> int:
         return self.batch_size
 
     @property
+    def images_per_item(self) -> int:
+        return self.train_shape.ways * (self.train_shape.shots + self.train_shape.queries)
+
+    @property
     def spec(self) -> DataSpec:
         return DataSpec(
             setting=self.setting,
-            preprocessing=asdict(self.preprocessing),
+            preprocessing=self.preprocessing.as_dict(),
             classes=self.class_names("train"),
             sources=[],
             ways=sorted({self.shape.ways, self.train_shape.ways}),
@@ -144,6 +193,10 @@ class FewShotDataModule(ImageDataModule):
             left_out=self._left_out(),
             **self.shape._asdict(),
         )
+
+
+def _cut(shape: Shape, ways: int, per_class: int) -> Shape:
+    return Shape(min(shape.ways, ways), min(shape.shots, per_class), min(shape.queries, per_class))
 
 
 def _training_batch(sampler: EpisodeSampler, augmentation: Augmentation, part: Part) -> list[Episode]:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
 from data_modules.batches import DataSpec, Setting, Split
 from data_modules.datasets.held_out import HeldOut
 from data_modules.protocol import Protocol
@@ -39,6 +41,19 @@ class FewShotDomainsDataModule(FewShotDataModule):
         # With a single source domain, that domain gives both the support set and the queries.
         return [Layout(tuple(other for other in sources if other != query) or (query,), query) for query in sources]
 
+    def images_by_split(self) -> dict[Split, np.ndarray]:
+        target, sources = self.domains
+        return {
+            split: images[np.isin(self.index.domains[images], [*sources, target] if split == "test" else sources)]
+            for split, images in super().images_by_split().items()
+        }
+
+    def _copied_queries(self) -> int:
+        """The test classes are never trained on, but a query can also be given away by a copy in its support set."""
+        images = self.contents.splits["test"]
+        is_query = self.index.domains[images] == self.domains.target
+        return len(self.contents.among(images[is_query], self.contents.hashes[images[~is_query]]))
+
     @property
     def spec(self) -> DataSpec:
         spec = super().spec
@@ -47,8 +62,17 @@ class FewShotDomainsDataModule(FewShotDataModule):
 
     def describe(self) -> list[str]:
         target = self.scanned.domain_names[self.domains.target]
-        return [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {target}"]
+        notes = [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {target}"]
+        if count := self._copied_queries():
+            notes.append(
+                f"WARNING: {count:,} test images of {target} are copies of images of the sources, which give the "
+                "support sets, and can raise the accuracy. `mnorm data` lists the copies."
+            )
+        return notes
 
     def protocol(self) -> Protocol:
         target = self.scanned.domain_names[self.domains.target]
-        return replace(super().protocol(), target=target, sources=self.spec["sources"])
+        copies = self._copied_queries() or None
+        return replace(
+            super().protocol(), target=target, sources=self.spec["sources"], queries_copied_from_sources=copies
+        )

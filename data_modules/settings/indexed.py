@@ -1,6 +1,6 @@
 """What the three settings share: data set → index → image cache."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 from data_modules.batches import Split
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.held_out import HeldOut, choose_domains
-from data_modules.errors import DataError
+from data_modules.errors import DataError, check_at_least, check_at_most
 from data_modules.protocol import Protocol
 from data_modules.seeding import digest
 from data_modules.settings.base import DataModule
-from data_modules.settings.inspection import count_table, duplicate_report
+from data_modules.settings.inspection import bit_depth_warnings, count_table, duplicate_report
+from data_modules.settings.overlap import Contents
 from data_modules.storage.cache import ImageCache
-from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.decoding import ADDED_SUFFIXES, Preprocessing
 from data_modules.storage.index import ImageIndex
 
 
@@ -25,11 +26,23 @@ class ImageDataModule(DataModule):
     Args:
         split_seed: The seed of the split, where no official list or folder gives one.
         skip_broken: Leave out images that cannot be decoded, instead of stopping.
+        bit_depth: The bits in use in 16-bit grey images, such as 10 or 12. By default all 16.
         data_set: Finds the images and splits them.
     """
 
-    def __init__(self, split_seed: int = 0, skip_broken: bool = False, *, data_set: DataSet, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        split_seed: int = 0,
+        skip_broken: bool = False,
+        *,
+        bit_depth: int | None = None,
+        data_set: DataSet,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
+        check_at_least(1, bit_depth=bit_depth)
+        check_at_most(32, bit_depth=bit_depth)
+        self.bit_depth = bit_depth
         self.data_set = data_set
         self.split_seed = split_seed
         self.skip_broken = skip_broken
@@ -49,7 +62,7 @@ class ImageDataModule(DataModule):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return self.data_set.preprocessing(self.image_size)
+        return replace(self.data_set.preprocessing(self.image_size), bit_depth=self.bit_depth)
 
     def download(self, mirror: str | None = None) -> None:
         self.data_set.download(self.cache_dir, mirror)
@@ -64,7 +77,10 @@ class ImageDataModule(DataModule):
     @cached_property
     def scanned(self) -> ImageIndex:
         """The index before the cache is built, so that a wrong class or domain name fails early."""
-        return self.scan()
+        if self._is_first_release_run:
+            return self.scan().ignoring(ADDED_SUFFIXES)
+        self.data_set.check_layout(index := self.scan())
+        return index
 
     @cached_property
     def cache(self) -> ImageCache:
@@ -73,20 +89,38 @@ class ImageDataModule(DataModule):
             lines = [f"  {self.scanned.sources[number]}: {why}" for number, why in cache.broken.items()]
             head = f"{len(lines):,} images cannot be read. Replace them, or pass --data.skip_broken true."
             raise DataError("\n".join([head, *lines]))
+        if self.bit_depth is not None and (bits := int(cache.used_bits[:, 0].max())) > self.bit_depth:
+            raise DataError(
+                f"data.bit_depth is {self.bit_depth}, but {self.scanned.sources[cache.used_bits[:, 0].argmax()]} has "
+                f"values of {bits} bits. Set --data.bit_depth {bits}."
+            )
         return cache
+
+    @cached_property
+    def skipped(self) -> list[int]:
+        """The numbers of the images that are left out as broken."""
+        earlier = self._skipped_by_run if self.skip_broken else ()
+        return [n for n, name in enumerate(self.scanned.names) if n in self.cache.broken or name in earlier]
 
     @cached_property
     def index(self) -> ImageIndex:
         """The index without the broken images."""
-        return self.scanned.without(self.cache.broken)
+        return self.scanned.without(self.skipped)
+
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents(
+            self.index.names, self.cache.hashes, np.ones(len(self.index.names), int), self.images_by_split()
+        )
 
     def describe(self) -> list[str]:
         notes = [f"Split: {self.split_rule}"]
         if self.index.ignored_files:
             notes.append(f"Ignored {self.index.ignored_files:,} files without an image extension.")
-        if self.cache.broken:
-            notes.append(f"Skipped {len(self.cache.broken):,} broken images.")
-        return notes
+        if self.skipped:
+            notes.append(f"Skipped {len(self.skipped):,} broken images.")
+        darkness = bit_depth_warnings(self.index, self.cache, self.bit_depth)
+        return [*notes, *self.index.notes, *darkness, *self._overlap_warnings()]
 
     def _hold_out(self, target: str | None, sources: list[str] | None) -> HeldOut:
         index = self.scanned
@@ -95,15 +129,16 @@ class ImageDataModule(DataModule):
         return choose_domains(self.title, index.domain_names, target, sources, index.domain_aliases)
 
     def _protocol(self, **setting_fields: Any) -> Protocol:
-        index = self.index
+        index, images = self.index, self.cache.fingerprint_without(set(self.skipped))
         return Protocol(
             setting=self.setting,
-            fingerprint=digest((self.cache.fingerprint, *index.labels.tolist(), *index.domains.tolist()))[:16],
-            preprocessing=asdict(self.preprocessing),
+            fingerprint=digest((images, *index.labels.tolist(), *index.domains.tolist()))[:16],
+            preprocessing=self.preprocessing.as_dict(),
             split_rule=self.split_rule,
             eval_seed=self.eval_seed,
             ignored_files=index.ignored_files,
-            skipped_images=[index.names[number] for number in self.cache.broken],
+            skipped_images=[index.names[number] for number in self.skipped],
+            **self._content_fields(),
             **setting_fields,
         )
 

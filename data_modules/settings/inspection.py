@@ -1,6 +1,5 @@
-"""The report of `mnorm data`: image counts and duplicates."""
+"""Reports on the images: their counts, their duplicates, and those that are read too dark."""
 
-import hashlib
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from data_modules.batches import Split
 from data_modules.errors import truncated_list
 from data_modules.storage.cache import ImageCache
+from data_modules.storage.decoding import FULL_RANGE
 from data_modules.storage.index import ImageIndex
 
 MAX_ROWS = 400  # a longer table, such as Omniglot's, is replaced by a summary
@@ -34,8 +34,7 @@ def duplicate_report(index: ImageIndex, cache: ImageCache, splits: dict[Split, n
     """Groups of images with the same cached pixels, first those that span splits or domains."""
     copies = defaultdict(list)
     for number in np.flatnonzero(index.labels >= 0).tolist():
-        pixels = cache[np.array([number])].numpy().tobytes()
-        copies[hashlib.blake2b(pixels, digest_size=16).digest()].append(number)
+        copies[int(cache.hashes[number, 1])].append(number)
     split_of = {number: split for split, numbers in splits.items() for number in numbers.tolist()}
 
     spanning: list[str] = []
@@ -49,4 +48,26 @@ def duplicate_report(index: ImageIndex, cache: ImageCache, splits: dict[Split, n
     for title, groups in (("across splits or domains", spanning), ("within one split and domain", within)):
         lines += [f"Sets of duplicates {title}: {len(groups):,}", *groups[:MAX_DUPLICATES]]
         lines += [f"  and {len(groups) - MAX_DUPLICATES:,} more"] * (len(groups) > MAX_DUPLICATES)
+    return lines
+
+
+def bit_depth_warnings(index: ImageIndex, cache: ImageCache, bit_depth: int | None) -> list[str]:
+    """For each domain whose 16-bit images do not span their range. One dark image among bright ones is no fault."""
+    lines, needed = [], cache.used_bits[:, 0].max()
+    for number, domain in enumerate(index.domain_names):
+        grey, colour = cache.used_bits[index.domains == number].max(0, initial=0).tolist()
+        where = f" of {domain}" if domain else ""
+        if bit_depth is None and grey and grey not in FULL_RANGE:
+            fix = f"Set --data.bit_depth {needed}."
+            if needed in FULL_RANGE:
+                fix = "Those of other domains use all 16, so scale these up, or accept it with --data.bit_depth 16."
+            lines.append(
+                f"WARNING: the 16-bit grey images{where} hold values of {grey} bits, so they are read far too "
+                f"{'dark' if grey < 16 else 'bright'}. {fix}"
+            )
+        if bit_depth != 16 and colour and colour not in FULL_RANGE:
+            lines.append(
+                f"WARNING: the 16-bit colour images{where} hold values of at most {colour} bits, and only their upper "
+                "8 bits are read, so they are far too dark. Scale them to the range of 8 or 16 bits, and save them."
+            )
     return lines

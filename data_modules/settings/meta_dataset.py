@@ -1,10 +1,11 @@
 """The data module for Meta-Dataset, whose episodes vary in shape and whose images are too many to cache."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
 from data_modules.datasets.meta_dataset.sources import (
@@ -15,15 +16,17 @@ from data_modules.datasets.meta_dataset.sources import (
     RecordSource,
     Source,
     TorchvisionSource,
+    download_test_set,
 )
 from data_modules.datasets.meta_dataset.specs import MIN_WAYS
-from data_modules.errors import DataError, check_at_least, truncated_list
+from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.sampling.meta_dataset import Sampler
-from data_modules.sampling.variable_shots import Limits, usable_groups
+from data_modules.sampling.variable_shots import MAX_QUERIES, Limits, usable_groups
 from data_modules.seeding import digest
-from data_modules.settings.base import DataModule
+from data_modules.settings.base import MAX_BATCH_SIZE, MAX_EPISODES, DataModule
+from data_modules.settings.overlap import Contents
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import absolute, nearest, subfolders
 
@@ -66,6 +69,8 @@ class MetaDataset(DataModule):
         check_at_least(MIN_WAYS, train_max_ways=train_max_ways)
         check_at_least(train_max_ways, train_max_support=train_max_support)
         check_at_least(1, batch_size=batch_size, val_episodes=val_episodes, test_episodes=test_episodes)
+        check_at_most(MAX_BATCH_SIZE, batch_size=batch_size, train_max_support=train_max_support)
+        check_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
         self.root = absolute(root)
         self.names: dict[Split, list[str]] = {
             "train": _chosen("train_sources", train_sources, TRAINING),
@@ -99,13 +104,8 @@ class MetaDataset(DataModule):
         }
 
     def download(self, mirror: str | None = None) -> None:
-        if mirror is not None:
-            raise DataError("torchvision downloads MNIST and CIFAR, from its own addresses. Leave out --mirror.")
         for name in (name for name in TORCHVISION if name in self.names["test"]):
-            try:
-                TORCHVISION[name](self._folder, train=False, download=True)
-            except (RuntimeError, OSError) as error:
-                raise DataError(f"torchvision could not download {name} ({error}). Try again later.") from error
+            download_test_set(name, self._folder, mirror)
 
     def sampler(self, split: Split) -> Sampler:
         chosen = {name: self.sources[name] for name in self.names[split]}
@@ -128,11 +128,31 @@ class MetaDataset(DataModule):
         return self.batch_size
 
     @property
+    def images_per_item(self) -> int:
+        return self.train_limits.support + MAX_QUERIES * self.train_limits.ways
+
+    @cached_property
+    def contents(self) -> Contents:
+        """By class, since there are 50 million images."""
+        names: list[str] = []
+        hashes, sizes, splits = [], [], {}
+        for split in SPLITS:
+            start = len(names)
+            for name in self.names[split]:
+                (source := self.sources[name]).verify()
+                for class_id in filter(source.spec.sizes.get, source.spec.classes(split)):
+                    names.append(f"{name}/{source.spec.names[class_id]}")
+                    hashes.append([source.content_hash(class_id)])
+                    sizes.append(source.spec.sizes[class_id])
+            splits[split] = np.arange(start, len(names))
+        return Contents(names, np.array(hashes, np.int64).reshape(-1, 1), np.array(sizes, int), splits)
+
+    @property
     def spec(self) -> DataSpec:
         specs = {name: self.sources[name].spec for name in self.names["train"]}
         return DataSpec(
             setting=self.setting,
-            preprocessing=asdict(self.preprocessing),
+            preprocessing=self.preprocessing.as_dict(),
             classes=[f"{name}/{spec.names[i]}" for name, spec in specs.items() for i in spec.classes("train")],
             sources=[],
             ways=list(range(MIN_WAYS, max(Limits().ways, self.train_limits.ways) + 1)),
@@ -158,7 +178,7 @@ class MetaDataset(DataModule):
         notes = [f"{self.title}, {split} sources: {', '.join(names)}" for split, names in self.names.items()]
         if left_out := self._left_out():
             notes.append(f"Left out, for having under 2 images: {truncated_list(left_out)}")
-        return notes
+        return [*notes, *self._overlap_warnings()]
 
     def protocol(self) -> Protocol:
         return Protocol(
@@ -166,12 +186,13 @@ class MetaDataset(DataModule):
             fingerprint=digest((name, source.stamp()) for name, source in self.sources.items())[:16],
             training_split=digest(self.spec["classes"])[:16],
             split_rule="each source's dataset_spec.json",
-            preprocessing=asdict(self.preprocessing),
+            preprocessing=self.preprocessing.as_dict(),
             eval_seed=self.eval_seed,
             train_sources=self.names["train"],
             val_sources=self.names["val"],
             test_sources=self.names["test"],
             left_out=self._left_out(),
+            **self._content_fields(),
         )
 
     def inspect(self) -> list[str]:

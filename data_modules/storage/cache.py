@@ -3,11 +3,17 @@
 import errno
 import hashlib
 import json
+import math
 import os
+import shutil
+import zlib
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -17,31 +23,55 @@ from tqdm import tqdm
 
 from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
-from data_modules.storage.decoding import Preprocessing, pixel_limit
+from data_modules.storage.decoding import Preprocessing, open_image, pixel_limit, used_bits
+from data_modules.storage.hashing import file_hash, file_stamp, hash_of_files, short_hash
 from data_modules.storage.index import ImageIndex
 
-FORMAT_VERSION = 1  # part of the cache key, so changing it rebuilds every cache
+FORMAT_VERSION = 2  # part of the cache key, so changing it rebuilds every cache
 CHUNK = 256  # the most images in memory at once while the cache is built
+CHUNK_BYTES = 2**28
+Record = dict[str, np.ndarray]
+
+
+class Decoded(NamedTuple):
+    pixels: bytes
+    content: str = ""
+    bits: tuple[int, int] = (0, 0)
+    error: Exception | None = None
 
 
 class ImageCache:
-    """The preprocessed pixels of an index's images, in the same order.
+    """The preprocessed pixels of an index's images, in the same order. A damaged cache is built again.
 
     Attributes:
         broken: The error for each image that could not be decoded, by image number. Such an image is all zeros.
-        fingerprint: A hash of the images' contents and their preprocessing.
+        hashes: (N, 2) int64. For each image a hash of its source, which holds at any image size, and one of its
+            cached pixels, which holds in any lossless file format.
+        used_bits: (N, 2). For each image, the result of `decoding.used_bits`.
     """
 
     def __init__(self, index: ImageIndex, preprocessing: Preprocessing, cache_dir: Path) -> None:
         self.shape = (len(index.names), preprocessing.size, preprocessing.size, preprocessing.channels)
-        key = digest((FORMAT_VERSION, index.stamp, *astuple(preprocessing)))[:24]
+        self._settings = tuple(preprocessing.as_dict().values())
+        files = _hash_of_image_files(index, cache_dir)
+        key = digest((FORMAT_VERSION, files or index.stamp, *self._settings))[:24]
         self.path = cache_dir / "images" / f"{key}.uint8"
         self._pixels: np.ndarray | None = None
 
-        with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
-            record = self._read_record() or self._build(index, preprocessing)
-        self.fingerprint: str = record["fingerprint"]
-        self.broken = {int(number): str(reason) for number, reason in record["broken"].items()}
+        if (record := self._read_record()) is None:  # reading needs no lock, so the cache may be read-only
+            with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
+                record = self._read_record() or self._build(index, preprocessing, files)
+        self._contents, self.hashes, self.used_bits = record["contents"], record["hashes"], record["used_bits"]
+        self.broken = {int(number): str(reason) for number, reason in json.loads(record["broken"].item()).items()}
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the images' contents and their preprocessing. Runs store it, so its formula must not change."""
+        return self.fingerprint_without(self.broken)
+
+    def fingerprint_without(self, skipped: Collection[int]) -> str:
+        contents = (b"broken" if number in skipped else own for number, own in enumerate(self._contents.tolist()))
+        return digest((hashlib.sha256(b"".join(contents)).hexdigest(), *self._settings))
 
     def __getitem__(self, images: np.ndarray) -> Tensor:
         """(B,) numbers -> (B, C, H, W) uint8, with the channels last in memory."""
@@ -50,56 +80,94 @@ class ImageCache:
         return torch.from_numpy(np.asarray(self._pixels[images])).permute(0, 3, 1, 2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pixels": None}  # a worker maps the file itself instead of receiving a copy
+        return {"path": self.path, "shape": self.shape, "_pixels": None}  # all that a worker needs to map the file
 
-    def _read_record(self) -> dict[str, Any] | None:
-        """The metadata of a complete cache, or None. It is written last, so an interrupted build has none."""
+    def _read_record(self) -> Record | None:
+        """The metadata of a sound cache, or None. It is written last, so an interrupted build has none."""
         try:
-            record = json.loads(self.path.with_suffix(".json").read_text())
-            return record if self.path.stat().st_size == np.prod(self.shape) else None
-        except (FileNotFoundError, ValueError):
+            with self.path.with_suffix(".npz").open("rb") as file:
+                record = dict(np.load(file))  # a zip file, which has checksums of its own
+            return record if _checksum(self.path, file_stamp(self.path.stat())) == record["checksum"] else None
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             return None
 
-    def _build(self, index: ImageIndex, preprocessing: Preprocessing) -> dict[str, Any]:
-        broken: dict[int, str] = {}
-        failed_reads: list[bool] = []
-
-        def decode(number: int) -> tuple[bytes, str]:
-            try:
-                with index.open(index.sources[number]) as image:
-                    return preprocessing(image).tobytes(), index.identify(index.sources[number])
-            except (MemoryError, DataError):
-                raise  # not caused by this image, so it must not be recorded as broken
-            except Exception as error:  # each of Pillow's decoders fails in its own way
-                broken[number] = getattr(error, "strerror", None) or str(error)
-                failed_reads.append(getattr(error, "errno", None) not in (None, errno.ENOENT))
-                return bytes(int(np.prod(self.shape[1:]))), "broken"
-
-        self.path.with_suffix(".json").unlink(missing_ok=True)
-        hasher, partial, count = hashlib.sha256(), self.path.with_suffix(".partial"), self.shape[0]
-        progress = tqdm(total=count, desc="Caching images", unit=" images", leave=False, mininterval=1)
+    def _build(self, index: ImageIndex, preprocessing: Preprocessing, files: str | None) -> Record:
+        for stale in (".npz", ".partial"):
+            self.path.with_suffix(stale).unlink(missing_ok=True)
+        if (size := math.prod(self.shape)) > (free := shutil.disk_usage(self.path.parent).free) > 0:
+            raise DataError(
+                f"{self.shape[0]:,} images of {preprocessing.size} px need {size / 1e9:,.1f} GB in {self.path.parent}, "
+                f"which has {free / 1e9:,.1f} GB free. Lower --data.image_size, or set --data.cache_dir."
+            )
+        partial, checksum, images, hashes = self.path.with_suffix(".partial"), 0, [], []
         try:
-            with (
-                partial.open("wb") as file,
-                ThreadPoolExecutor(torch.get_num_threads()) as pool,
-                progress,
-                pixel_limit(),
-            ):
-                map_images = pool.map if index.thread_safe else map
-                for start in range(0, count, CHUNK):
-                    for pixels, content in map_images(decode, range(start, min(start + CHUNK, count))):
-                        file.write(pixels)
-                        hasher.update(content.encode())
-                        progress.update()
+            with partial.open("wb") as file:
+                for image in _decode_all(index, preprocessing):
+                    file.write(image.pixels)
+                    checksum = zlib.crc32(image.pixels, checksum)
+                    hashes.append((short_hash(image.content.encode()), short_hash(image.pixels)))
+                    images.append(image._replace(pixels=b""))
                 file.flush()
                 os.fsync(file.fileno())
+            if files and all(image.content for image in images) and digest(image.content for image in images) != files:
+                raise DataError("Some images changed while they were read. Run this again once they are all in place.")
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
-        record = {
-            "fingerprint": digest((hasher.hexdigest(), *astuple(preprocessing))),
-            "broken": dict(sorted(broken.items())),
+        errors = {number: image.error for number, image in enumerate(images) if image.error is not None}
+        reasons = {number: getattr(error, "strerror", None) or str(error) for number, error in errors.items()}
+        record: dict[str, Any] = {
+            "checksum": np.array(checksum),
+            "contents": np.array([image.content.encode() for image in images]),
+            "hashes": np.array(hashes, np.int64),
+            "used_bits": np.array([image.bits for image in images], np.uint8),
+            "broken": np.array(json.dumps(reasons)),
         }
-        if not any(failed_reads):  # an I/O error may be temporary, so do not remember it
-            self.path.with_suffix(".json").write_text(json.dumps(record))
+        # An I/O error may be temporary, so do not remember it.
+        if all(getattr(error, "errno", None) in (None, errno.ENOENT) for error in errors.values()):
+            np.savez(self.path.with_suffix(".npz"), **record)
         return record
+
+
+def _hash_of_image_files(index: ImageIndex, cache_dir: Path) -> str | None:
+    """Lets moved or copied files find their cache. None if the images are not plain files that can all be read."""
+    if (index.open, index.identify) == (open_image, file_hash):
+        with suppress(OSError):
+            return hash_of_files(index.sources, index.stamp, cache_dir)
+    return None
+
+
+@lru_cache
+def _checksum(path: Path, stamp: object) -> int:
+    """With the file's `stamp` among the arguments, a process reads an unchanged file only once."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _decode_all(index: ImageIndex, preprocessing: Preprocessing) -> Iterator[Decoded]:
+    blank = bytes(preprocessing.size**2 * preprocessing.channels)
+
+    def decode(source: str) -> Decoded:
+        content = ""
+        try:
+            with index.open(source) as image:
+                content, bits = index.identify(source), used_bits(image)
+                return Decoded(preprocessing(image).tobytes(), content, bits)
+        except MemoryError as error:  # it depends on the machine, so the image must not be recorded as broken
+            raise DataError(f"There is not enough memory to decode {source}. Scale it down.") from error
+        except DataError:
+            raise
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            return Decoded(blank, content, error=error.with_traceback(None))
+
+    chunk = max(1, min(CHUNK, CHUNK_BYTES // len(blank)))
+    progress = tqdm(total=len(index.sources), desc="Caching images", unit=" images", leave=False, mininterval=1)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress, pixel_limit():
+        map_images = pool.map if index.thread_safe else map
+        for start in range(0, len(index.sources), chunk):
+            for image in map_images(decode, index.sources[start : start + chunk]):
+                yield image
+                progress.update()

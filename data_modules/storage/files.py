@@ -2,21 +2,13 @@
 
 import os
 import re
-import shutil
-import tarfile
-import tempfile
 import unicodedata
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock
+from data_modules.errors import DataError, truncated_list
+from data_modules.storage.archives import is_archive, unpacked
 
-from data_modules.errors import DataError, truncated_list, writing_to_cache
-from data_modules.seeding import digest
-
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
 
 
@@ -47,10 +39,6 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in entries(folder) if entry.is_dir()]
-
-
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
 
 
 def child(folder: Path, name: str) -> Path | None:
@@ -125,46 +113,6 @@ def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
     if not folder.is_dir():
         return None
     return nearest(folder, name, lambda parent: [parent / name] if (parent / name).is_file() else [])
-
-
-def unpacked(archive: Path, cache_dir: Path) -> Path:
-    """The archive's contents, unpacked once into the cache."""
-    if not is_archive(archive):
-        raise DataError(f"{archive} is neither a folder nor an archive ({', '.join(ARCHIVE_SUFFIXES)}).")
-    stat = archive.stat()
-    target = cache_dir / "unpacked" / digest((archive.resolve(), stat.st_size, stat.st_mtime_ns))[:24]
-    with writing_to_cache(cache_dir), FileLock(target.with_suffix(".lock")):
-        if not target.is_dir():
-            for stale in target.parent.glob(f"{target.name}.partial*"):
-                shutil.rmtree(stale)
-            with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial", dir=target.parent) as partial:
-                _unpack(archive, Path(partial, "contents"))
-                Path(partial, "contents").rename(target)
-    return target
-
-
-def _unpack(archive: Path, target: Path) -> None:
-    target.mkdir()
-    try:
-        # Both calls keep every member inside the target.
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive, metadata_encoding="utf-8") as zipped:
-                for member in zipped.infolist():
-                    member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
-                zipped.extractall(target, zipped.infolist())
-        else:
-            with tarfile.open(archive) as tarred:
-                tarred.extractall(target, filter="data")
-    except UnicodeDecodeError as error:
-        raise DataError(f"The names in {archive} are not UTF-8. Unpack it yourself, and give the folder.") from error
-    except tarfile.FilterError as error:
-        raise DataError(f"{archive} reaches outside its own folder ({error}). Get a clean copy.") from error
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
-        raise DataError(
-            f"{archive} cannot be unpacked ({reason}). It may be an incomplete download, or a web page saved "
-            "under an archive's name. Download it again."
-        ) from error
 
 
 def listed_images(path: Path) -> dict[str, str]:

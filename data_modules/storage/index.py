@@ -1,9 +1,8 @@
 """The index: which images a data set has, and the class and domain of each."""
 
-import hashlib
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -15,13 +14,13 @@ from PIL import Image
 
 from data_modules.errors import DataError
 from data_modules.seeding import digest
+from data_modules.storage.archives import MAX_FILES
 from data_modules.storage.decoding import IMAGE_SUFFIXES, open_image
 from data_modules.storage.files import entries, normalize_name, normalize_path
+from data_modules.storage.hashing import file_hash, file_stamp
 
-
-def file_hash(source: str) -> str:
-    with open(source, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+MAX_DEPTH = 100  # folders inside one another
+MAX_VISITS = 1000  # to one folder, through links
 
 
 class ImageFile(NamedTuple):
@@ -39,7 +38,7 @@ class ImageFile(NamedTuple):
         stat = entry.stat(follow_symlinks=entry.is_file())  # a dead link is reported as a broken image
         # macOS spells an accented letter in two characters.
         domain, class_name, name = (unicodedata.normalize("NFC", text) for text in (domain, class_name, name))
-        return cls(domain, class_name, name, entry.path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns), split)
+        return cls(domain, class_name, name, entry.path, file_stamp(stat), split)
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,7 @@ class ImageIndex:
     ignored_files: int = 0
     domain_aliases: dict[str, int] = field(default_factory=dict)  # other names that `data.target` may use
     thread_safe: bool = True  # whether `open` may be called from other threads
+    notes: tuple[str, ...] = ()  # for the user, about how the folders were read
 
     @classmethod
     def of(
@@ -97,6 +97,26 @@ class ImageIndex:
         labels[images] = domains[images] = -1
         return replace(self, labels=labels, domains=domains)
 
+    def ignoring(self, suffixes: tuple[str, ...]) -> "ImageIndex":
+        """The index that a scan would have given if it had not taken these extensions for images."""
+        kept = [number for number, source in enumerate(self.sources) if not str(source).lower().endswith(suffixes)]
+        if len(kept) == len(self.names) or self.open is not open_image:
+            return self
+        classes, labels = np.unique(self.labels[kept], return_inverse=True)
+        used_domains, domains = np.unique(self.domains[kept], return_inverse=True)
+        return replace(
+            self,
+            names=[self.names[number] for number in kept],
+            sources=[self.sources[number] for number in kept],
+            splits=[self.splits[number] for number in kept],
+            labels=labels,
+            domains=domains,
+            class_names=[self.class_names[label] for label in classes],
+            domain_names=[self.domain_names[domain] for domain in used_domains],
+            stamp=digest((self.stamp, *suffixes)),
+            ignored_files=self.ignored_files + len(self.names) - len(kept),
+        )
+
     def labels_by_split(self) -> dict[str, list[int]]:
         """The classes in each of the splits that the files came with."""
         pairs = sorted(set(zip(self.splits, self.labels.tolist(), strict=True)))
@@ -121,12 +141,20 @@ def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str,
     return list(shown.values()), {name: labels[key] for name, key in keys.items()}
 
 
-class FolderScan:
-    """Collects images from folders, and counts the files that are not images."""
+def has_image_suffix(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
 
-    def __init__(self) -> None:
+
+class FolderScan:
+    """Collects images from folders, and counts the other files. `is_image` tells them apart, given a path."""
+
+    def __init__(self, is_image: Callable[[str], bool] = has_image_suffix) -> None:
+        self.is_image = is_image
         self.files: list[ImageFile] = []
         self.ignored_files = 0
+        self.notes: list[str] = []
+        self._visits = Counter[Path]()
+        self._entries = 0
 
     def walk(
         self, folder: Path, _parts: tuple[str, ...] = (), _above: tuple[Path, ...] = ()
@@ -134,13 +162,27 @@ class FolderScan:
         """Yields (names of the subfolders, file) for each image at or below `folder`. Follows links."""
         if (real := folder.resolve()) in _above:  # a link back up the tree
             return
-        for entry in entries(folder):
+        found = entries(folder)
+        self._check_limits((*_above, real), len(found))
+        for entry in found:
             if entry.is_dir():
                 yield from self.walk(Path(entry), (*_parts, entry.name), (*_above, real))
-            elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            # A pipe or a device could be read forever. A dead link is kept, to be reported as a broken image.
+            elif (entry.is_file() or not os.path.exists(entry)) and self.is_image(entry.path):
                 yield _parts, entry
             else:
                 self.ignored_files += 1
+
+    def _check_limits(self, folders: tuple[Path, ...], new_entries: int) -> None:
+        top, folder = folders[0], folders[-1]
+        self._entries += new_entries
+        self._visits[folder] += 1
+        if self._entries > MAX_FILES:
+            raise DataError(f"There are more than {MAX_FILES:,} files in {top}. Give a folder with fewer.")
+        if len(folders) > MAX_DEPTH:
+            raise DataError(f"The folders in {top} are more than {MAX_DEPTH} levels deep. Move the images up.")
+        if self._visits[folder] > MAX_VISITS:
+            raise DataError(f"The links in {top} lead to {folder} more than {MAX_VISITS:,} times. Remove them.")
 
     def add_class(self, folder: Path, class_name: str, domain: str = "", split: str = "") -> None:
         """Adds every image in `folder` and below it."""
@@ -149,4 +191,4 @@ class FolderScan:
             self.files.append(ImageFile.at(entry, domain, class_name, name, split))
 
     def index(self) -> ImageIndex:
-        return ImageIndex.of(self.files, ignored_files=self.ignored_files)
+        return replace(ImageIndex.of(self.files, ignored_files=self.ignored_files), notes=tuple(self.notes))

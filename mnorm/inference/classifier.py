@@ -20,7 +20,7 @@ from mnorm.config.components import build_model
 from mnorm.config.plugins import Plugins
 from mnorm.errors import ConfigError, check_count, first_line
 from mnorm.inference.exporting import export_classifier
-from mnorm.inference.images import UnreadableImage, find_images, read_image, support_classes
+from mnorm.inference.images import ImageReader, UnreadableImage, find_images, support_classes
 from mnorm.runs.checkpoint_files import load_weights, read_checkpoint
 
 
@@ -94,10 +94,12 @@ class Classifier:
             self.classes = self._adapt(model, support_classes(Path(support).expanduser()))
 
     def _adapt(self, model: EpisodicAlgorithm[Any], classes: dict[str, list[Path]]) -> list[str]:
+        read = ImageReader(self._preprocessing)
         try:
-            images = torch.stack([read_image(file, self._preprocessing) for own in classes.values() for file in own])
+            images = torch.stack([read(file) for own in classes.values() for file in own])
         except UnreadableImage as error:
             raise ConfigError(f"{error} Replace it, or take it out of the support folder.") from error
+        read.warn_of_bit_depth()
         labels = torch.tensor([label for label, own in enumerate(classes.values()) for _ in own], device=model.device)
         with torch.no_grad(), seeded(0, model.device):
             self._module.task = model.adapt(self._module.scaled(images.to(model.device)), labels, len(classes))
@@ -119,26 +121,17 @@ class Classifier:
             )
             order = np.random.RandomState(0).permutation(order)  # in file order, a batch would often hold one class
         rows: dict[Path, Labelled] = {}
+        read = ImageReader(self._preprocessing)
         for numbers in np.array_split(order, max(-(-len(files) // batch_size), 1)):
-            if images := self._read([files[number] for number in numbers], skip_broken):
+            if images := _read_all(read, [files[number] for number in numbers], skip_broken):
                 with torch.no_grad():
                     best = self._module(torch.stack(list(images.values())).to(model.device)).max(1)
                 for file, probability, label in zip(images, best.values.tolist(), best.indices.tolist(), strict=True):
                     rows[file] = Labelled(file, self.classes[label], probability)
+        read.warn_of_bit_depth()
         if any(np.isnan(row.probability) for row in rows.values()):
             raise ConfigError("The model's outputs are not finite for these images. Try another checkpoint or support.")
         return [rows[file] for file in files if file in rows]
-
-    def _read(self, files: list[Path], skip_broken: bool) -> dict[Path, Tensor]:
-        images = {}
-        for file in files:
-            try:
-                images[file] = read_image(file, self._preprocessing)
-            except UnreadableImage as error:
-                if not skip_broken:
-                    raise ConfigError(f"{error} Replace it, or pass --skip_broken.") from error
-                warnings.warn(f"{error} It is skipped.", stacklevel=3)
-        return images
 
     def export(self, path: str | Path) -> None:
         """Writes a .onnx or .pt2 file that runs without mnorm, after checking that its outputs match."""
@@ -150,6 +143,18 @@ class Classifier:
                 "norm, such as metanorm."
             )
         export_classifier(self._module, self.classes, self._preprocessing, Path(path).expanduser())
+
+
+def _read_all(read: ImageReader, files: list[Path], skip_broken: bool) -> dict[Path, Tensor]:
+    images = {}
+    for file in files:
+        try:
+            images[file] = read(file)
+        except UnreadableImage as error:
+            if not skip_broken:
+                raise ConfigError(f"{error} Replace it, or pass --skip_broken.") from error
+            warnings.warn(f"{error} It is skipped.", stacklevel=3)
+    return images
 
 
 def _load(path: Path, plugins: Plugins, given: dict[str, Any]) -> Algorithm:

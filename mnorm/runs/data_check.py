@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_modules import DATASETS, DataError
 from data_modules.errors import DataNotFound
-from data_modules.storage.files import ARCHIVE_SUFFIXES
+from data_modules.storage.archives import ARCHIVE_SUFFIXES
 from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.presets import presets, written_settings
 from mnorm.config.request import Request

@@ -11,7 +11,7 @@ from mnorm.config.parser import parse
 from mnorm.config.request import ConfigLike, Layer, PathLike, Request, as_path
 from mnorm.config.seeds import seeded_globally
 from mnorm.errors import ConfigError, check_choice
-from mnorm.runs.checkpoint_files import read_checkpoint
+from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
@@ -70,9 +70,7 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
     its_result = read_results(its_run) if its_run else None
     with seeded_globally(parsed.config.seed_everything):
         experiment = Experiment(parsed, run_dir, trains=False)
-        experiment.prepare(STAGES[split], checkpoint)
-        if experiment.data.protocol().fingerprint != checkpoint.record.protocol.fingerprint:
-            experiment.print("Note: these images are not those of the checkpoint's run (other files, sources or size).")
+        _prepare(experiment, split, checkpoint)
         folder = folder if experiment.trainer.is_global_zero else None
         with folder.locked() if folder else nullcontext():
             with experiment.running():
@@ -88,6 +86,23 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
                 write_results(folder, result, evaluation)
     experiment.print(result)
     return result
+
+
+def _prepare(experiment: Experiment, split: Literal["test", "val"], checkpoint: SavedCheckpoint) -> None:
+    """Also refuses held-out images that the checkpoint was trained on, under whatever names."""
+    data, saved = experiment.data, checkpoint.record.protocol
+    data.read_as(saved)
+    if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
+        data.load_state_dict(state)
+    experiment.prepare(STAGES[split], checkpoint)
+    data.refuse_seen_images(split)
+    if data.protocol().fingerprint != saved.fingerprint:
+        experiment.print("Note: these images are not those of the checkpoint's run (other files, sources or size).")
+        if state is None:
+            experiment.print(
+                "WARNING: this checkpoint does not list its training images, so it cannot be checked that the "
+                "held-out ones are not among them."
+            )
 
 
 def _with_later_extensions(result: Result, of_its_run: Result | None) -> Result:

@@ -1,6 +1,7 @@
 """Prepares a run folder for training, and the run's record for resuming."""
 
 from data_modules import DataModule, Protocol
+from data_modules.errors import DataNotFound
 from mnorm.config.files import dump_config
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
@@ -12,8 +13,17 @@ from mnorm.writing import atomic_write
 
 
 def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> None:
-    now = data.protocol()
-    if (now.fingerprint, now.training_split) != (saved.fingerprint, saved.training_split):
+    """Compares the images by content. If they are unchanged since they were last read, none is opened.
+
+    If there are no images at all, nothing contradicts the run: its result can be read on another machine.
+    """
+    data.read_as(saved)
+    try:
+        now = data.protocol()
+    except DataNotFound:
+        return
+    keys = ("fingerprint", "training_split", "split_fingerprint")
+    if any(getattr(saved, key) not in (None, getattr(now, key)) for key in keys):
         raise ConfigError(
             f"The images of {config.data.get('root', config.dataset)} are not those that this run began with. "
             "Give the same images and lists, at any path, or start a new run in another folder."

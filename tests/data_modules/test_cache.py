@@ -1,6 +1,8 @@
 import errno
 import io
+import os
 import pickle
+import shutil
 import struct
 import tracemalloc
 import zlib
@@ -166,3 +168,68 @@ def test_the_memory_of_a_build_does_not_grow_with_the_images(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert max(peaks) < 1500 * 64 * 64 * 3 / 4
+
+
+def first_pixels(root, cache_dir):
+    return FolderFewShot(root, image_size=8, cache_dir=cache_dir).cache[np.array([0])][0].permute(1, 2, 0)
+
+
+@pytest.mark.parametrize("pattern", ["images/*.uint8", "images/*.npz", "hashes/*", "unpacked/*.size"])
+@pytest.mark.parametrize("damage", [lambda old: bytes(len(old)), lambda old: bytes([old[0] ^ 1]) + old[1:]])
+def test_a_damaged_cache_of_the_right_size_is_built_again(tmp_path, pattern, damage):
+    archive, cache = trees.zipped(trees.tree(tmp_path / "mine", classes=2, images=1)), tmp_path / "cache"
+    first_pixels(archive, cache)
+    for path in cache.glob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    assert np.array_equal(first_pixels(archive, cache), trees.picture("class 00/0.png"))
+
+
+def test_files_that_vanish_from_an_unpacked_archive_are_unpacked_again(tmp_path):
+    archive, cache = trees.zipped(trees.tree(tmp_path / "mine")), tmp_path / "cache"
+    os.unlink(FolderFewShot(archive, cache_dir=cache).scanned.sources[0])
+    assert len(FolderFewShot(archive, cache_dir=cache).scanned.names) == 12
+
+
+def test_an_archive_is_known_by_its_content_and_not_by_its_size_and_time(tmp_path):
+    root, cache = tmp_path / "mine", tmp_path / "cache"
+    for name in ("one picture", "another"):
+        trees.save(trees.tree(root) / "class 00" / "0.png", name)
+        os.utime(archive := trees.zipped(root, "tar"), (0, 0))
+        assert np.array_equal(first_pixels(archive, cache), trees.picture(name))
+
+
+@pytest.mark.parametrize("as_archive", [False, True])
+def test_a_complete_cache_is_used_read_only_even_if_it_and_the_images_were_copied(tmp_path, monkeypatch, as_archive):
+    root = trees.tree(tmp_path / "first" / "mine")
+    name = trees.zipped(root).name if as_archive else root.name
+    first_pixels(root.with_name(name), root.with_name("cache"))
+    shared = shutil.copytree(tmp_path / "first", tmp_path / "shared")
+
+    def read_only(opener, writes):
+        def refusing(path, how="r", *args, **kwargs):
+            if str(path).startswith(str(shared)) and writes(how):
+                raise OSError(errno.EROFS, "Read-only file system")
+            return opener(path, how, *args, **kwargs)
+
+        return refusing
+
+    # Permissions would not stop root, who runs the tests in a container.
+    monkeypatch.setattr(io, "open", read_only(io.open, lambda mode: "r" not in mode))
+    monkeypatch.setattr(os, "open", read_only(os.open, lambda flags: flags & os.O_CREAT))
+    assert np.array_equal(first_pixels(shared / name, shared / "cache"), trees.picture("class 00/0.png"))
+    with pytest.raises(DataError, match=r"Read-only file system\)\. Set --data.cache_dir"):
+        FolderFewShot(shared / name, image_size=9, cache_dir=shared / "cache").setup("fit")
+
+
+def test_a_file_that_changes_during_the_build_is_not_cached_as_its_old_content(tmp_path, monkeypatch):
+    root, build = trees.tree(tmp_path / "mine"), ImageCache._build
+
+    def late(*args):
+        trees.save(root / "class 00" / "0.png", "another")
+        return build(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageCache, "_build", late)
+        with pytest.raises(DataError, match="changed while they were read"):
+            first_pixels(root, tmp_path / "cache")
+    assert np.array_equal(first_pixels(trees.tree(root), tmp_path / "cache"), trees.picture("class 00/0.png"))

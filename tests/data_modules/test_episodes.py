@@ -141,3 +141,34 @@ def test_vinyals_lists(real_data):
     data = Omniglot(real_data, lists=real_data / "lists" / "omniglot_vinyals")
     assert [len(classes) for classes in data.classes.values()] == [4112, 688, 1692]
     assert "Gurmukhi/character42" in data.class_names("test")
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "advice"),
+    [
+        (12, {"ways": 9}, "--data.ways 3"),  # the training split fails first, but has room for 6
+        (12, {"ways": 3, "train_ways": 9}, "--data.train_ways 6"),
+        (12, {"ways": 5, "train_ways": 5}, "--data.ways 3 --data.train_ways 3"),
+        (12, {"ways": 3, "queries": 15}, "--data.queries 3"),
+        (12, {"ways": 3, "train_queries": 15}, "--data.train_queries 3"),
+        (8, {"ways": 5, "shots": 5, "queries": 15}, "--data.ways 2 --data.shots 2 --data.queries 2"),
+    ],
+)
+def test_following_the_advice_once_makes_the_episodes_fit(tmp_path, classes, options, advice):
+    root, options = trees.tree(tmp_path, classes=classes, images=4), {"image_size": 8, "queries": 1} | options
+    with pytest.raises(DataError) as refusal:
+        FolderFewShot(root, **options).setup("fit")
+    assert str(refusal.value).endswith(f"enough for {advice}")
+    flags = advice.replace("--data.", "").split()
+    FolderFewShot(root, **options | dict(zip(flags[::2], map(int, flags[1::2]), strict=True))).setup("fit")
+
+
+def test_where_no_setting_helps_the_advice_is_to_add_classes_or_images(tmp_path):
+    def setup(classes, images):
+        FolderFewShot(trees.tree(tmp_path, classes=classes, images=images), 8, ways=2, queries=1).setup("fit")
+
+    with pytest.raises(DataError, match="Add classes: each split needs two, which takes 7"):
+        setup(6, 1)
+    with pytest.raises(DataError, match="Add images"):
+        setup(7, 1)
+    setup(7, 2)

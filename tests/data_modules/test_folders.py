@@ -172,3 +172,53 @@ def test_a_false_archive_is_an_error_and_nothing_of_it_is_kept(clean, tmp_path, 
     with pytest.raises(DataError, match="incomplete download, or a web page"):
         FolderFewShot(archive, cache_dir=tmp_path / "cache").scan()
     assert not [path for path in (tmp_path / "cache" / "unpacked").iterdir() if path.is_dir()]
+
+
+def shoots(root, name=lambda label, shoot: f"c{label:02}_shoot{shoot}"):
+    for label in range(20):
+        trees.tree(root, [f"c{label:02}"], [name(label, shoot) for shoot in range(2)], images=1)
+    return root
+
+
+def test_folders_that_share_no_class_are_not_domains(tmp_path):
+    root = shoots(tmp_path)
+    for data in (FolderFewShot(root), FolderDomains(root, target="c00"), FolderFewShotDomains(root, target="c00")):
+        with pytest.raises(DataError, match="share none of their 40 .* --data.subfolders same_class"):
+            data.setup("fit")
+    assert len(FolderFewShot(root, subfolders="own_class").scanned.class_names) == 40
+
+    trees.tree(root, ["c00", "c01"], ["misc"], images=1)
+    with pytest.raises(DataError, match="share only 1 of their 41"):
+        FolderFewShot(root).setup("fit")
+    trees.save(root / "c02" / "loose.png")
+    with pytest.raises(DataError, match="do not fit the layout: c02/loose.png.*--data.subfolders same_class"):
+        FolderFewShot(root).setup("fit")
+
+    data = FolderFewShot(root, subfolders="same_class", image_size=8)
+    assert data.protocol().classes == {"train": 10, "val": 5, "test": 5}
+    assert len(set(data.index.names)) == 43
+    assert [f"c{label:02}" for label in data.index.labels] == [name[:3] for name in data.index.names]
+
+
+def test_subfolders_with_the_same_names_look_like_domains_so_the_flag_is_named(tmp_path):
+    with pytest.raises(DataError, match="If c00, c01, c02 and 17 more are classes, not domains, pass --data.subf"):
+        FolderFewShot(shoots(tmp_path, lambda label, shoot: f"side{shoot}"), image_size=8).setup("fit")
+
+
+def test_subfolders_of_a_domains_classes(clean):
+    trees.save(clean / "été" / "class 01" / "more" / "1.png")
+    data = FolderDomains(clean, target="été", subfolders="same_class", image_size=8)
+    assert (data.protocol().images["test"], len(data.spec["classes"])) == (13, 4)
+    assert data.index.labels[data.index.names.index("été/class 01/more/1.png")] == 1
+
+
+def test_vlcs_has_crossval_for_validation_and_a_full_folder_that_repeats_the_others(tmp_path):
+    for split, images in (("train", 3), ("crossval", 2), ("test", 1)):
+        for folder in (split, "full"):
+            for name in (f"{domain}/{label}/{split}{n}" for domain in "abc" for label in "xy" for n in range(images)):
+                trees.save(tmp_path / f"{name.replace('/', f'/{folder}/', 1)}.png", name)
+    data = FolderDomains(tmp_path, target="a", image_size=8)
+    assert data.protocol().images == {"train": 12, "val": 8, "test": 12}
+    assert all("crossval" in data.index.names[number] for number in data.images_by_split()["val"])
+    assert "Ignored 36 images in `full` folders beside the split folders." in data.describe()
+    assert FolderFewShot(trees.tree(tmp_path / "cups", classes=["full", "half"])).scan().class_names == ["full", "half"]

@@ -84,11 +84,37 @@ def test_records_of_another_writer_are_read_in_any_order(tmp_path):
     for _ in ("cold", "from saved offsets"):
         images = RecordFile(path, 5, tmp_path / "cache").read([4, 0, 2])
         assert [Image.open(io.BytesIO(image)).width for image in images] == [370, 10, 190]
+    (saved,) = (tmp_path / "cache" / "offsets").iterdir()
+    saved.write_bytes(bytes(saved.stat().st_size))
+    assert RecordFile(path, 5, tmp_path / "cache").read([4, 0, 2]) == images
     with pytest.raises(DataError, match="has 5 records, and dataset_spec.json says 6"):
         RecordFile(path, 6, tmp_path / "cache").read([0])
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DataError, match="middle of a record"):
         RecordFile(path, 5, tmp_path / "cache").read([0])
+
+
+def test_swapped_record_files_are_noticed(tmp_path):
+    (folder := tmp_path / "dtd").mkdir()
+    spec = {
+        "__class__": "DatasetSpecification",
+        "class_names": {number: f"c{number}" for number in range(15)},
+        "images_per_class": dict.fromkeys(range(15), 2),
+        "classes_per_split": {"TRAIN": 5, "VALID": 5, "TEST": 5},
+        "file_pattern": "{}.tfrecords",
+    }
+    (folder / "dataset_spec.json").write_text(json.dumps(spec))
+    for number in range(15):  # flat colours, so that the files have one size
+        trees.write_records(folder / f"{number}.tfrecords", [Image.new("L", (8, 8), 140 + number)] * 2, label=1)
+    sources = {f"{split}_sources": ["dtd"] for split in SPLITS}
+    before = MetaDataset(tmp_path, **sources)
+    state, protocol = before.state_dict(), before.protocol()
+    trees.swap(folder / "0.tfrecords", folder / "14.tfrecords")
+    (after := MetaDataset(tmp_path, **sources)).load_state_dict(state)
+    assert after.protocol().fingerprint == protocol.fingerprint
+    assert after.protocol().split_fingerprint != protocol.split_fingerprint
+    with pytest.raises(DataError, match="2 of the test images were trained on .*: dtd/c14"):
+        after.refuse_seen_images("test")
 
 
 def test_a_sources_episodes_do_not_depend_on_the_others_and_no_pixels_are_cached(meta_dataset_root, tmp_path):

@@ -38,6 +38,13 @@ def tree(root, domains=("",), classes=4, images=3, rename=lambda path: path):
     return root
 
 
+def swap(first, second):
+    """Exchanges the names of two files or folders."""
+    aside = first.rename(first.with_name("aside"))
+    second.rename(first)
+    aside.rename(second)
+
+
 def pacs(root, images=10):
     return tree(root, PACS_DOMAINS, ["dog", "elephant", "giraffe"], images)
 

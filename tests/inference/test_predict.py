@@ -2,6 +2,7 @@ import csv
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -94,3 +95,24 @@ def test_a_transductive_norm_warns_and_is_not_exported(mnorm):
     assert len(written()) == 12
     assert "transductive" in mnorm.refused("export --output model.onnx --ckpt_path", BEST)
     assert not Path("model.onnx").exists()
+
+
+def test_every_image_is_classified_whatever_its_name_and_other_files_are_counted(mnorm):
+    mnorm.trained(FEW_SHOT)
+    flag, kinds = (
+        support({"a": 1, "b": 1}),
+        {"a.jpg": "JPEG", "b.mpo": "MPO", "c.heif": "HEIF", "d": "PNG", "e.jpe": "JPEG"},
+    )
+    Path("support/a/0.png").rename("support/a/no extension")
+    Path("new").mkdir()
+    for name, kind in kinds.items():
+        trees.picture(name).save(Path("new", name), kind)
+    for name in ("notes.txt", "README"):
+        Path("new", name).write_text("P1 is the first page")
+    status, out, err = mnorm.run(PREDICT, flag, "new")
+    assert (status, [row["path"] for row in written()]) == (0, [f"new/{name}" for name in kinds])
+    assert "Classified 5 image(s)" in out
+    assert "Ignored 2 file(s) that are not images of a known format: new/README, new/notes.txt." in err
+
+    Image.fromarray(np.full((4, 4), 1000, np.uint16)).save("deep.png")
+    assert "values of 10 bits, and this checkpoint reads them as 16" in mnorm.run(PREDICT, flag, "deep.png").err

@@ -1,43 +1,55 @@
 """`mnorm data`. Downloads come from a server of the test's own, on loopback."""
 
+import gzip
 import hashlib
 import shlex
 import shutil
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import torchvision
+from torchvision.datasets import MNIST
 
+from data_modules import DataError, MetaDataset
 from data_modules.datasets.domainnet import CHECKSUMS
 from data_modules.datasets.pacs import PACSDataSet
+from data_modules.storage.downloading import Download, fetch
 from tests.data_modules import trees
 
 
 @pytest.fixture
 def server(monkeypatch):
-    """Serves `files`: for each name, its bytes and the length that is announced."""
+    """Serves `files`: for each name, the bytes that it has and the length that is announced.
+
+    It sends at most `per_request` bytes, and then stays silent until the client leaves if it `stalls`.
+    """
     files = {}
 
     class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
+        def do_GET(self):
             if (file := files.get(self.path[1:])) is None:
                 return self.send_error(404)
-            self.send_response(200)
-            self.send_header("Content-Length", str(file[1]))
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if running.has_ranges else 0
+            running.starts.append(start)
+            if start >= file[1]:
+                return self.send_error(416)
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(file[1] - start))
             self.end_headers()
-            return file[0]
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD() or b"")
+            self.wfile.write(file[0][start:][: running.per_request])
+            if running.stalls:
+                self.rfile.read()
 
         def log_message(self, *args):
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever, daemon=True).start()
+        running.has_ranges, running.stalls, running.per_request, running.starts = True, False, None, []
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         running.files, running.url = files, f"http://127.0.0.1:{running.server_port}"
         yield running
         running.shutdown()
@@ -53,7 +65,7 @@ def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothin
     get = [*map(Path, command[1:]), "--data.image_size 8"]
 
     assert "could not be downloaded" in mnorm.refused(*get)
-    for served in ((b"<html>Too many downloads</html>", 31), (whole[:500], len(whole))):
+    for served in ((b"<html>Too many downloads</html>", 31), (whole[:500], 500)):
         server.files["PACS.zip"] = served
         assert "Nothing was kept" in mnorm.refused(*get)
         assert list(root.iterdir()) == []
@@ -62,6 +74,49 @@ def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothin
     assert [path.name for path in root.iterdir()] == ["PACS.zip"]
     server.files.clear()
     assert "Downloading" not in mnorm(*get)
+
+
+CONTENT = bytes(range(250)) * 4
+
+
+def download(server, folder):
+    fetch([Download(f"{server.url}/file", "file", hashlib.md5(CONTENT).hexdigest())], folder)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_connection_that_keeps_breaking_is_resumed_each_time(server, tmp_path):
+    server.files["file"], server.per_request = (CONTENT, 1000), 400
+    assert download(server, tmp_path) == {"file": CONTENT}
+    assert server.starts == [0, 400, 800]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_silent_server_times_out_and_the_next_command_resumes(server, tmp_path, monkeypatch, has_ranges):
+    server.files["file"], server.stalls, server.has_ranges = (CONTENT[:300], 1000), True, has_ranges
+    with monkeypatch.context() as patch:
+        patch.setattr("data_modules.storage.downloading.TIMEOUT", 0.5)
+        with pytest.raises(DataError, match="timed out.*resume after the first 300 bytes"):
+            download(server, tmp_path)
+    server.files["file"], server.stalls = (CONTENT, 1000), False
+    assert download(server, tmp_path) == {"file": CONTENT}
+    assert server.starts[-1] == 300 * has_ranges
+
+
+def test_a_download_that_was_stopped_after_its_last_byte_is_kept(server, tmp_path):
+    server.files["file"] = (CONTENT, 1000)
+    (tmp_path / ".file.partial").write_bytes(CONTENT)
+    assert download(server, tmp_path) == {"file": CONTENT}
+    assert server.starts == [1000]
+
+
+def test_meta_datasets_test_sets_come_through_the_same_downloader(server, tmp_path, monkeypatch):
+    images, labels = struct.pack(">4I", 2051, 1, 28, 28) + bytes(784), struct.pack(">2I", 2049, 1) + b"\7"
+    files = {name: gzip.compress(images if "images" in name else labels) for name, _ in MNIST.resources}
+    server.files.update({name: (content, len(content)) for name, content in files.items()})
+    monkeypatch.setattr(MNIST, "resources", [(name, hashlib.md5(own).hexdigest()) for name, own in files.items()])
+    monkeypatch.setattr(MNIST, "mirrors", [f"{server.url}/absent/"])
+    MetaDataset(tmp_path, test_sources=["mnist"]).download(mirror=server.url)
+    assert MNIST(tmp_path, train=False).targets.tolist() == [7]
 
 
 @pytest.mark.slow

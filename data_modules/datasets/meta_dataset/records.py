@@ -1,9 +1,9 @@
 """Reads single images from TFRecord files by offset. Only the offsets are cached, never the pixels."""
 
-import os
 import struct
-import tempfile
+import uuid
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from data_modules.errors import DataError
+from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
+from data_modules.storage.hashing import file_stamp, short_hash
 
 HEADER = struct.Struct("<QI")  # a record is its length and that length's CRC, the payload, and the payload's CRC
 FOOTER_SIZE = 4
+INDEX_VERSION = 2  # part of the cache key
 
 
 class RecordFile:
@@ -41,33 +43,50 @@ class RecordFile:
         return images
 
     def offsets(self) -> np.ndarray:
-        """Where each record starts. The record headers are scanned on first use, and the result is cached."""
+        """Where each record starts."""
+        return np.memmap(self._index_path, np.int64, "r")[: self.count]
+
+    def content_hash(self) -> int:
+        """A hash of the records' own checksums, which tells files apart without reading their images."""
+        return int(np.memmap(self._index_path, np.int64, "r")[self.count])
+
+    @cached_property
+    def _index_path(self) -> Path:
+        """A file of the offsets, the content hash, and a checksum of both. It is written if it is not sound."""
         stat = self.path.stat()
-        key = digest((self.path.resolve(), self.count, stat.st_size, stat.st_mtime_ns))[:24]
+        key = digest((INDEX_VERSION, self.path.resolve(), self.count, file_stamp(stat)))[:24]
         saved = self.cache_dir / "offsets" / f"{key}.int64"
-        if not saved.is_file() or saved.stat().st_size != 8 * self.count:
-            offsets = self._scan(stat.st_size)
-            saved.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=saved.parent, delete=False) as partial:
-                partial.write(offsets.tobytes())
-            os.replace(partial.name, saved)
-        return np.memmap(saved, np.int64, "r")
+        if not saved.is_file() or (content := saved.read_bytes()) != _with_checksum(content[:-8]):
+            content = _with_checksum(self._scan(stat.st_size).tobytes())
+            with writing_to_cache(self.cache_dir):
+                saved.parent.mkdir(parents=True, exist_ok=True)
+                partial = saved.with_suffix(f".{uuid.uuid4().hex}")
+                partial.write_bytes(content)
+                partial.replace(saved)
+        return saved
 
     def _scan(self, size: int) -> np.ndarray:
-        offsets, offset = [], 0
+        offsets, offset, checksums = [], 0, bytearray()
         with self.path.open("rb") as file:
-            while offset + HEADER.size <= size:
+            while len(header := file.read(HEADER.size)) == HEADER.size:
                 offsets.append(offset)
-                file.seek(offset)
-                offset += HEADER.size + HEADER.unpack(file.read(HEADER.size))[0] + FOOTER_SIZE
+                offset += HEADER.size + HEADER.unpack(header)[0] + FOOTER_SIZE
+                if offset > size:
+                    break
+                file.seek(offset - FOOTER_SIZE)
+                checksums += header + file.read(FOOTER_SIZE)
         if offset != size:
             raise self.damaged("it ends in the middle of a record")
         if len(offsets) != self.count:
             raise self.damaged(f"it has {len(offsets):,} records, and dataset_spec.json says {self.count:,}")
-        return np.array(offsets, dtype=np.int64)
+        return np.array([*offsets, short_hash(bytes(checksums))], dtype=np.int64)
 
     def damaged(self, reason: str) -> DataError:
         return DataError(f"{self.path} is damaged: {reason}. Copy it again, or convert this source again.")
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return content + struct.pack("<q", short_hash(content))
 
 
 def _fields(message: bytes, number: int) -> list[Any]:

@@ -14,6 +14,8 @@ from data_modules.datasets.meta_dataset.records import RecordFile
 from data_modules.datasets.meta_dataset.specs import SourceSpec, read_spec
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.decoding import open_image
+from data_modules.storage.downloading import Download, fetch
+from data_modules.storage.hashing import short_hash
 
 TRAINING = ("ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower")
 VALIDATION = (*TRAINING, "mscoco")
@@ -30,6 +32,9 @@ class Source:
     spec: SourceSpec
 
     def images(self, class_id: int, numbers: np.ndarray) -> Iterator[Image.Image]:
+        raise NotImplementedError
+
+    def content_hash(self, class_id: int) -> int:
         raise NotImplementedError
 
     def stamp(self) -> list[Any]:
@@ -66,6 +71,9 @@ class RecordSource(Source):
                 raise file.damaged(f"an image cannot be decoded ({error})") from error
             yield image
 
+    def content_hash(self, class_id: int) -> int:
+        return self.files[class_id].content_hash()
+
     def stamp(self) -> list[Any]:
         return [*super().stamp(), *(file.path.stat().st_size for file in self.files.values())]
 
@@ -93,3 +101,20 @@ class TorchvisionSource(Source):
 
     def images(self, class_id: int, numbers: np.ndarray) -> Iterator[Image.Image]:
         return (self.dataset[int(number)][0] for number in self.members[class_id][numbers])
+
+    def content_hash(self, class_id: int) -> int:
+        return short_hash(np.asarray(self.dataset.data)[self.members[class_id]].tobytes())
+
+
+def download_test_set(name: str, root: Path, mirror: str | None) -> None:
+    """torchvision's downloader has no timeout and cannot resume, so it is left only the unpacking."""
+    official = TORCHVISION[name]
+    try:
+        official(root, train=False)
+    except RuntimeError:
+        if name == "mnist":
+            files = [Download(f"{official.mirrors[0]}{file}", file, md5) for file, md5 in official.resources]
+            fetch(files, root / "MNIST" / "raw", mirror)
+        else:
+            fetch([Download(official.url, official.filename, official.tgz_md5)], root, mirror)
+        official(root, train=False, download=True)

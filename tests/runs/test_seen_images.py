@@ -1,0 +1,146 @@
+"""Images are known by their content: no renaming or copying hides a test on training images, or a change of data."""
+
+import shutil
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from data_modules import FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
+from mnorm.config.settings import Config
+from mnorm.errors import ConfigError
+from mnorm.runs.resuming import refuse_other_images
+from tests.command import checkpoint, results
+from tests.data_modules import trees
+
+SMALL = "--model.pretrained null --model.backbone conv4 --model.filters 2 --model.norm cbn --data.image_size 16"
+FIT = f"fit {SMALL} --trainer.max_steps 1 --data.root mine --run_dir run"
+FEW_SHOT = "--config folder_fewshot.yaml --data.ways 2 --data.queries 1 --data.val_episodes 1 --data.test_episodes 1"
+BEST = "--ckpt_path run/checkpoints/best.ckpt"
+CONFIG = Config(algorithm="protonet", dataset="folder_fewshot", seed_everything=0, model={}, data={}, trainer={})
+
+FIRST_RELEASE_PROTOCOL = {  # what commit 8e0a8b7 gives for `files_that_the_first_release_could_not_read`
+    "setting": "domains",
+    "fingerprint": "9fd0c799efa66bdd",
+    "training_split": "f50817f3216ed606",
+    "target": "b",
+    "sources": ["a"],
+    "images": {"train": 5, "val": 1, "test": 6},
+    "absent_classes": {"a": ["b0", "b1"], "b": ["a0", "a1"]},
+    "eval_batch_size": 32,
+    "preprocessing": {"size": 8, "channels": 3, "resample": "bicubic", "invert": False},
+    "split_rule": "10% of each source held out with split_seed 0",
+    "eval_seed": 0,
+    "ignored_files": 1,
+    "skipped_images": ["a/a0/0.heic"],
+}
+
+
+def split_folders(root, train="ab", val="cd", test="ef"):
+    for split, classes in (("train", train), ("val", val), ("test", test)):
+        trees.tree(root / split, classes=list(classes), images=2)
+    return root
+
+
+def test_a_target_that_copies_a_source_is_counted_and_a_swap_of_domains_is_refused(mnorm):
+    root = trees.tree(Path("mine"), "ab", classes=2)
+    shutil.copytree(root / "a", root / "copy")
+    trees.save(root / "copy" / "class 00" / "0.png", "the only new one")
+    Image.open(root / "a" / "class 01" / "0.png").save(root / "copy" / "class 01" / "0.png", "BMP")
+    assert "WARNING: 5 test images were trained on" in mnorm(FIT, "--config folder_domains.yaml --data.target copy")
+    assert results("run")["protocol"]["test_images_trained_on"] == 5
+    assert "WARNING: 5 test images were trained on" in mnorm("test", BEST)
+    trees.swap(root / "b", root / "copy")
+    assert "6 of the test images were trained on" in mnorm.refused("test", BEST)
+
+
+def test_training_images_cannot_be_moved_into_a_held_out_split(mnorm):
+    root = split_folders(Path("mine"))
+    assert "WARNING" not in mnorm(FIT, FEW_SHOT)
+    assert "test_images_trained_on" not in results("run")["protocol"]
+
+    trees.swap(root / "train" / "a", root / "test" / "e")
+    for size in (16, 20):
+        message = mnorm.refused("test", BEST, f"--data.image_size {size}")
+        assert "2 of the test images were trained on" in message
+        assert "e/test/0.png, e/test/1.png" in message
+    trees.swap(root / "test" / "e", root / "val" / "c")
+    assert "2 of the val images were trained on" in mnorm.refused("validate", BEST)
+
+    split_folders(root)
+    Image.open(root / "val" / "c" / "0.png").save(root / "test" / "e" / "other format.bmp")
+    assert "1 of the test images" in mnorm.refused("test", BEST)
+    trees.save(root / "test" / "e" / "other format.bmp")
+    assert "Note: these images are not those" in mnorm("test", BEST)
+
+    torch.save({key: value for key, value in checkpoint("run").items() if key != "FolderFewShot"}, "older.ckpt")
+    assert "does not list its training images" in mnorm("test --ckpt_path older.ckpt")
+
+
+def test_the_count_is_the_checkpoints_even_if_the_training_copy_is_gone(tmp_path):
+    copy = shutil.copy(split_folders(tmp_path) / "test" / "e" / "0.png", tmp_path / "train" / "a" / "copy.png")
+    state = FolderFewShot(tmp_path, 8).state_dict()
+    copy.unlink()
+    assert FolderFewShot(tmp_path, 8).protocol().test_images_trained_on is None
+    (data := FolderFewShot(tmp_path, 8)).load_state_dict(state)
+    assert data.protocol().test_images_trained_on == 1
+
+
+def test_across_domains_queries_with_a_copy_in_the_sources_are_counted(tmp_path):
+    shutil.copytree(trees.tree(tmp_path, "ab", classes=8, images=2) / "a", tmp_path / "copy")
+    data = FolderFewShotDomains(tmp_path, 8, target="copy")
+    assert (data.protocol().queries_copied_from_sources, data.protocol().test_images_trained_on) == (4, None)
+    assert "WARNING: 4 test images of copy" in data.describe()[-1]
+    assert FolderFewShotDomains(tmp_path, 8, target="b").protocol().queries_copied_from_sources is None
+
+
+def test_a_run_knows_its_images_at_any_path_and_without_opening_them_again(tmp_path, monkeypatch):
+    saved = FolderFewShot(split_folders(tmp_path / "mine"), 8).protocol()
+    root = shutil.copytree(tmp_path / "mine", tmp_path / "copied")
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", None)
+        refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
+        patch.setattr("hashlib.file_digest", None)
+        refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
+    refuse_other_images(FolderFewShot(tmp_path / "not on this machine", 8), CONFIG, saved)
+    trees.save(root / "test" / "f" / "1.png", "another")
+    with pytest.raises(ConfigError, match="not those that this run began with"):
+        refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
+
+
+def test_a_renaming_that_keeps_the_order_of_the_images_but_not_their_split_is_refused(tmp_path):
+    root = split_folders(tmp_path, train="bc", val="de", test="fg")
+    saved = FolderFewShot(root, 8).protocol()
+    chain = ["test/a", "train/b", "train/c", "val/d", "val/e", "test/f", "test/g"]
+    for new, old in pairwise(chain):
+        (root / old).rename(root / new)
+    assert replace(FolderFewShot(root, 8).protocol(), split_fingerprint=saved.split_fingerprint) == saved
+    with pytest.raises(ConfigError, match="not those that this run began with"):
+        refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
+
+
+def files_that_the_first_release_could_not_read(root):
+    """The others are PPM, whose bytes depend on no encoder. That release accepted domains that share no class."""
+    for domain in "ab":
+        for name in (f"{domain}/{domain}{label}/{number}.ppm" for label in range(2) for number in range(3)):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(b"P6 1 4 255 " + name.encode().ljust(12))
+    Image.new("RGB", (8, 8)).save(root / "a" / "a0" / "0.heic")
+    trees.save(root / "b" / "a class of its own" / "0.jpe")
+    return root
+
+
+def test_a_run_of_the_first_release_keeps_its_view_of_the_files(tmp_path):
+    root = files_that_the_first_release_could_not_read(tmp_path)
+    saved = Protocol.from_dict(FIRST_RELEASE_PROTOCOL)
+    data = FolderDomains(root, 8, target="b", skip_broken=True)
+    refuse_other_images(data, CONFIG, saved)
+    assert data.protocol() == saved
+    today = FolderDomains(root, 8, target="b", subfolders="own_class").protocol()
+    assert today.images == {"train": 6, "val": 1, "test": 7}
+    (root / "b" / "b0" / "0.ppm").write_bytes(b"P6 1 4 255 " + bytes(12))
+    with pytest.raises(ConfigError, match="not those that this run began with"):
+        refuse_other_images(FolderDomains(root, 8, target="b", skip_broken=True), CONFIG, saved)
