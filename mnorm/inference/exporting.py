@@ -33,7 +33,7 @@ def export_classifier(module: nn.Module, classes: list[str], preprocessing: Prep
     description = {
         "format_version": EXPORT_FORMAT,
         "classes": classes,
-        "preprocessing": {key: getattr(preprocessing, key) for key in ("size", "channels", "resample")},
+        "preprocessing": {key: value for key, value in preprocessing.as_dict().items() if key != "invert"},
     }
     # From flat to noisy, so that the check covers several kinds of input.
     noise = torch.rand(4, preprocessing.channels, *[preprocessing.size] * 2, generator=torch.Generator().manual_seed(0))

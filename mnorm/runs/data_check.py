@@ -29,7 +29,9 @@ def check_data(request: Request, download: bool, mirror: str | None) -> None:
     with suggesting_download(parsed):
         print(*data.inspect(), sep="\n")
     data.setup("fit")
-    print(*data.describe(), "The data is ready.", sep="\n")
+    print(*(notes := data.describe()), sep="\n")
+    is_doubtful = any(note.startswith("WARNING") for note in notes)
+    print("The data can be used, but read the warnings above first." if is_doubtful else "The data is ready.")
 
 
 def preset_for(dataset: str) -> Path:

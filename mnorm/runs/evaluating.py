@@ -91,7 +91,6 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
 def _prepare(experiment: Experiment, split: Literal["test", "val"], checkpoint: SavedCheckpoint) -> None:
     """Also refuses held-out images that the checkpoint was trained on, under whatever names."""
     data, saved = experiment.data, checkpoint.record.protocol
-    data.read_as(saved)
     if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
         data.load_state_dict(state)
     experiment.prepare(STAGES[split], checkpoint)

@@ -42,6 +42,8 @@ class Experiment:
 
     def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
         """Builds the model, with the checkpoint's weights if there is one, then decodes and checks the data."""
+        if checkpoint is not None:
+            self.data.read_as(checkpoint.record.protocol)
         with suggesting_download(self.parsed):
             spec = self.data.spec
         if stage == "fit":

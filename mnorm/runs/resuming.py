@@ -1,7 +1,6 @@
 """Prepares a run folder for training, and the run's record for resuming."""
 
 from data_modules import DataModule, Protocol
-from data_modules.errors import DataNotFound
 from mnorm.config.files import dump_config
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
@@ -13,15 +12,9 @@ from mnorm.writing import atomic_write
 
 
 def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> None:
-    """Compares the images by content. If they are unchanged since they were last read, none is opened.
-
-    If there are no images at all, nothing contradicts the run: its result can be read on another machine.
-    """
+    """Compares the images by content. If they are unchanged since they were last read, none is opened."""
     data.read_as(saved)
-    try:
-        now = data.protocol()
-    except DataNotFound:
-        return
+    now = data.protocol()
     keys = ("fingerprint", "training_split", "split_fingerprint")
     if any(getattr(saved, key) not in (None, getattr(now, key)) for key in keys):
         raise ConfigError(

@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -116,3 +117,19 @@ def test_every_image_is_classified_whatever_its_name_and_other_files_are_counted
 
     Image.fromarray(np.full((4, 4), 1000, np.uint16)).save("deep.png")
     assert "values of 10 bits, and this checkpoint reads them as 16" in mnorm.run(PREDICT, flag, "deep.png").err
+
+
+@pytest.mark.slow
+def test_the_bit_depth_of_training_reaches_predictions_and_the_export(mnorm):
+    mnorm.trained(f"{FEW_SHOT} --data.bit_depth 10")
+    flag, grey = support({"a": 1, "b": 1}), np.arange(256).reshape(16, 16)
+    Image.fromarray(grey.astype(np.uint8)).save("8.png")
+    Image.fromarray((grey * 1023 / 255).round().astype(np.uint16)).save("10.png")
+    assert "16-bit" not in mnorm.run(PREDICT, flag, "8.png 10.png").err
+    shallow, deep = written()
+    assert (shallow["label"], shallow["probability"]) == (deep["label"], deep["probability"])
+
+    mnorm("export --output model.pt2 --ckpt_path", BEST, flag)
+    torch.export.load("model.pt2", extra_files=(files := {"mnorm": ""}))
+    described = json.loads(files["mnorm"])["preprocessing"]
+    assert described == {"size": 16, "channels": 3, "resample": "bicubic", "bit_depth": 10}

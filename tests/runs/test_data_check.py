@@ -170,3 +170,10 @@ def test_a_check_fails_on_episodes_that_do_not_fit_and_on_unreadable_files(mnorm
 @pytest.mark.slow
 def test_a_check_of_meta_dataset(mnorm, meta_dataset_root):
     assert "fungi: 994 / 200 / 200 classes" in mnorm("data metadataset --data.root", meta_dataset_root)
+
+
+def test_data_that_draws_a_warning_is_not_called_ready(mnorm):
+    shutil.copytree(trees.tree(Path("mine"), "ab", classes=2) / "a", "mine/copy")
+    said = mnorm("data --config folder_domains.yaml --data.root mine --data.image_size 8 --data.target copy")
+    assert "WARNING: 6 test images were trained on" in said
+    assert said.endswith("The data can be used, but read the warnings above first.\n")

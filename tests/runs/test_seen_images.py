@@ -12,6 +12,7 @@ from PIL import Image
 from data_modules import FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
+from mnorm.runs.checkpoint_files import RECORD_KEY
 from mnorm.runs.resuming import refuse_other_images
 from tests.command import checkpoint, results
 from tests.data_modules import trees
@@ -105,7 +106,6 @@ def test_a_run_knows_its_images_at_any_path_and_without_opening_them_again(tmp_p
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
         patch.setattr("hashlib.file_digest", None)
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
-    refuse_other_images(FolderFewShot(tmp_path / "not on this machine", 8), CONFIG, saved)
     trees.save(root / "test" / "f" / "1.png", "another")
     with pytest.raises(ConfigError, match="not those that this run began with"):
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
@@ -144,3 +144,16 @@ def test_a_run_of_the_first_release_keeps_its_view_of_the_files(tmp_path):
     (root / "b" / "b0" / "0.ppm").write_bytes(b"P6 1 4 255 " + bytes(12))
     with pytest.raises(ConfigError, match="not those that this run began with"):
         refuse_other_images(FolderDomains(root, 8, target="b", skip_broken=True), CONFIG, saved)
+
+
+def test_a_run_of_the_first_release_resumes_beside_a_file_that_it_ignored(mnorm):
+    root = trees.tree(Path("mine"), "ab", classes=2)
+    mnorm(FIT, "--config folder_domains.yaml --data.target b")
+    Path("run/results.json").unlink()
+    for name in ("last", "best"):
+        saved = checkpoint("run", name)
+        del saved["FolderDomains"], saved[RECORD_KEY]["protocol"]["split_fingerprint"]
+        torch.save(saved, f"run/checkpoints/{name}.ckpt")
+    trees.save(root / "b" / "class 00" / "ignored then.jpe")
+    assert "resumed at step 1" in mnorm("fit --run_dir run --trainer.max_steps 2")
+    assert results("run")["n"] == 6
