@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_modules import DATASETS, DataError
 from data_modules.errors import DataNotFound
-from data_modules.storage.files import ARCHIVE_SUFFIXES
+from data_modules.storage.archives import ARCHIVE_SUFFIXES
 from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.presets import presets, written_settings
 from mnorm.config.request import Request
@@ -29,7 +29,9 @@ def check_data(request: Request, download: bool, mirror: str | None) -> None:
     with suggesting_download(parsed):
         print(*data.inspect(), sep="\n")
     data.setup("fit")
-    print(*data.describe(), "The data is ready.", sep="\n")
+    print(*(notes := data.describe()), sep="\n")
+    is_doubtful = any(note.startswith("WARNING") for note in notes)
+    print("The data can be used, but read the warnings above first." if is_doubtful else "The data is ready.")
 
 
 def preset_for(dataset: str) -> Path:

@@ -12,8 +12,11 @@ from mnorm.writing import atomic_write
 
 
 def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> None:
+    """Compares the images by content. If they are unchanged since they were last read, none is opened."""
+    data.read_as(saved)
     now = data.protocol()
-    if (now.fingerprint, now.training_split) != (saved.fingerprint, saved.training_split):
+    keys = ("fingerprint", "training_split", "split_fingerprint")
+    if any(getattr(saved, key) not in (None, getattr(now, key)) for key in keys):
         raise ConfigError(
             f"The images of {config.data.get('root', config.dataset)} are not those that this run began with. "
             "Give the same images and lists, at any path, or start a new run in another folder."
