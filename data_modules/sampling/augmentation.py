@@ -1,17 +1,18 @@
-"""The named augmentations, and a user's own transform. Each image's draws depend only on its place in the run."""
+"""The named augmentations, as random draws of the changes in changes.py, and a user's own transform."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import RandomState
 from torch import Tensor
-from torchvision.transforms.v2 import functional as transforms
 
 from data_modules.errors import DataError
-from data_modules.sampling.styles import STYLES, grey
-from data_modules.seeding import draw_seed, random_state, seeded_generators
+from data_modules.sampling import changes
+from data_modules.seeding import draw_seed, seeded_generators
 
 CROP_AREA = (0.7, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
@@ -22,33 +23,52 @@ JITTER = 0.3  # of brightness, contrast, saturation and hue, as in DomainBed
 Transform = Callable[[Tensor], Tensor]
 
 
-def crop_and_flip(image: Tensor, rng: np.random.RandomState) -> Tensor:
-    size = image.shape[-1]
+class Change(NamedTuple):
+    """A function of changes.py, and the numbers that were drawn for one image."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    values: Sequence[float] = (0,)
+
+
+Stages = list[Change | None]  # a step gives every image the same number of stages
+
+
+def crop_and_flip(rng: RandomState, channels: int, size: int) -> Stages:
     area, ratio = rng.uniform(*CROP_AREA), math.exp(rng.uniform(*np.log(CROP_RATIO)))
     height, width = (min(size, math.ceil(size * math.sqrt(area * r))) for r in (1 / ratio, ratio))
     top, left = rng.randint(size - height + 1), rng.randint(size - width + 1)
-    image = transforms.resized_crop(image, top, left, height, width, [size, size])
-    return transforms.horizontal_flip(image) if rng.rand() < 0.5 else image
+    return [Change(changes.crop_and_flip, (top, left, height, width, rng.rand() < 0.5))]
 
 
-def sometimes_grey(image: Tensor, rng: np.random.RandomState) -> Tensor:
-    return grey(image, rng) if rng.rand() < GREY_PROBABILITY else image
+def sometimes_grey(rng: RandomState, channels: int, size: int) -> Stages:
+    return [Change(changes.grey) if rng.rand() < GREY_PROBABILITY else None]
 
 
-def sometimes_restyle(image: Tensor, rng: np.random.RandomState) -> Tensor:
-    return STYLES[rng.randint(len(STYLES))](image, rng) if rng.rand() < STYLE_PROBABILITY else image
+def sometimes_restyle(rng: RandomState, channels: int, size: int) -> Stages:
+    return [STYLES[rng.randint(len(STYLES))](rng, channels) if rng.rand() < STYLE_PROBABILITY else None]
 
 
-def colour_jitter(image: Tensor, rng: np.random.RandomState) -> Tensor:
+def colour_jitter(rng: RandomState, channels: int, size: int) -> Stages:
     """As torchvision's ColorJitter: four changes, in a random order."""
-    changes = (transforms.adjust_brightness, transforms.adjust_contrast, transforms.adjust_saturation)
-    steps = [(change, 1 + rng.uniform(-JITTER, JITTER)) for change in changes]
-    steps.append((transforms.adjust_hue, rng.uniform(-JITTER, JITTER)))
-    for place in rng.permutation(len(steps)):
-        change, amount = steps[place]
-        image = change(image, amount)
-    return image
+    centres = {changes.brightness: 1, changes.contrast: 1, changes.saturation: 1, changes.hue: 0}
+    drawn = [Change(function, [centre + rng.uniform(-JITTER, JITTER)]) for function, centre in centres.items()]
+    return [drawn[place] for place in rng.permutation(len(drawn))]
 
+
+def _random_kernel(rng: RandomState, channels: int) -> list[float]:
+    side = rng.choice([1, 3, 5])
+    margin = [(changes.KERNEL_SIDE - side) // 2] * 2
+    return np.pad(rng.normal(size=(channels, channels, side, side)), [[0, 0], [0, 0], margin, margin]).ravel().tolist()
+
+
+STYLES: tuple[Callable[[RandomState, int], Change], ...] = (
+    lambda rng, channels: Change(changes.random_convolution, _random_kernel(rng, channels)),
+    lambda rng, channels: Change(changes.edges, [rng.uniform(1, 3), *rng.uniform(0.7, 1, channels).tolist()]),
+    lambda rng, channels: Change(changes.solarize, [rng.randint(64, 192)]),
+    lambda rng, channels: Change(changes.posterize, [rng.randint(2, 4)]),
+    lambda rng, channels: Change(changes.grey),
+    lambda rng, channels: Change(changes.shuffle_channels, rng.permutation(channels).tolist()),
+)
 
 AUGMENTATIONS = {
     "basic": (crop_and_flip, sometimes_grey),
@@ -71,16 +91,16 @@ class Augmentation:
                 "Give your own transform as data.transform."
             )
 
-    def apply(self, images: Tensor, places: Sequence[tuple[object, ...]]) -> None:
-        """Changes (B, C, S, S) uint8 images in place. Each image's place seeds its draws."""
+    def draw(self, rng: RandomState, channels: int, size: int) -> Stages:
+        """The changes that the named augmentation makes to one image, in order."""
         steps = AUGMENTATIONS["basic" if self.name is True else self.name] if self.name else ()
-        if not steps and self.transform is None:
-            return
-        for image, place in zip(images, places, strict=True):
-            rng, changed = random_state(*place), image
-            for step in steps:
-                changed = step(changed, rng)
-            image.copy_(changed if self.transform is None else _transformed(self.transform, changed, draw_seed(rng)))
+        return [change for step in steps for change in step(rng, channels, size)]
+
+    def apply(self, image: Tensor, rng: RandomState) -> Tensor:
+        """(C, S, S) uint8 -> the same."""
+        for function, values in filter(None, self.draw(rng, *image.shape[:2])):
+            image = function(image[None], torch.tensor([values], dtype=torch.float32))[0]
+        return image if self.transform is None else _transformed(self.transform, image, draw_seed(rng))
 
 
 def _transformed(transform: Transform, image: Tensor, seed: int) -> Tensor:

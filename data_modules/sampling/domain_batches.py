@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from data_modules.batches import ImageBatch
-from data_modules.sampling.augmentation import Augmentation
 from data_modules.sampling.loading import Part
 from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.cache import ImageCache
@@ -13,14 +12,11 @@ from data_modules.storage.cache import ImageCache
 class BalancedBatches:
     """Training batches that take images from the source domains in turn. Each domain is reshuffled every epoch."""
 
-    def __init__(
-        self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int, augmentation: Augmentation
-    ) -> None:
+    def __init__(self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int) -> None:
         self.cache = cache
         self.labels = labels
         self.sources = sources
         self.seed = seed
-        self.augmentation = augmentation
         self._orders: dict[int, tuple[int, np.ndarray]] = {}  # caches each domain's current epoch and its order
 
     def _image(self, item: int) -> int:
@@ -33,10 +29,8 @@ class BalancedBatches:
 
     def __call__(self, part: Part) -> ImageBatch:
         ids = np.array([self._image(item) for item in part.items])
-        images = self.cache[ids]
-        self.augmentation.apply(images, [(self.seed, "augment", item) for item in part.items])
         return ImageBatch(
-            images,
+            self.cache[ids],
             labels=torch.from_numpy(self.labels[ids]),
             domains=torch.tensor(part.items) % len(self.sources),
             ids=torch.from_numpy(ids),

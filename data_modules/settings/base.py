@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from data_modules.batches import DataSpec, Setting, Split
 from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
+from data_modules.sampling.augmented import AugmentedBatches, Unaugmented
 from data_modules.sampling.loading import EvaluationBatches, Part, TrainingStream
 from data_modules.sampling.transfer import copy_beside_compute
 from data_modules.sampling.workers import SignalSafeLoader, ignore_signals_in_worker, start_method
@@ -191,6 +192,8 @@ class DataModule(pl.LightningDataModule):
         self.check_shares(ranks, passes)
         steps = range(trainer.global_step, trainer.max_steps)
         draw = self.training_batches()
+        if self._feeds_a_gpu and isinstance(draw, AugmentedBatches):
+            draw = draw.for_device
         return self._loader(TrainingStream(draw, steps, self.update_size, trainer.global_rank, ranks, passes))
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -204,8 +207,14 @@ class DataModule(pl.LightningDataModule):
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if device.type == "cuda":
-            return copy_beside_compute(batch, device)
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+            batch = copy_beside_compute(batch, device)
+        else:
+            batch = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return batch.augmented() if isinstance(batch, Unaugmented) else batch
+
+    @property
+    def _feeds_a_gpu(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
     def _evaluation_loader(self, split: Split) -> DataLoader[Any]:
         batches = self.evaluation_batches(split)
@@ -216,7 +225,6 @@ class DataModule(pl.LightningDataModule):
         return self._loader(batches, sampler=DistributedSampler(batches, ranks, rank, shuffle=False))
 
     def _loader(self, batches: Any, **options: Any) -> DataLoader[Any]:
-        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         if self.num_workers:
             # A spawned worker imports torch anew, which is too slow to repeat for each validation.
             options |= {"multiprocessing_context": start_method(), "persistent_workers": start_method() == "spawn"}
@@ -225,7 +233,7 @@ class DataModule(pl.LightningDataModule):
             batch_size=None,
             num_workers=self.num_workers,
             worker_init_fn=ignore_signals_in_worker,
-            pin_memory=on_gpu,
+            pin_memory=self._feeds_a_gpu,
             generator=torch.Generator(),  # otherwise starting a loader would advance torch's global generator
             **options,
         )

@@ -12,6 +12,7 @@ from data_modules.datasets.splits import SourceSplit
 from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, Transform
+from data_modules.sampling.augmented import AugmentedBatches
 from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
 from data_modules.sampling.loading import EvaluationBatches, Part
 from data_modules.seeding import digest, random_state
@@ -119,7 +120,8 @@ class DomainsDataModule(ImageDataModule):
         )
 
     def training_batches(self) -> Callable[[Part], ImageBatch]:
-        return BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed, self.augmentation)
+        batches = BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed)
+        return AugmentedBatches(batches, self.augmentation, self.seed)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would

@@ -12,6 +12,7 @@ from data_modules.datasets.splits import ClassSplit, TaskClass
 from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, Transform
+from data_modules.sampling.augmented import AugmentedBatches
 from data_modules.sampling.episodes import (
     EpisodeSampler,
     Layout,
@@ -166,7 +167,7 @@ class FewShotDataModule(ImageDataModule):
         )
 
     def training_batches(self) -> Callable[[Part], list[Episode]]:
-        return partial(_training_batch, self.sampler("train"), self.augmentation)
+        return AugmentedBatches(partial(_training_batch, self.sampler("train")), self.augmentation, self.seed)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         return EvaluationBatches(partial(_evaluation_batch, self.sampler(split)), self.episodes[split])
@@ -199,13 +200,8 @@ def _cut(shape: Shape, ways: int, per_class: int) -> Shape:
     return Shape(min(shape.ways, ways), min(shape.shots, per_class), min(shape.queries, per_class))
 
 
-def _training_batch(sampler: EpisodeSampler, augmentation: Augmentation, part: Part) -> list[Episode]:
-    episodes = [sampler(number) for number in part.items]
-    for episode in episodes:
-        for role, images in (("support", episode.support_images), ("query", episode.query_images)):
-            places = [(sampler.seed, "augment", episode.number, role, row) for row in range(len(images))]
-            augmentation.apply(images, places)
-    return episodes
+def _training_batch(sampler: EpisodeSampler, part: Part) -> list[Episode]:
+    return [sampler(number) for number in part.items]
 
 
 def _evaluation_batch(sampler: EpisodeSampler, number: int) -> list[Episode]:
