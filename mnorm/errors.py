@@ -53,3 +53,8 @@ def check_number(key: str, value: Any, minimum: float = 0, maximum: float = math
 def first_line(error: BaseException) -> str:
     """The start of a library's error, short enough to quote in our own message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+def one_line(error: BaseException) -> str:
+    """A library's whole message, for those that put the fix in a later line."""
+    return " ".join(str(error).split())[:600] or type(error).__name__

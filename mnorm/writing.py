@@ -26,7 +26,8 @@ def atomic_write(path: Path, content: bytes | memoryview) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            partial.unlink(missing_ok=True)  # a leftover may be a link, which opening would follow
+            with partial.open("xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())

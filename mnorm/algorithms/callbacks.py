@@ -7,6 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from mnorm.algorithms.averaging import AverageWeights
 from mnorm.analysis.accuracy import AccuracyWithInterval
@@ -38,7 +39,8 @@ class LogTraining(pl.Callback):
             return
         means = trainer.strategy.reduce(torch.stack(self._passes).mean(0))
         self._passes.clear()
-        learning_rates = {f"lr/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups}
+        groups = enumerate(trainer.optimizers[0].param_groups)  # those of a subclass's optimizer may have no names
+        learning_rates = {f"lr/{group.get('name', number)}": float(group["lr"]) for number, group in groups}
         values = dict(zip(logs, means.tolist(), strict=True)) | learning_rates
         model.log_dict(values, logger=False)  # for other callbacks
         # Written directly, since Lightning's count of logging steps can shift when a run is resumed.
@@ -63,6 +65,13 @@ class _EvaluationCallback(pl.Callback):
 class MeasureAccuracy(_EvaluationCallback):
     """Collects the scores of a validation or test into `model.evaluation`, and logs the accuracy and its interval."""
 
+    _has_logged_step = False
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        if self._has_logged_step:  # ModelCheckpoint would name later files after it
+            trainer.callback_metrics.pop("step", None)
+            self._has_logged_step = False
+
     def on_validation_epoch_start(self, trainer: pl.Trainer, model: Any) -> None:
         self._metric = AccuracyWithInterval(model.unit).to(model.device)
 
@@ -84,6 +93,7 @@ class MeasureAccuracy(_EvaluationCallback):
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
         named = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in logs.items()}
         model.log_dict(named | {"step": float(model.global_step)}, rank_zero_only=True)  # all ranks have the same
+        self._has_logged_step = True
 
 
 class ProbeTransduction(_EvaluationCallback):
@@ -119,8 +129,12 @@ class ResumeSchedule(pl.Callback):
     """Recomputes the learning rates when training starts. A checkpoint's are out of date if `max_steps` was raised."""
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = group["initial_lr"] * model.optimization.factor(trainer.global_step, trainer.max_steps)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        # A subclass may bring any scheduler or none. Only a lone LambdaLR is a function of the step alone.
+        if len(schedulers) == 1 and isinstance(scheduler := schedulers[0], LambdaLR):
+            groups = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
+            for group, peak, factor in groups:
+                group["lr"] = peak * factor(scheduler.last_epoch)
 
 
 CALLBACKS = (ResumeSchedule, AverageWeights, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)

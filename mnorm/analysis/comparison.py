@@ -38,7 +38,7 @@ class Summary(NamedTuple):
 def summarize(scores: BySeed, unit: Unit) -> Summary:
     # All seeds are tested on the same episodes, so they are averaged per episode and do not increase n.
     shares = _over_seeds(scores)
-    is_binomial = unit == "image" and len(scores) == 1
+    is_binomial = unit == "image" and len(scores) == 1 and np.isin(shares, (0, 1)).all()  # not a mean of repeats
     estimate = wilson_interval(round(shares.sum()), len(shares)) if is_binomial else student_interval(shares.tolist())
     return Summary(estimate.mean, estimate.ci95, {seed: float(own.mean()) for seed, own in scores.items()})
 

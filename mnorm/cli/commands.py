@@ -10,6 +10,7 @@ import mnorm
 from mnorm.cli.listing import listing
 from mnorm.config.files import dump_config
 from mnorm.errors import Stopped
+from mnorm.runs.printing import encodable, show
 
 
 def run_fit(options: Namespace, flags: list[str]) -> None:
@@ -25,7 +26,7 @@ def run_fit(options: Namespace, flags: list[str]) -> None:
         again = [word for name in options.config or [] for word in ("--config", name)]
         again += [word for module in options.trust for word in ("--trust", module)]
         again += [*flags, *(["--run_dir", str(stopped.run_dir)] if stopped.run_dir else [])]
-        rank_zero_only(print)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
+        rank_zero_only(show)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
         raise
 
 
@@ -62,10 +63,10 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     with warnings.catch_warnings(record=True, action="always") as notes:
         rows = classifier.predict(*options.images, batch_size=options.batch_size, skip_broken=options.skip_broken)
     for note in notes or ():
-        print(f"Note: {note.message}", file=sys.stderr)
+        show(f"Note: {note.message}", file=sys.stderr)
     write_predictions(options.output, rows)
     classes = truncated_list(classifier.classes)
-    print(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
+    show(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
 
 
 def run_export(options: Namespace, flags: list[str]) -> None:
@@ -76,7 +77,7 @@ def run_export(options: Namespace, flags: list[str]) -> None:
     classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
     classifier.export(options.output)
     classes = truncated_list(classifier.classes)
-    print(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
+    show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
 
 
 def run_data(options: Namespace, flags: list[str]) -> None:
@@ -91,7 +92,7 @@ def run_data(options: Namespace, flags: list[str]) -> None:
 
 
 def run_list(options: Namespace, flags: list[str]) -> None:
-    print(listing())
+    show(listing())
 
 
 def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bool = False) -> bool:
@@ -106,5 +107,8 @@ def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bo
         print("These are the settings of generated_fewshot.yaml. Add --config to see those of another.\n")
     destination = Destination.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
     parsed = destination.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
-    print(parsed.help() if options.help_all else dump_config(parsed.config), end="")
+    text = parsed.help() if options.help_all else dump_config(parsed.config)
+    if not options.help_all and not (sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        text = dump_config(parsed.config, allow_unicode=False)  # so that a file made of it reads the same as UTF-8
+    print(encodable(text, sys.stdout), end="")
     return True

@@ -5,16 +5,14 @@ import sys
 
 from mnorm.cli import commands, options
 from mnorm.errors import ConfigError, RunError, Stopped
+from mnorm.runs.printing import show
 from mnorm.runs.process import claim_process
 
 
 def main(args: list[str] | None = None) -> int:
     """Runs one command, such as `["fit", "--config", "generated_fewshot.yaml"]`. Returns its exit status."""
-    args = sys.argv[1:] if args is None else args
-    command = options.top_parser().parse_args(args[:1] or ["--help"]).command
     try:
-        getattr(commands, f"run_{command}")(*options.parse(command, args[1:]))
-        sys.stdout.flush()
+        _run_command(sys.argv[1:] if args is None else args)
     except KeyboardInterrupt:
         return 130
     except Stopped as stopped:
@@ -31,6 +29,14 @@ def main(args: list[str] | None = None) -> int:
     return 0
 
 
+def _run_command(args: list[str]) -> None:
+    try:
+        command = options.top_parser().parse_args(args[:1] or ["--help"]).command
+        getattr(commands, f"run_{command}")(*options.parse(command, args[1:]))
+    finally:
+        sys.stdout.flush()  # after --help too, or a closed pipe would be reported as Python exits
+
+
 def _data_error() -> type[Exception]:
     from data_modules import DataError  # slow to import
 
@@ -38,7 +44,7 @@ def _data_error() -> type[Exception]:
 
 
 def _failed(error: Exception, status: int) -> int:
-    print(f"mnorm: error: {error}", file=sys.stderr)
+    show(f"mnorm: error: {error}", file=sys.stderr)
     return status
 
 

@@ -8,8 +8,13 @@ from typing import Any
 import yaml
 
 from mnorm.config.settings import SECTIONS, Config
+from mnorm.config.yaml_limits import MOST_CHARACTERS, check_yaml_size
 from mnorm.errors import ConfigError
 from mnorm.formats import CONFIG_FORMAT, check_format
+
+# The settings whose values are names that a user chose for folders and files.
+NAME_KEYS = ("data.target", "data.sources", "data.root", "data.lists", "data.cache_dir")
+QUOTE_IT = "Put quotes around a name that YAML would read as a number, a date, or yes or no, as in 'no'."
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,8 +35,11 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]
 
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in one file, without those of a file that it extends."""
+    with path.open("rb") as file:
+        text = file.read(MOST_CHARACTERS + 1)
+    check_yaml_size(text, path)
     try:
-        config = yaml.load(path.read_bytes(), _Loader)
+        config = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}. Fix the YAML there; indent with spaces.") from error
@@ -49,15 +57,26 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_value(text: str) -> Any:
     """A flag's value, with the type that it would have in a file."""
+    check_yaml_size(text, "A flag's value")
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{text} is neither a value nor a list such as [1,5].") from error
 
 
+def refuse_unquoted_names(settings: Mapping[str, Any], prefix: str = "") -> None:
+    """YAML reads no, off and false alike, so the name cannot be recovered."""
+    for key in NAME_KEYS:
+        value = settings.get(key)
+        for name in value if isinstance(value, list) else [value]:
+            if isinstance(name, bool):
+                raise ConfigError(f"{prefix}{key} takes names, and one was read as {name}. {QUOTE_IT}")
+
+
 def is_written_by_a_run(path: Path) -> bool:
     return path.name == "config.yaml" and path.is_file() and path.read_bytes().startswith(b"format_version:")
 
 
-def dump_config(config: Config) -> str:
-    return yaml.safe_dump({"format_version": CONFIG_FORMAT} | config.as_dict(), sort_keys=False, allow_unicode=True)
+def dump_config(config: Config, allow_unicode: bool = True) -> str:
+    settings = {"format_version": CONFIG_FORMAT} | config.as_dict()
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=allow_unicode)

@@ -15,12 +15,14 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 from mnorm.config.components import TORCH_DATA_MODULES, Components
+from mnorm.config.files import NAME_KEYS, QUOTE_IT, refuse_unquoted_names
 from mnorm.config.plugins import Plugins, is_plugin
 from mnorm.config.request import Layer, Request
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import Config, flatten
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
-from mnorm.errors import ConfigError, check_count, check_number
+from mnorm.config.yaml_limits import check_texts_in
+from mnorm.errors import ConfigError, check_count, check_number, one_line
 from mnorm.norms import NORMS, NormFactory
 from mnorm.norms.core.factory import option_names
 
@@ -55,7 +57,12 @@ class ParsedConfig:
     def trainer_arguments(self) -> dict[str, Any]:
         """The trainer's settings, with the callbacks, loggers and strategies that they name built."""
         parser = _trainer_parser()
-        built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
+        try:
+            built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
+        except Exception as error:  # a constructor can fail in any way, most often for want of a package
+            raise ConfigError(
+                f"One of the trainer's callbacks, loggers or other classes could not be built: {one_line(error)}"
+            ) from error
         return dict(vars(built.trainer)) | self.request.trainer_objects
 
     def help(self) -> str:
@@ -65,6 +72,10 @@ class ParsedConfig:
 def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
     """Applies the stored settings, if there are any, then the request's layers, then its flags."""
     layers = [stored, *request.layers] if stored else request.layers
+    check_texts_in(request.flags, "A flag's value")
+    for layer in layers:
+        check_texts_in(layer.settings, f"A value in {layer.source}")
+        refuse_unquoted_names(flatten(layer.settings), f"In {layer.source}: ")
     keys = {key: value for layer in layers for key, value in flatten(layer.settings).items()}
     for key in ("algorithm", "dataset"):
         if keys.get(key) is None:
@@ -182,6 +193,6 @@ def _dump(parser: LightningArgumentParser, values: Namespace) -> dict[str, Any]:
 def _summary(error: ArgumentError) -> str:
     """jsonargparse's message on one line, without its list of the types that it tried."""
     text = " ".join(line.strip() for line in str(error).splitlines())
-    is_number_for_text = re.search(r'"data\.(target|sources)".*Given value: .*\d', text)
-    hint = " Put quotes around a name that looks like a number." if is_number_for_text else ""
+    is_about_a_name = re.search(rf'"({"|".join(NAME_KEYS)})".*Given value: ', text)
+    hint = f" {QUOTE_IT}" if is_about_a_name else ""
     return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "." + hint

@@ -17,6 +17,7 @@ from mnorm.config.plugins import PLUGIN_KEYS, Plugins
 from mnorm.config.presets import PRESETS, as_released, find_config, read_with_bases
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import SECTIONS, Config, flatten
+from mnorm.config.yaml_limits import MOST_CHARACTERS
 from mnorm.errors import ConfigError
 
 PathLike = str | os.PathLike[str]
@@ -180,6 +181,8 @@ def plain(value: Any) -> Any:
     """Paths, tuples and NumPy's numbers as the values that YAML would give."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, range) and len(value) > MOST_CHARACTERS:
+        raise ConfigError(f"{value} has too many values for a setting or an axis. Give fewer.")
     if isinstance(value, list | tuple | range | np.ndarray):
         return [plain(item) for item in value]
     if isinstance(value, np.generic):

@@ -3,6 +3,7 @@
 import base64
 import html
 import re
+import sys
 from collections.abc import Callable, Sequence
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mnorm.reports.sheets import Entry, Sheet
+from mnorm.runs.printing import encodable
 
 LATEX = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
@@ -38,17 +40,20 @@ def _printable(text: str) -> str:
 
 
 def print_sheets(sheets: Sequence[Sheet]) -> None:
+    def shown(text: str) -> str:
+        return encodable(_printable(text), sys.stdout)
+
     console = Console(highlight=False, force_jupyter=False)
     if not console.is_terminal:
         console.width = 10_000  # output to a file or pipe is not wrapped
     for sheet in sheets:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for title in sheet.header:
-            table.add_column(Text(_printable(title)), overflow="fold")
+            table.add_column(Text(shown(title)), overflow="fold")
         for row in sheet.rows:
-            table.add_row(*(Text(_printable(entry.text), "bold" * entry.is_bold) for entry in row))
-        console.print(Text(f"{_printable(sheet.title)}\n", "bold"), table)
-        console.print(Text("\n".join(["", *map(_printable, sheet.notes), ""]), "dim"))
+            table.add_row(*(Text(shown(entry.text), "bold" * entry.is_bold) for entry in row))
+        console.print(Text(f"{shown(sheet.title)}\n", "bold"), table)
+        console.print(Text("\n".join(["", *map(shown, sheet.notes), ""]), "dim"))
 
 
 def _texts(row: list[Entry], escape: Callable[[str], str], bold: str) -> list[str]:

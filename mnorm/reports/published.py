@@ -14,8 +14,9 @@ PAPER_DEFAULTS = {"model.norm_options.hidden": 128, "model.norm_options.kl_targe
 
 
 class Published(NamedTuple):
-    """In percent, as printed."""
+    """In percent, as printed. `row` names the paper's model."""
 
+    row: str
     accuracy: float
     ci95: float | None
     source: str
@@ -27,10 +28,11 @@ def published_for(record: Record) -> Published | None:
     for table in _tables():
         is_about = (table["dataset"], table["algorithm"]) == (config.dataset, config.algorithm)
         if is_about and column in table["columns"] and _has_protocol(record, table):
-            row = next((table["rows"][name] for name in _names(record) if name in table["rows"]), None)
-            if row is not None:
-                accuracy, _, margin = str(row[table["columns"].index(column)]).partition("±")
-                return Published(float(accuracy), float(margin) if margin else None, table["source"])
+            name = next((name for name in _names(record) if name in table["rows"]), None)
+            if name is not None:
+                accuracy, _, margin = str(table["rows"][name][table["columns"].index(column)]).partition("±")
+                row = name.replace(" ", ", ")
+                return Published(row, float(accuracy), float(margin) if margin else None, table["source"])
     return None
 
 

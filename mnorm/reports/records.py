@@ -4,9 +4,11 @@ import csv
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ class Record:
     Attributes:
         scores: The accuracy on each episode or image of `ids`.
         settings: The settings that distinguish this model from another, by dotted key. The seed is not among them.
+        repeats: If this is the mean of several runs with one seed, those runs.
     """
 
     folder: Path
@@ -36,6 +39,7 @@ class Record:
     ids: tuple[int, ...]
     scores: np.ndarray
     settings: dict[str, Any]
+    repeats: list["Record"] = field(default_factory=list)
 
     @property
     def protocol(self) -> Protocol:
@@ -57,6 +61,9 @@ class Record:
     @property
     def val_accuracy(self) -> float | None:
         """The validation accuracy with this record's settings. None for a test that changed some."""
+        if self.repeats:
+            known = [repeat.val_accuracy for repeat in self.repeats if repeat.val_accuracy is not None]
+            return fmean(known) if known else None
         if self.result.split == "val":
             return self.result.accuracy
         return None if self.result.trained_with else self.result.val_accuracy
@@ -95,7 +102,19 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             records += _records(folder, result)
         elif is_run:
             unfinished.append(folder.path)
+    _name_weights_by_content(records)
     return records, unfinished
+
+
+def _name_weights_by_content(records: list[Record]) -> None:
+    """Copies of one file get one name, and different files of one name get the start of their hash."""
+    files = [record for record in records if record.result.pretrained_sha256 and "model.pretrained" in record.settings]
+    pairs = sorted({(record.settings["model.pretrained"], record.result.pretrained_sha256) for record in files})
+    first_names = {digest: name for name, digest in reversed(pairs)}
+    hashes_by_name = Counter(name for name, _ in pairs)
+    for record in files:
+        name = first_names[digest := record.result.pretrained_sha256]
+        record.settings["model.pretrained"] = name if hashes_by_name[name] == 1 else f"{name}@{str(digest)[:8]}"
 
 
 def _is_written_by_mnorm(results: Path) -> bool:
@@ -119,7 +138,7 @@ def _records(folder: RunFolder, result: Result) -> list[Record]:
             "wrote them, or delete results.json and run it again."
         ) from error
     return [
-        Record(folder.path, result, name, tuple(own), np.array([scores[number] for number in own]), settings)
+        Record(folder.path, result, name, tuple(own), np.array([scores[number] for number in own]), dict(settings))
         for name, own in parts.items()
     ]
 
@@ -139,6 +158,8 @@ def _settings(result: Result) -> dict[str, Any]:
         settings["data.train_queries"] = settings.get("data.train_shots", result.config.data["shots"])
     if result.extensions:  # it has followed another schedule than a run of that length
         settings["extended_at"] = [extension["step"] for extension in result.extensions]
+    if result.callbacks:
+        settings["callbacks"] = [_callback_text(span) for span in result.callbacks]
     if result.val_accuracy is None or result.of_unfinished_run:  # not the weights that a finished run chose
         settings["weights_of_step"] = result.step
     has_kl = _may_have_kl(result.config.norm)
@@ -147,6 +168,12 @@ def _settings(result: Result) -> dict[str, Any]:
         for key, value in settings.items()
         if value not in setting(key).same_as_unset and (has_kl or not setting(key).needs_kl)
     }
+
+
+def _callback_text(span: dict[str, Any]) -> str:
+    start = f" from step {span['from_step']}" if span["from_step"] else ""
+    end = "" if span["until_step"] is None else f" until step {span['until_step']}"
+    return f"{span['name']}{start}{end}"
 
 
 def _may_have_kl(norm: str) -> bool:

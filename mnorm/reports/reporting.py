@@ -15,6 +15,7 @@ from mnorm.reports.records import find_records
 from mnorm.reports.rows import Row, rows_as_csv, rows_of
 from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
 from mnorm.reports.tables import Table, build_tables
+from mnorm.runs.printing import show
 from mnorm.runs.results import Result
 from mnorm.writing import atomic_write
 
@@ -103,10 +104,10 @@ def report(
     made = Report(build_tables(records), baseline, validation, unfinished)
     print_sheets(made._sheets)
     if unfinished:
-        print(f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list(unfinished)}", file=sys.stderr)
+        show(f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list(unfinished)}", file=sys.stderr)
     for path in outputs:
         atomic_write(path, made._as_file(path.suffix.lower()).encode(errors="replace"))
-        print(f"Wrote {path}")
+        show(f"Wrote {path}")
     return made
 
 

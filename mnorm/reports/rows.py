@@ -55,7 +55,7 @@ def _described(table: Table, row: str, column: str) -> Row:
         row,
         column,
         first.norm,
-        transductive=any(record.result.transductive for record in records),
+        transductive=any(record.result.transductive for record in table.runs(records)),
         pretraining_saw_test_classes=bool(first.protocol.pretraining_saw_test_classes),
         n=len(first.ids),
         unit=first.result.unit,

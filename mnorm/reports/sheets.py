@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_difference, summarize
 from mnorm.analysis.ranks import average_ranks, tied_with_best
-from mnorm.reports.published import published_for
+from mnorm.reports.published import Published, published_for
 from mnorm.reports.records import Record
 from mnorm.reports.tables import Table, setting_text
 
@@ -14,7 +14,7 @@ MARKS = {
     "†": "† Transductive: a prediction depends on the other test images.",
     "‡": "‡ The pretrained weights may have seen the test classes.",
 }
-RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", "trainer.precision")
+RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", "trainer.precision", "callbacks")
 
 
 class Entry(NamedTuple):
@@ -54,12 +54,14 @@ def accuracy_sheet(table: Table) -> Sheet:
     best = [_best(list(column)) for column in zip(*grid.values(), strict=True)]
     ranks = _ranks({row: summaries[: len(table.columns)] for row, summaries in grid.items()})
     rows = []
-    sources: set[str] = set()
+    published, follows = _published(table)
+    sources = {figure.source for by_column in published.values() for figure in by_column.values()}
     for number, (row, summaries) in enumerate(grid.items()):
         figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
         rows.append([Entry(marked(table, row)), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
-        if any(published := _published(table, row, sources)):
-            rows.append([Entry(f"{row} (published)"), *map(Entry, published), *[Entry("")] * bool(ranks)])
+        for name in [name for name in published if follows[name] == row]:
+            texts = [f"{name} (published)", *_published_texts(table, published[name]), *[""] * bool(ranks)]
+            rows.append([*map(Entry, texts)])
 
     notes = [f"Accuracy in %, {_intervals(table)}"]
     if any(best):
@@ -67,11 +69,11 @@ def accuracy_sheet(table: Table) -> Sheet:
     if ranks:
         notes.append("Rank: the mean over the columns, with ties shared.")
     notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
-    if len(devices := sorted({record.result.hardware["devices"] for record in table.records})) > 1:
+    if len(devices := sorted({run.result.hardware["devices"] for run in table.runs()})) > 1:
         counts = " or ".join(map(str, devices))
         notes.append(f"These ran on {counts} devices. Batch and running moments can depend on that number.")
     notes += [f"Published: from {source}. Its training differs from these runs'." for source in sorted(sources)]
-    return Sheet(table.title, [*_header(table), *["Rank"] * bool(ranks)], rows, [*notes, _recipe(table)])
+    return Sheet(table.title, [*_header(table), *["Rank"] * bool(ranks)], rows, [*notes, *_notes_on_runs(table)])
 
 
 def difference_sheet(table: Table, baseline: str) -> Sheet:
@@ -105,7 +107,7 @@ def validation_sheet(table: Table) -> Sheet:
         if any(summaries)
     ]
     note = "Each run's accuracy in % on its own validation data: held-out classes, or the source domains."
-    return Sheet(f"{table.title}: validation", ["Norm", *columns], rows, [note, _recipe(table)])
+    return Sheet(f"{table.title}: validation", ["Norm", *columns], rows, [note, *_notes_on_runs(table)])
 
 
 def _with_mean(table: Table, summaries: list[Summary | None]) -> list[Summary | None]:
@@ -147,11 +149,20 @@ def _ranks(grid: dict[str, list[Summary | None]]) -> dict[str, str]:
     return {row: f"{rank:.2f}" for row, rank in zip(complete, average_ranks(list(complete.values())), strict=True)}
 
 
-def _published(table: Table, row: str, sources: set[str]) -> list[str]:
-    """Adds the sources that it quotes to `sources`."""
-    figures = [published_for(own[0]) if (own := table.cells.get((row, column))) else None for column in table.columns]
-    found = [figure for figure in figures if figure]
-    sources.update(figure.source for figure in found)
+def _published(table: Table) -> tuple[dict[str, dict[str, Published]], dict[str, str]]:
+    """For each of the papers' models: its figures by column, and the last of our rows that it compares with."""
+    figures: dict[str, dict[str, Published]] = {}
+    follows = {}
+    for row in table.rows:
+        for column in table.columns:
+            if (cell := table.cells.get((row, column))) and (figure := published_for(cell[0])):
+                figures.setdefault(figure.row, {})[column] = figure
+                follows[figure.row] = row
+    return figures, follows
+
+
+def _published_texts(table: Table, by_column: dict[str, Published]) -> list[str]:
+    figures, found = [by_column.get(column) for column in table.columns], by_column.values()
     texts = [
         "" if f is None else f"{f.accuracy:.2f}" if f.ci95 is None else f"{f.accuracy} ± {f.ci95}" for f in figures
     ]
@@ -166,9 +177,31 @@ def _intervals(table: Table) -> str:
     return f"{over} In brackets, that over training seeds, where there are several."
 
 
+def _notes_on_runs(table: Table) -> list[str]:
+    """What a cell's figure hides: runs that were repeated, and runs that ended before their max_steps."""
+    notes = []
+    for column, cells in table.evaluations():
+        for row, cell in cells.items():
+            for record in cell:
+                if record.repeats:
+                    notes.append(
+                        f"Repeats, averaged and counted as one seed, in {row}, {column}: "
+                        f"{' and '.join(str(repeat.folder) for repeat in record.repeats)}."
+                    )
+            if any(run.result.stopped_early for run in table.runs(cell)):
+                lengths = [
+                    f"seed {run.seed} ran {run.result.steps_trained or 'an unknown number'}" for run in table.runs(cell)
+                ]
+                most = cell[0].result.config.max_steps
+                notes.append(f"Stopped early, in {row}, {column}: of {most} steps, {', '.join(lengths)}.")
+    return [*notes, _recipe(table)]
+
+
 def _recipe(table: Table) -> str:
     first, *others = table.records
     shared = [key for key in RECIPE if all(other.settings.get(key) == first.settings.get(key) for other in others)]
+    if any(run.result.stopped_early for run in table.runs()):
+        shared = [key for key in shared if key != "trainer.max_steps"]
     facts = [setting_text(key, first.settings[key]) for key in shared if key in first.settings]
     splits = sorted({record.protocol.split_rule for record in table.records})
     return f"Split: {'; or '.join(splits)}." + (f" All runs: {', '.join(facts)}." if facts else "")

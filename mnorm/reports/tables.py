@@ -3,14 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mnorm.analysis.comparison import BySeed
 from mnorm.config.roles import setting
-from mnorm.errors import ConfigError
 from mnorm.norms import NORMS
 from mnorm.reports.records import Record
 
@@ -53,6 +52,10 @@ class Table:
             if (folders := frozenset(record.folder for record in records)) not in seen:
                 seen.add(folders)
                 yield "all sources" if records[0].source else column, cells
+
+    def runs(self, records: Iterable[Record] | None = None) -> list[Record]:
+        """The table's records, or those given, with each mean of repeats replaced by its runs."""
+        return [run for record in records or self.records for run in record.repeats or [record]]
 
     def scores(self, row: str, column: str) -> BySeed:
         return {record.seed: record.scores for record in self.cells.get((row, column), [])}
@@ -138,13 +141,15 @@ def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
 
 def _one_for_each_seed(records: list[Record]) -> list[Record]:
     by_seed = grouped(records, lambda record: record.seed)
-    for first, *repeats in by_seed.values():
-        if other := next((repeat for repeat in repeats if not np.array_equal(repeat.scores, first.scores)), None):
-            raise ConfigError(
-                f"{first.folder} and {other.folder} have the same settings and seed, but other scores. They are "
-                "not two seeds: give only one of the folders."
-            )
-    return [by_seed[seed][0] for seed in sorted(by_seed)]
+    return [_mean_of_repeats(by_seed[seed]) for seed in sorted(by_seed)]
+
+
+def _mean_of_repeats(records: list[Record]) -> Record:
+    """Runs with one seed differ on a GPU, but less than seeds do, so they count as one. A copy does not count."""
+    repeats = [copies[0] for copies in grouped(records, lambda record: record.scores.tobytes()).values()]
+    if len(repeats) == 1:
+        return repeats[0]
+    return replace(repeats[0], scores=np.mean([repeat.scores for repeat in repeats], axis=0), repeats=repeats)
 
 
 def _column_order(record: Record) -> tuple[Any, ...]:

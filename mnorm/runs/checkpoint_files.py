@@ -12,6 +12,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from torch import nn
 
 from data_modules.protocol import Protocol
+from data_modules.storage.decoding import Preprocessing
 from mnorm.config.request import is_plain
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
@@ -32,6 +33,9 @@ class RunRecord:
         seconds: Time spent training, summed over resumes.
         extensions: For each increase of max_steps: the step at which it came, and the old and new value.
         origin: If this run's folder began with a checkpoint from elsewhere, that checkpoint's hash.
+        stop_requested: Whether a callback has asked to end the training before max_steps.
+        callbacks: The user's callbacks that may change the training, each with the steps for which it was there.
+        pretrained_sha256: The hash of the file of weights that the run began with.
     """
 
     config: Config
@@ -42,6 +46,9 @@ class RunRecord:
     seconds: float = 0.0
     extensions: list[dict[str, int]] = field(default_factory=list)
     origin: str | None = None
+    stop_requested: bool = False
+    callbacks: list[dict[str, Any]] | None = None
+    pretrained_sha256: str | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunRecord":
@@ -81,8 +88,7 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
         raise
     except Exception as error:  # a damaged pickle can fail in any way
         raise ConfigError(
-            f"{path} is damaged, or holds more than tensors and plain values. Copy it again. A run whose "
-            "last.ckpt is deleted resumes from its best.ckpt."
+            f"{path} is damaged, or holds more than tensors and plain values. Copy it again.{_without_a_copy(path)}"
         ) from error
 
     foreign = ConfigError(f"{path} was not written by `mnorm fit`. Give a checkpoint from a run folder.")
@@ -91,15 +97,41 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
     check_format(path, content[CHECKPOINT_FORMAT_KEY], CHECKPOINT_FORMAT)
     try:
         record = RunRecord.from_dict(content[RECORD_KEY])
-        is_valid = isinstance(content["state_dict"], dict) and isinstance(content["global_step"], int)
+        spec = content["hyper_parameters"]["spec"]
+        Preprocessing(**spec["preprocessing"])
         is_valid = (
-            is_valid and is_plain(record.config.as_dict()) and bool(record.config.norm and record.config.max_steps)
+            isinstance(content["state_dict"], dict)
+            and isinstance(content["global_step"], int)
+            and spec.keys() >= {"setting", "classes", "sources", "ways"}
+            and is_plain(record.config.as_dict())
+            and bool(record.config.norm and record.config.max_steps)
         )
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         is_valid = False
     if not is_valid:
         raise foreign
     return SavedCheckpoint(path, content, record)
+
+
+def _without_a_copy(damaged: Path) -> str:
+    last, best = damaged.with_name("last.ckpt"), damaged.with_name("best.ckpt")
+    if damaged == last and best.is_file():
+        return " A run whose last.ckpt is deleted resumes from its best.ckpt."
+    if damaged == best and last.is_file():
+        return (
+            f" If there is no copy, use {last}, which has the latest weights. To resume the run, delete best.ckpt: "
+            "the best is then chosen from here on."
+        )
+    return " If there is no copy, delete it and train again."
+
+
+def check_resumable(checkpoint: SavedCheckpoint) -> None:
+    """A checkpoint that was stripped to its weights can still be tested and used."""
+    if missing := {"optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch"} - checkpoint.content.keys():
+        raise ConfigError(
+            f"{checkpoint.path} has no {', '.join(sorted(missing))}, so training cannot resume from it. Give a "
+            "checkpoint as the run wrote it."
+        )
 
 
 def load_weights(model: nn.Module, checkpoint: SavedCheckpoint) -> None:
@@ -119,7 +151,26 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer may copy across file systems, and silently ignores a PermissionError."""
+    """Lightning's own writer may copy across file systems, and silently ignores a PermissionError.
+
+    Attributes:
+        reserved: The files that callbacks may neither replace nor remove.
+    """
+
+    reserved: tuple[Path, ...] = ()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        self._refuse_reserved(Path(path))
         write_checkpoint(Path(path), checkpoint)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self._refuse_reserved(Path(path))
+        super().remove_checkpoint(path)
+
+    def is_reserved(self, path: Path) -> bool:
+        # Some file systems ignore case.
+        return any(str(path.resolve()).casefold() == str(own.resolve()).casefold() for own in self.reserved)
+
+    def _refuse_reserved(self, path: Path) -> None:
+        if self.is_reserved(path):
+            raise ConfigError(f"A callback would replace {path}, which is the run's own. Give it another file name.")

@@ -13,7 +13,8 @@ from mnorm.errors import ConfigError, Stopped
 from mnorm.runs.checkpoint_files import SavedCheckpoint, load_weights
 from mnorm.runs.data_check import suggesting_download
 from mnorm.runs.lightning_internals import kill_launched_ranks, stop_training_workers
-from mnorm.runs.trainer import build_trainer
+from mnorm.runs.printing import show
+from mnorm.runs.trainer import as_list, build_trainer
 
 
 class Experiment:
@@ -21,6 +22,7 @@ class Experiment:
 
     Attributes:
         default_dir: The folder in which a new run gets its `version_N`.
+        callbacks: Those that the user gave.
     """
 
     model: Algorithm
@@ -34,11 +36,12 @@ class Experiment:
         self.default_dir = Path(config.trainer.get("default_root_dir", "lightning_logs")) / name
         # Under SLURM, Lightning resumes from any hpc checkpoint in its root directory, so that must be the run's.
         arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.default_dir}
+        self.callbacks = as_list(arguments["callbacks"])
         self.trainer, self.stop = build_trainer(arguments)
 
     def print(self, *lines: object) -> None:
         if self.trainer.is_global_zero:
-            print(*lines, sep="\n", flush=True)
+            show(*lines)
 
     def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
         """Builds the model, with the checkpoint's weights if there is one, then decodes and checks the data."""

@@ -12,17 +12,20 @@ from typing import Any
 from mnorm.config.request import ConfigLike, PathLike, Request, as_path
 from mnorm.config.seeds import seeded_globally
 from mnorm.config.settings import Config
-from mnorm.errors import Stopped
-from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint, load_weights, read_checkpoint
+from mnorm.errors import RunError, Stopped
+from mnorm.runs.checkpoint_files import RunRecord, SavedCheckpoint, check_resumable, load_weights, read_checkpoint
 from mnorm.runs.destination import RUN_DIR_VARIABLE, Destination, new_folder
 from mnorm.runs.experiment import Experiment
+from mnorm.runs.finished import refuse_other_inputs
 from mnorm.runs.folder import RunFolder
+from mnorm.runs.history import open_record
 from mnorm.runs.lightning_internals import add_callbacks, lightning_contained, restore_global_step
 from mnorm.runs.results import Result, write_results
-from mnorm.runs.resuming import prepare_run_dir, record_for, refuse_other_images
+from mnorm.runs.resuming import prepare_run_dir, record_for
 from mnorm.runs.saving import SaveCheckpoints
 from mnorm.runs.scoring import score
 from mnorm.runs.tensorboard import LogDataWait, LogFirstBatch, RunLogger, quiet_writer_thread
+from mnorm.runs.user_callbacks import CheckModelsOwnParts
 from mnorm.runs.workers import call_in_worker, needs_worker
 
 
@@ -83,9 +86,8 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None) -> R
         if (result := destination.finished_result(parsed.config)) is None:
             result = _run(experiment, folder, destination.checkpoint)
         else:
-            # A Dataset has no path that could show a change.
-            if parsed.config.has_other_data_path(result.config) or parsed.components.torch_dataset is not None:
-                refuse_other_images(experiment.data, parsed.config, result.protocol)
+            if not refuse_other_inputs(experiment.data, parsed.config, result):
+                experiment.print("Note: the data is not here, so it was not compared with this run's.")
             experiment.print("This run is finished. A higher --trainer.max_steps would extend it.")
     path = shlex.quote(str(result.run_dir))
     experiment.print(result, f"The run is in {path}. For its curves: tensorboard --logdir {path}")
@@ -101,8 +103,10 @@ def _try_one_batch(experiment: Experiment) -> Result:
 
 
 def _run(experiment: Experiment, folder: RunFolder | None, checkpoint: SavedCheckpoint | None) -> Result:
+    if checkpoint is not None:
+        check_resumable(checkpoint)
     experiment.prepare("fit", checkpoint)
-    record = record_for(experiment, checkpoint)
+    record = open_record(experiment, checkpoint)
     with ExitStack() as stack:
         if folder is None:
             folder = new_folder(experiment)
@@ -123,7 +127,7 @@ def _train(experiment: Experiment, folder: RunFolder, record: RunRecord, checkpo
     trainer, model, data, config = experiment.trainer, experiment.model, experiment.data, experiment.config
     step = checkpoint.step if checkpoint else 0
     saver = SaveCheckpoints(folder, record, checkpoint, experiment.stop, 60 * (config.save_minutes or 0))
-    add_callbacks(trainer, LogFirstBatch(), saver, LogDataWait())
+    add_callbacks(trainer, CheckModelsOwnParts(), LogFirstBatch(), saver, LogDataWait())
     if config.trainer.get("logger") is not False:
         trainer.loggers = [RunLogger(folder.path, step), *trainer.loggers]
 
@@ -141,10 +145,15 @@ def _train(experiment: Experiment, folder: RunFolder, record: RunRecord, checkpo
 
 
 def _test_best(experiment: Experiment, folder: RunFolder, record: RunRecord) -> Result:
+    if not folder.best.exists():
+        raise RunError("A callback ended the training before its first update, so there are no weights to test.")
+    # A strategy that spawns its processes leaves this one's trainer at step 0.
+    steps_trained = experiment.trainer.global_step or read_checkpoint(folder.last).step
     best = read_checkpoint(folder.best)
     record.best_step, record.best_accuracy = best.step, best.record.best_accuracy
     load_weights(experiment.model, best)
     result, evaluation = score(experiment, "test", record, best.step)
+    result = replace(result, steps_trained=steps_trained)
     if experiment.trainer.is_global_zero:
         write_results(folder, result, evaluation)
     return replace(result, run_dir=folder.path, checkpoint=folder.best)

@@ -11,6 +11,15 @@ from mnorm.errors import ConfigError
 from mnorm.writing import writing
 
 
+def lock_file(path: Path) -> FileLock:
+    """A lock that raises `Timeout` at once if it is taken. Creates its folder."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():  # locking may empty the file, which must not be a link's target
+            path.unlink(missing_ok=True)
+    return FileLock(path, blocking=False)
+
+
 class RunFolder:
     """A run's folder. No file in it holds the folder's path, so it can be moved."""
 
@@ -19,6 +28,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.best = path / "checkpoints" / "best.ckpt"
         self.last = path / "checkpoints" / "last.ckpt"
+        self.callbacks_checkpoints = path / "checkpoints" / "callbacks"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
         self._times_at_start = self._modification_times()
@@ -55,9 +65,8 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock when the process ends, however it ends."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = lock_file(self.path / ".lock")
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except Timeout:

@@ -1,17 +1,24 @@
 """All use of Lightning's private parts. Check this file first when a new Lightning breaks a test."""
 
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.utilities.spike import TrainingSpikeException
 from pytorch_lightning.utilities import disable_possible_user_warnings
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from mnorm.errors import ConfigError
+from mnorm.errors import ConfigError, RunError, one_line
+
+LIGHTNING = {"pytorch_lightning", "lightning_fabric"}
+ADD_ONS = ("callbacks", "loggers", "profilers")  # the parts of Lightning that run only because a user asked
 
 
 def reset_loop_counters(checkpoint: dict[str, Any], accumulated_passes: int) -> None:
@@ -64,18 +71,47 @@ def lightning_contained() -> Iterator[None]:
     """Hides Lightning's tips, turns its refusals into `ConfigError`, and afterwards resets torch's global switches."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only, benchmark = torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _without_tips():
             disable_possible_user_warnings()
             warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's own use of an old torch name
-            for logger in levels:
-                logger.setLevel(logging.WARNING)
             yield
     except MisconfigurationException as error:
-        raise ConfigError(str(error)) from error
+        raise ConfigError(one_line(error)) from error
+    except TrainingSpikeException as error:
+        raise RunError(f"{error}, so SpikeDetection ended the run. Without it, the run resumes.") from error
+    except (ImportError, RuntimeError, ValueError) as error:
+        if not _is_in_add_on(traceback.extract_tb(error.__traceback__)[-1].filename):
+            raise
+        raise ConfigError(one_line(error)) from error
     finally:
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         torch.backends.cudnn.benchmark = benchmark
+
+
+def _is_in_add_on(source_file: str) -> bool:
+    folders = Path(source_file).parts
+    return any(package in LIGHTNING and part in ADD_ONS for package, part in pairwise(folders))
+
+
+@contextmanager
+def _without_tips() -> Iterator[None]:
+    """Tips have the log level of a profiler's report and a callback's messages, so they are told by their source."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        is_lightnings = not LIGHTNING.isdisjoint(Path(record.pathname).parts)
+        return record.levelno > logging.INFO or not is_lightnings or _is_in_add_on(record.pathname)
+
+    quiet = [logging.getLogger(name) for name in LIGHTNING]
+    shared = logging.getLogger("pytorch_lightning.utilities.rank_zero")  # tips and callbacks both write to this one
+    heard = [shared, *(logging.getLogger(f"pytorch_lightning.{part}") for part in ADD_ONS)]
+    levels = {logger: logger.level for logger in quiet + heard}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.INFO if logger in heard else logging.WARNING)
+        shared.addFilter(is_wanted)
+        yield
+    finally:
+        shared.removeFilter(is_wanted)
         for logger, level in levels.items():
             logger.setLevel(level)

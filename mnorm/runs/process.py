@@ -1,7 +1,9 @@
 """What mnorm may do to a process that is its own: the command's or a worker's, never that of a user's program."""
 
 import ctypes
+import io
 import platform
+import sys
 
 _is_own = False
 
@@ -10,6 +12,8 @@ def claim_process() -> None:
     global _is_own
     _is_own = True
     tune_allocator()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has an encoding without Greek letters
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def is_own_process() -> bool:

@@ -27,6 +27,7 @@ class Result:
         run_dir: The folder with results.json, if the result was saved.
         checkpoint: The file of the weights that were scored.
         step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
+        steps_trained: The updates that the run took, if known. Fewer than max_steps if a callback stopped it.
     """
 
     accuracy: float
@@ -47,11 +48,18 @@ class Result:
     config: Config = field(repr=False)
     trained_with: dict[str, Any] = field(repr=False, default_factory=dict)
     extensions: list[dict[str, int]] = field(repr=False)
+    steps_trained: int | None = field(repr=False, default=None)
+    callbacks: list[dict[str, Any]] = field(repr=False, default_factory=list)
+    pretrained_sha256: str | None = field(repr=False, default=None)
     versions: dict[str, str] = field(repr=False)
     hardware: dict[str, Any] = field(repr=False)
     time: dict[str, Any] = field(repr=False)
     sources: dict[str, dict[str, Any]] = field(repr=False, default_factory=dict)
     layers: dict[str, dict[str, float]] = field(repr=False, default_factory=dict)
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.steps_trained is not None and self.steps_trained < self.config.max_steps
 
     def __str__(self) -> str:
         """A line for each source, if there are several, then one line that says what was measured."""
@@ -65,6 +73,8 @@ class Result:
             facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
         if protocol.pretraining_saw_test_classes:
             facts.append("pretrained weights may have seen the test classes")
+        if self.stopped_early:
+            facts.append(f"stopped early, after {self.steps_trained} of {self.config.max_steps} steps")
         facts.append(f"weights of step {self.step}")
         lines = [f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items()]
         title = {"val": "Validation", "test": "Test"}[self.split]
@@ -102,11 +112,33 @@ def read_results(folder: RunFolder) -> Result | None:
             "protocol": Protocol.from_dict(stored["protocol"]),
             "config": Config.from_dict(stored["config"]),
         }
-        return Result(**values)
+        return _checked(Result(**values))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+    except ConfigError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{folder.results} is damaged. Delete it, and the test will be run again.") from error
+
+
+def _checked(result: Result) -> Result:
+    """Raises unless the values that sweeps and reports compute with are there, each with its type."""
+    config, protocol = result.config, result.protocol
+    values_by_type: dict[Any, list[Any]] = {
+        int | float: [result.accuracy, result.n, result.step, config.seed_everything, config.trainer["max_steps"]],
+        int | float | None: [result.val_accuracy, result.steps_trained, protocol.ways, protocol.shots],
+        int: [result.hardware["devices"], protocol.preprocessing["size"], *(e["step"] for e in result.extensions)],
+        str: [config.algorithm, config.dataset, config.model["norm"], protocol.fingerprint, protocol.split_rule],
+        str | None: [result.pretrained_sha256, protocol.target, config.model.get("pretrained")],
+        bool: [result.transductive],
+        dict: [result.trained_with, *result.layers.values(), *result.sources.values()],
+    }
+    if not all(isinstance(value, kind) for kind, values in values_by_type.items() for value in values):
+        raise TypeError
+    if not all(span.keys() >= {"name", "from_step", "until_step"} for span in result.callbacks):
+        raise KeyError
+    str(result)  # which uses the rest
+    return result
 
 
 def archive_results(folder: RunFolder) -> None:

@@ -49,6 +49,8 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         protocol=replace(data.protocol(), pretraining_saw_test_classes=experiment.saw_test_classes),
         config=experiment.config.stored(),
         extensions=record.extensions,
+        callbacks=record.callbacks or [],
+        pretrained_sha256=record.pretrained_sha256,
         versions={"mnorm": mnorm.__version__, "python": platform.python_version()}
         | {library: version(library) for library in LIBRARIES},
         hardware=_hardware(trainer),

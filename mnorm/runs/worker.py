@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from mnorm.errors import ConfigError, RunError, Stopped
+from mnorm.runs.printing import show
 from mnorm.runs.process import claim_process
 
 STARTED_VARIABLE = "_MNORM_WORKER_JOB"  # the further ranks inherit it from the first
@@ -21,7 +22,8 @@ def work(job_file: Path, outcome_file: Path) -> None:
         outcome = pickle.loads(job_file.read_bytes())()
     except (ConfigError, DataError, RunError, OSError, Stopped) as error:
         if not is_first_rank and not isinstance(error, Stopped):
-            sys.exit(f"mnorm: error: {error}")
+            show(f"mnorm: error: {error}", file=sys.stderr)
+            sys.exit(1)
         outcome = error
     if is_first_rank:
         outcome_file.write_bytes(pickle.dumps(outcome))

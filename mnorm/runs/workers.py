@@ -11,12 +11,13 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import cloudpickle
-from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.plugins.environments import TorchElasticEnvironment
 
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError, RunError, Stopped, first_line
 from mnorm.runs.process import is_own_process
 from mnorm.runs.stopping import StopRequest
+from mnorm.runs.trainer import slurm_started_ranks
 
 Returned = TypeVar("Returned")
 
@@ -25,7 +26,7 @@ def needs_worker(config: Config) -> bool:
     """Lightning starts DDP ranks by running the main script again, which must not be a user's script or notebook."""
     devices = config.trainer.get("devices")
     has_one_device = devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)
-    ranks_exist = TorchElasticEnvironment.detect() or SLURMEnvironment.detect() or "LOCAL_RANK" in os.environ
+    ranks_exist = TorchElasticEnvironment.detect() or slurm_started_ranks() or "LOCAL_RANK" in os.environ
     return not (has_one_device or ranks_exist or is_own_process())
 
 

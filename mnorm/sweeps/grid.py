@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import itertools
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from mnorm.config.files import read_config, read_value
+from mnorm.config.files import read_config, read_value, refuse_unquoted_names
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.presets import find_config, find_sweep
 from mnorm.config.request import PathLike, as_text, is_plain, partial_norm_settings, plain
@@ -19,6 +20,7 @@ from mnorm.errors import ConfigError
 
 TOP_KEYS = ("config", "algorithm", "dataset", "seed_everything", "save_minutes")
 LONGEST_NAME = 120  # characters, well within any file system's limit
+MOST_CELLS = 100_000  # runs and their further tests together
 
 Settings = dict[str, Any]  # by dotted key. `tests` holds a grid of its own
 Axes = dict[str, dict[str, Settings]]  # axis -> the label of each option -> what it sets
@@ -51,18 +53,36 @@ def read_sweep(file: PathLike, keywords: Settings, flags: Sequence[str]) -> tupl
             axes[key] = _chosen(key, axes[key], read_value(texts[key]) if key in texts else given[key])
         overrides = _settings({key: value for key, value in given.items() if key not in axes})
         cells = _cells(axes, _settings(content), overrides)
+        _add_tests(cells)
+        find = functools.cache(functools.partial(_find_base, sweep=path, may_be_beside="config" not in overrides))
         for cell in cells:
-            if (tests := cell.settings.pop("tests", None)) is not None:
-                cell.tests = _cells(_axes(tests, "tests"), {}, {})
-            if (config := cell.settings.get("config")) is not None and config is not path:
-                beside = path.parent / str(config)
-                is_beside = beside.is_file() and not beside.samefile(path) and "config" not in overrides
-                config = beside if is_beside else find_config(str(config), exclude=path)
-            if config is not None:
-                cell.settings["config"] = str(config)
+            if (config := cell.settings.get("config")) is not None:
+                cell.settings["config"] = str(path if config is path else find(str(config)))
     except ConfigError as error:
         raise ConfigError(f"In {path}: {error}") from error
     return path, cells
+
+
+def _add_tests(cells: list[Cell]) -> None:
+    grids: dict[int, tuple[Any, list[Cell]]] = {}  # most cells share one grid of tests, which is expanded once
+    count = len(cells)
+    for cell in cells:
+        if (tests := cell.settings.pop("tests", None)) is not None:
+            if id(tests) not in grids:
+                grids[id(tests)] = tests, _cells(_axes(tests, "tests"), {}, {})
+            cell.tests = grids[id(tests)][1]
+            _check_cell_count(count := count + len(cell.tests))
+
+
+def _check_cell_count(count: int) -> None:
+    if count > MOST_CELLS:
+        raise ConfigError(f"A sweep may have {MOST_CELLS:,} runs and tests, and this has more. Shorten its axes.")
+
+
+def _find_base(name: str, sweep: Path, may_be_beside: bool) -> Path:
+    beside = sweep.parent / name
+    is_beside = may_be_beside and beside.is_file() and not beside.samefile(sweep)
+    return beside if is_beside else find_config(name, exclude=sweep)
 
 
 def _read(name: str, has_grid: bool) -> tuple[Path, Settings]:
@@ -109,6 +129,7 @@ def _settings(nested: dict[str, Any]) -> Settings:
     if unknown := [key for key in flat if not _is_key(key)]:
         known = ", ".join([*TOP_KEYS, *SECTIONS, "grid", "tests"])
         raise ConfigError(f"{unknown[0]} is neither a setting nor an axis. Keys start with one of: {known}.")
+    refuse_unquoted_names(flat)
     return flat | {key: value for key, value in nested.items() if key == "tests"}
 
 
@@ -135,6 +156,8 @@ def _axes(grid: Any, section: str) -> Axes:
 def _options(key: str, values: Any) -> dict[str, Settings]:
     if not isinstance(values, list) or not values:
         raise ConfigError(f"The axis {key} needs a list of one value or more, such as [1, 5], not {values!r}.")
+    for value in values:
+        refuse_unquoted_names({key: value})
     options = dict(_option(key, value) for value in values)
     if len(options) < len(values):
         raise ConfigError(f"The axis {key} has a value twice. Keep one, or give its options names.")
@@ -153,21 +176,32 @@ def _chosen(key: str, options: dict[str, Settings], choice: Any) -> dict[str, Se
 
 def _cells(axes: Axes, shared: Settings, overrides: Settings) -> list[Cell]:
     """A later axis changes faster, and overrides an earlier one."""
+    _check_cell_count(math.prod(map(len, axes.values())))
     cells: dict[str, Cell] = {}
+    by_settings: dict[Hashable, Cell] = {}
+    set_by_axes = {key for options in axes.values() for settings in options.values() for key in settings}
     for labels in itertools.product(*axes.values()):
         choices = dict(zip(axes, labels, strict=True))
         own = {key: value for axis, label in choices.items() for key, value in axes[axis][label].items()}
         cell = Cell(_folder_name(choices), shared | own | overrides)
-        for other in cells.values():
-            if other.settings == cell.settings:
-                raise ConfigError(
-                    f"{other.name} and {cell.name} would be the same run. Drop one. To choose among an axis's "
-                    "values, give the axis as the flag."
-                )
+        varying = {key: cell.settings[key] for key in set_by_axes if key in cell.settings}
+        if (other := by_settings.setdefault(_hashable(varying), cell)) is not cell:
+            raise ConfigError(
+                f"{other.name} and {cell.name} would be the same run. Drop one. To choose among an axis's "
+                "values, give the axis as the flag."
+            )
         if same_name := cells.get(cell.name.casefold()):
             raise ConfigError(f"{same_name.name} and {cell.name} are one folder on some systems. Rename one.")
         cells[cell.name.casefold()] = cell
     return list(cells.values())
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return value if isinstance(value, Hashable) else id(value)
 
 
 def _folder_name(choices: dict[str, str]) -> str:

@@ -17,10 +17,10 @@ from mnorm.config.superseded import release_of
 from mnorm.errors import ConfigError
 from mnorm.runs.destination import read_run_config
 from mnorm.runs.evaluating import run_evaluation
+from mnorm.runs.finished import refuse_other_inputs
 from mnorm.runs.fitting import run_fit
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, archive_results, read_results
-from mnorm.runs.resuming import refuse_other_images
 from mnorm.sweeps.grid import Cell
 
 
@@ -32,9 +32,16 @@ class Step(NamedTuple):
 
 
 class Job:
-    """A cell and its folder. `refusal` says why it cannot run, if it cannot. `release` is from `release_of_sweep`."""
+    """A cell and its folder. `refusal` says why it cannot run, if it cannot.
 
-    def __init__(self, index: int, cell: Cell, sweep_dir: Path, trust: Iterable[str], release: Path | None) -> None:
+    Args:
+        release: From `release_of_sweep`.
+        compared: Shared by a sweep's jobs, so that the same images are not read again for each finished run.
+    """
+
+    def __init__(
+        self, index: int, cell: Cell, sweep_dir: Path, trust: Iterable[str], release: Path | None, compared: set[str]
+    ) -> None:
         self.index, self.cell = index, cell
         self.folder = RunFolder(sweep_dir / cell.name)
         self.refusal: str | None = None
@@ -51,12 +58,19 @@ class Job:
                 saved = parsed.with_defaults(read_run_config(self.folder), self.folder.config)
                 advice = "Give another --sweep_dir."
                 config.refuse_changes_from(saved, lambda key: setting(key).may_change_on_resume, advice)
-            # A Dataset has no path that could show a change.
-            if self._is_trained() and parsed.components.torch_dataset is not None:
-                refuse_other_images(parsed.components.build_data(config), config, self.results()[0].protocol)
+            if (result := read_results(self.folder)) is not None:
+                self._refuse_other_inputs(result, compared)
             self.state()
         except (ConfigError, DataError) as error:
             self.refusal = str(error)
+
+    def _refuse_other_inputs(self, result: Result, compared: set[str]) -> None:
+        config, components = self.config, self.parsed.components
+        named = (config.dataset, id(components.torch_dataset), config.data, config.model.get("pretrained"))
+        comparison = repr([components.data_module, named, result.protocol, result.pretrained_sha256])
+        if comparison not in compared:
+            refuse_other_inputs(components.build_data(config), config, result)
+            compared.add(comparison)
 
     def state(self) -> str:
         if self.refusal is not None:
@@ -92,11 +106,9 @@ class Job:
                 yield Step(command, partial(run_evaluation, of_test, self.folder.best, "test", folder.path))
 
     def _is_trained(self) -> bool:
-        """Not if the run is to be extended, or if fit has to compare its data with that at another path."""
+        """Not if the run is to be extended."""
         result = read_results(self.folder)
-        if result is None or self.config.has_other_data_path(result.config):
-            return False
-        return result.config.max_steps == self.config.max_steps
+        return result is not None and result.config.max_steps == self.config.max_steps
 
     def _test_folder(self, test: Cell) -> RunFolder:
         return RunFolder(self.folder.path / "tests" / test.name)
@@ -111,8 +123,9 @@ class Job:
 
 def release_of_sweep(cells: Iterable[Cell], sweep_dir: Path, trust: Iterable[str]) -> Path | None:
     """The earlier release that started this sweep, if its presets differ. The other cells then get the same recipe."""
+    started = {path.name for path in sweep_dir.iterdir()} if sweep_dir.is_dir() else set()
     for cell in cells:
-        if (folder := RunFolder(sweep_dir / cell.name)).config.is_file():
+        if cell.name in started and (folder := RunFolder(sweep_dir / cell.name)).config.is_file():
             with suppress(ConfigError, DataError):  # the cell's own job reports it
                 return release_of(read_run_config(folder), folder.config, parse(_request(cell.settings, trust, None)))
     return None

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from data_modules import DataError
 from mnorm.config.request import PathLike, as_path
 from mnorm.errors import ConfigError, RunError
+from mnorm.runs.folder import lock_file
+from mnorm.runs.printing import show
 from mnorm.runs.results import Result
 from mnorm.runs.workers import call_in_worker
 from mnorm.sweeps.grid import read_sweep
 from mnorm.sweeps.jobs import Job, release_of_sweep
-from mnorm.writing import writing
 
 NOT_FAILED = ("done", "running elsewhere")
 
@@ -57,7 +58,9 @@ def sweep(
         raise ConfigError(f"--index must be from 0 to {len(cells) - 1}, not {index}.")
     trusted = [trust] if isinstance(trust, str) else list(trust)
     release = release_of_sweep(cells, folder, trusted)
-    jobs = [Job(number, cell, folder, trusted, release) for number, cell in enumerate(cells) if index in (None, number)]
+    compared: set[str] = set()
+    numbers = range(len(cells)) if index is None else [index]
+    jobs = [Job(number, cells[number], folder, trusted, release, compared) for number in numbers]
     refused = [job for job in jobs if job.refusal]
     if len(refused) == len(jobs):
         raise ConfigError(f"No run of {path} can start. {jobs[0].cell.name}: {jobs[0].refusal}")
@@ -72,10 +75,10 @@ def sweep(
 
 def _print_plan(jobs: list[Job], folder: Path) -> None:
     states = [job.state() for job in jobs]
-    print(f"{len(jobs)} run(s) in {folder}: {_counted(states)}")
+    show(f"{len(jobs)} run(s) in {folder}: {_counted(states)}")
     for job, state in zip(jobs, states, strict=True):
         more = f": {job.refusal}" if job.refusal else f" (+ {len(job.tests)} tests)" if job.tests else ""
-        print(f"{job.index:4}  {state:7}  {job.cell.name}{more}", flush=True)
+        show(f"{job.index:4}  {state:7}  {job.cell.name}{more}")
 
 
 def _counted(states: Iterable[str]) -> str:
@@ -85,7 +88,7 @@ def _counted(states: Iterable[str]) -> str:
 def _run_all(jobs: list[Job], folder: Path) -> None:
     outcomes = {job: job.refusal or _run(job) for job in jobs}
     counts = _counted(outcome if outcome in NOT_FAILED else "failed" for outcome in outcomes.values())
-    print(f"\n{counts}. For the tables: mnorm report {shlex.quote(str(folder))}", flush=True)
+    show(f"\n{counts}. For the tables: mnorm report {shlex.quote(str(folder))}")
     if failed := [
         f"Failed: {job.index} {job.cell.name}: {why}" for job, why in outcomes.items() if why not in NOT_FAILED
     ]:
@@ -94,16 +97,17 @@ def _run_all(jobs: list[Job], folder: Path) -> None:
 
 def _run(job: Job) -> str:
     """Returns `done`, `running elsewhere`, or why it failed."""
-    with writing(job.folder.path):
-        job.folder.path.mkdir(parents=True, exist_ok=True)
+    lock = lock_file(job.folder.path / ".sweep.lock")  # so that several sweeps can share the work
     try:
-        with FileLock(job.folder.path / ".sweep.lock", blocking=False):  # so that several sweeps can share the work
+        with lock:
             for step in job.steps():
-                print(f"\n[{job.index}] {step.command}", flush=True)
+                show(f"\n[{job.index}] {step.command}")
                 call_in_worker(step.run)  # a process frees all its memory, and its crash does not end the sweep
+    except BrokenPipeError:
+        raise  # nobody reads the output any more, which is no failure of this run
     except Timeout:
         return "running elsewhere"
     except (ConfigError, DataError, RunError, OSError) as error:
-        print(f"[{job.index}] failed: {error}", file=sys.stderr)
+        show(f"[{job.index}] failed: {error}", file=sys.stderr)
         return str(error)
     return "done"

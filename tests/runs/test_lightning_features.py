@@ -1,0 +1,240 @@
+"""Every callback, logger and profiler that Lightning ships works, or is refused in one line."""
+
+import json
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning import callbacks as shipped
+
+import mnorm as library
+from mnorm.algorithms import ProtoNet
+from tests.command import FEW_SHOT, assert_same_run, checkpoint, curve, events, results, words
+from tests.runs.faults import Signal, fault
+
+SMALL = f"{FEW_SHOT} --model.norm metabn --data.val_episodes 2 --data.test_episodes 2 --trainer.log_every_n_steps 1"
+FIT = f"fit {SMALL}"
+REFUSED = {
+    "StochasticWeightAveraging": {"swa_lrs": 0.001},
+    "BackboneFinetuning": {},
+    "GradientAccumulationScheduler": {"scheduling": {0: 2}},
+    "ModelPruning": {"pruning_fn": "l1_unstructured"},
+    "BatchSizeFinder": {},
+    "LearningRateFinder": {},
+    "BasePredictionWriter": {},
+    "OnExceptionCheckpoint": {"dirpath": "."},
+}
+WATCHING = {
+    "DeviceStatsMonitor": {},
+    "LearningRateMonitor": {},
+    "ModelSummary": {},
+    "RichModelSummary": {},
+    "RichProgressBar": {},
+    "SpikeDetection": {"rtol": 100},
+    "ThroughputMonitor": {"batch_size_fn": len},
+}
+TESTED_BELOW = ["EarlyStopping", "Timer", "ModelCheckpoint", "WeightAveraging", "EMAWeightAveraging", "TQDMProgressBar"]
+FOR_SUBCLASSING = ["Callback", "Checkpoint", "ProgressBar", "BaseFinetuning", "LambdaCallback"]
+NEEDS_A_PACKAGE = {
+    "WandbLogger": "wandb",
+    "CometLogger": "comet_ml",
+    "MLFlowLogger": "mlflow",
+    "LitLogger": "litlogger",
+}
+
+
+def callback(name, **arguments):
+    return Path(f"--trainer.callbacks+={json.dumps({'class_path': name, 'init_args': arguments})}")
+
+
+def fit(*callbacks, flags="", run_dir="run", **settings):
+    _, config, *others = words([SMALL, flags])
+    return library.fit(config, flags=others, run_dir=run_dir, trainer={"callbacks": list(callbacks)}, **settings)
+
+
+@pytest.fixture
+def lightnings_log():
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("pytorch_lightning")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)
+
+
+@pytest.mark.slow  # a new Lightning should not fail the quick tests by adding a class
+def test_this_file_knows_all_that_lightning_ships():
+    assert {*REFUSED, *WATCHING, *TESTED_BELOW, *FOR_SUBCLASSING} == set(shipped.__all__)
+    assert {*NEEDS_A_PACKAGE, "Logger", "CSVLogger", "TensorBoardLogger"} == set(pl.loggers.__all__)
+    profilers = {name.removesuffix("Profiler") for name in pl.profilers.__all__}
+    assert profilers == {"", "PassThrough", "Simple", "Advanced", "PyTorch", "XLA"}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_callback_that_cannot_work_is_refused_before_anything_is_written(mnorm, name):
+    with pytest.raises(library.ConfigError, match=f"^Leave out the callback {name}. [^\n]*$"):
+        fit(getattr(shipped, name)(**REFUSED[name]))
+    assert list(Path().iterdir()) == []
+
+
+def test_callbacks_that_only_watch_change_nothing_and_are_heard(mnorm, lightnings_log):
+    mnorm.trained(SMALL, "plain")
+    with pytest.warns(UserWarning, match="flops_per_batch"):
+        result = fit(*(getattr(shipped, name)(**arguments) for name, arguments in WATCHING.items()))
+    assert_same_run("run", "plain")
+    assert result.callbacks == []
+    tags, heard = " ".join(events("run").Tags()["scalars"]), "\n".join(lightnings_log)
+    assert [tag for tag in ("DeviceStatsMonitor", "lr-AdamW", "train/samples") if tag not in tags] == []
+    assert "Trainable params" in heard
+    assert "GPU available" not in heard
+
+
+@pytest.mark.parametrize(
+    "name", ["simple", *(pytest.param(name, marks=pytest.mark.slow) for name in ("advanced", "pytorch"))]
+)
+def test_a_profiler_gives_its_report(mnorm, lightnings_log, name):
+    logger = Path('--trainer.logger={"class_path": "TensorBoardLogger", "init_args": {"save_dir": "mine"}}')
+    mnorm(FIT, "--run_dir run --trainer.profiler", name, logger, callback("TQDMProgressBar"))
+    assert "FIT Profiler Report" in "\n".join(lightnings_log)
+    assert curve("mine/lightning_logs/version_0", "train/loss") == curve("run", "train/loss")
+
+
+@pytest.mark.parametrize(
+    ("flag", "package"),
+    [*((f"logger {name}", package) for name, package in NEEDS_A_PACKAGE.items()), ("profiler xla", "torch_xla")],
+)
+def test_a_missing_package_is_named_in_one_line(mnorm, flag, package):
+    if find_spec(package):
+        pytest.skip(f"{package} is installed, and would call its server")
+    status, _, err = mnorm.run(FIT, f"--trainer.{flag}")
+    assert (status, len(err.splitlines())) == (2, 1)
+    assert package.replace("_", "-") in err.replace("_", "-")
+
+
+@pytest.mark.parametrize("name", ["EarlyStopping", "ModelCheckpoint"])
+def test_a_metric_that_does_not_exist_gets_the_names_of_those_that_do(mnorm, name):
+    (line,) = mnorm.refused(FIT, callback(name, monitor="val_loss")).splitlines()
+    assert "val/cross_entropy" in line
+
+
+def test_a_spike_ends_the_run_in_one_line_and_it_resumes_without_the_callback(mnorm):
+    spikes = callback("SpikeDetection", warmup=2, rtol=0, mode="max")
+    assert "SpikeDetection ended the run" in mnorm.refused(FIT, "--run_dir run --trainer.max_steps 9", spikes)
+    assert "Leave it out to resume" in mnorm.refused("fit --run_dir run", spikes)
+    with pytest.warns(UserWarning, match="SpikeDetection"):
+        assert "resumed at step" in mnorm("fit --run_dir run")
+
+
+def test_a_users_checkpoints_leave_the_runs_own_alone(mnorm, lightnings_log):
+    mnorm.trained(SMALL, "plain")
+    theirs = callback("ModelCheckpoint", monitor="val/cross_entropy", mode="max", filename="best", save_last="link")
+    mnorm(FIT, "--run_dir run", theirs, callback("ModelCheckpoint", every_n_train_steps=1, save_top_k=-1, verbose=True))
+    assert_same_run("run", "plain")
+    assert not Path("run/checkpoints/last.ckpt").is_symlink()
+    assert (
+        checkpoint("run", "callbacks/best")["global_step"]
+        == max(curve("run", "val/cross_entropy"), key=lambda p: p[1])[0]
+    )
+    assert [checkpoint("run", f"epoch=0-step={step}")["global_step"] for step in (1, 2, 3, 4)] == [1, 2, 3, 4]
+
+    with pytest.warns(UserWarning, match="ModelCheckpoint"):  # it was saved just before its step's validation
+        mnorm("fit --ckpt_path run/checkpoints/epoch=0-step=2.ckpt --run_dir branch")
+    assert curve("branch", "val/accuracy") == curve("plain", "val/accuracy")
+
+
+def test_no_callback_can_replace_the_runs_checkpoints(mnorm):
+    saving = shipped.LambdaCallback(
+        on_train_end=lambda trainer, _: trainer.save_checkpoint("run/checkpoints/best.ckpt")
+    )
+    with pytest.raises(library.ConfigError, match="which is the run's own"):
+        fit(saving)
+
+
+def test_a_state_that_could_not_be_read_back_is_refused_at_the_first_save(mnorm):
+    class Remembering(pl.Callback):
+        def state_dict(self):
+            return {"place": Path("here")}
+
+    with pytest.raises(library.ConfigError, match="state_dict of the callback .*Remembering"):
+        fit(Remembering())
+
+
+def stopping_at_step_4():
+    """Nothing improves by a whole 1, so the second validation exhausts it."""
+    return shipped.EarlyStopping("val/accuracy", mode="max", min_delta=1, patience=1)
+
+
+def test_an_early_stop_is_recorded_reported_and_kept_across_a_resume(mnorm):
+    longer = "--trainer.max_steps 8"
+    result = fit(stopping_at_step_4(), flags=longer, run_dir="runs/unbroken")
+    assert (result.steps_trained, results("runs/unbroken")["steps_trained"]) == (4, 4)
+    assert "stopped early, after 4 of 8 steps" in str(result)
+    for step, during in ((2, "val"), (4, "test")):
+        with pytest.raises(library.Stopped):
+            fit(stopping_at_step_4(), Signal(step, during), flags=longer, run_dir=during)
+        assert fit(stopping_at_step_4(), flags=longer, run_dir=during).steps_trained == 4
+        assert_same_run(during, "runs/unbroken")
+
+    fit(flags=f"{longer} --seed_everything 1", run_dir="runs/whole")
+    out = mnorm("report runs")
+    assert "metabn, callbacks=EarlyStopping(monitor=val/accuracy, min_delta=1, patience=1, mode=max) " in out
+    assert "of 8 steps, seed 0 ran 4." in out
+    assert ("seeds" not in out.partition("Accuracy in")[0], "max_steps=8" not in out) == (True, True)
+
+    with pytest.warns(UserWarning, match="EarlyStopping"):
+        assert "resumes without it" in mnorm("fit --run_dir runs/unbroken --trainer.max_steps 9")
+    (span,) = results("runs/unbroken")["callbacks"]
+    assert (span["from_step"], span["until_step"], results("runs/unbroken")["steps_trained"]) == (0, 4, 9)
+
+
+def test_a_timer_that_leaves_no_time(mnorm):
+    assert "before its first update" in mnorm.refused(FIT, callback("Timer", duration="00:00:00:00"))
+
+
+def test_averaged_weights_are_tested_recorded_and_resumed(mnorm):
+    seen = []
+    watch = shipped.LambdaCallback(
+        on_train_batch_end=lambda _, model, *a: seen.append(next(model.parameters()).clone())
+    )
+    fit(shipped.WeightAveraging(), watch, run_dir="mean")
+    first_weight = next(value for key, value in checkpoint("mean")["state_dict"].items() if key.endswith("weight"))
+    torch.testing.assert_close(first_weight, torch.stack(seen).mean(0))
+
+    moving = callback("EMAWeightAveraging", decay=0.5)
+    mnorm(FIT, "--run_dir unbroken", moving)
+    assert [span["name"] for span in results("unbroken")["callbacks"]] == ["EMAWeightAveraging(decay=0.5)"]
+    assert mnorm.run(FIT, "--run_dir run", moving, fault("Signal", step=2, during="val")).status == 143
+    assert "Give that callback again" in mnorm.refused(FIT, "--run_dir run")
+    mnorm(FIT, "--run_dir run", moving)
+    assert_same_run("run", "unbroken")
+    assert "both average the weights" in mnorm.refused(FIT, moving, "--model.average_decay 0.9")
+
+
+class PlainSGD(ProtoNet):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+class Stepped(PlainSGD):
+    interval = "step"
+
+    def configure_optimizers(self):
+        halving = torch.optim.lr_scheduler.StepLR(optimizer := super().configure_optimizers(), 1, 0.5)
+        return [optimizer], [{"scheduler": halving, "interval": self.interval}]
+
+
+class ByEpoch(Stepped):
+    interval = "epoch"
+
+
+def test_a_subclass_keeps_its_own_optimizer_and_schedule(mnorm):
+    fit(algorithm=PlainSGD, run_dir="plain")
+    assert [rate for _, rate in curve("plain", "lr/0")] == [0.5] * 4
+    with pytest.raises(library.Stopped):
+        fit(Signal(1), algorithm=Stepped)
+    fit(algorithm=Stepped)
+    assert [rate for _, rate in curve("run", "lr/0")] == [0.5, 0.25, 0.125, 0.0625]
+    with pytest.raises(library.ConfigError, match="StepLR would never step"):
+        fit(algorithm=ByEpoch, run_dir="epochs")
