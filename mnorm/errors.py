@@ -55,6 +55,6 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """A library's whole message, for those that put the fix in a later line."""
     return " ".join(str(error).split())[:600] or type(error).__name__

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, Namespace
+from jsonargparse import ArgumentError, Namespace, set_dumper
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 from mnorm.config.components import TORCH_DATA_MODULES, Components
 from mnorm.config.files import NAME_KEYS, QUOTE_IT, refuse_unquoted_names
 from mnorm.config.plugins import Plugins, is_plugin
-from mnorm.config.request import Layer, Request
+from mnorm.config.request import Layer, Request, plain
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import Config, flatten
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
@@ -27,6 +27,9 @@ from mnorm.norms import NORMS, NormFactory
 from mnorm.norms.core.factory import option_names
 
 Options = dict[str, bool | int | float | str] | None
+
+# A class's default may be an Enum, as Timer's is, which jsonargparse's own dumper fails on.
+set_dumper("plain_yaml", lambda values: yaml.safe_dump(plain(values), sort_keys=False))
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,8 @@ class ParsedConfig:
         try:
             built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
         except Exception as error:  # a constructor can fail in any way, most often for want of a package
-            raise ConfigError(
-                f"One of the trainer's callbacks, loggers or other classes could not be built: {one_line(error)}"
-            ) from error
+            other = f"One of the trainer's callbacks, loggers or other classes cannot be built: {_cause(error)}"
+            raise ConfigError(_problem_with_class(error) or other) from error
         return dict(vars(built.trainer)) | self.request.trainer_objects
 
     def help(self) -> str:
@@ -187,12 +189,27 @@ def _lightning_defaults() -> dict[str, Any]:
 
 
 def _dump(parser: LightningArgumentParser, values: Namespace) -> dict[str, Any]:
-    return dict(yaml.safe_load(parser.dump(values, skip_unset=False, skip_validation=True)))
+    return dict(yaml.safe_load(parser.dump(values, format="plain_yaml", skip_unset=False, skip_validation=True)))
 
 
 def _summary(error: ArgumentError) -> str:
     """jsonargparse's message on one line, without its list of the types that it tried."""
     text = " ".join(line.strip() for line in str(error).splitlines())
+    if problem := _problem_with_class(error):
+        return f"{problem}. A class's arguments go under its init_args."
+    if found := re.search(r'"(trainer\.(?:callbacks|logger|plugins))".*Given value: (.*)', text):
+        return f"{found[1]} takes the name or import path of a class of that kind, which {found[2]} is not."
     is_about_a_name = re.search(rf'"({"|".join(NAME_KEYS)})".*Given value: ', text)
     hint = f" {QUOTE_IT}" if is_about_a_name else ""
     return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "." + hint
+
+
+def _cause(error: Exception) -> str:
+    """jsonargparse lists an error for each type that it tried. A setting's class is the first of them."""
+    found = re.search(r"Errors:\s*- (.*?)\n\s*- ", str(error), re.DOTALL)
+    return one_line(found[1] if found else error)
+
+
+def _problem_with_class(error: Exception) -> str | None:
+    found = re.search(r"Problem with given class_path '(.*?)':(.*?)(?:\n\s*- |\Z)", str(error), re.DOTALL)
+    return None if found is None else f"{found[1]} cannot be built: {one_line(found[2]).rstrip('.')}"

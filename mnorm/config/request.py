@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -178,13 +179,15 @@ def as_path(path: PathLike | None) -> Path | None:
 
 
 def plain(value: Any) -> Any:
-    """Paths, tuples and NumPy's numbers as the values that YAML would give."""
+    """Paths, tuples, Enums and NumPy's numbers as the values that YAML would give."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, range) and len(value) > MOST_CHARACTERS:
         raise ConfigError(f"{value} has too many values for a setting or an axis. Give fewer.")
     if isinstance(value, list | tuple | range | np.ndarray):
         return [plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value if isinstance(value, str | int) else value.name
     if isinstance(value, np.generic):
         return value.item()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -178,8 +178,12 @@ def _intervals(table: Table) -> str:
 
 
 def _notes_on_runs(table: Table) -> list[str]:
-    """What a cell's figure hides: runs that were repeated, and runs that ended before their max_steps."""
+    """What a cell's figure hides: copies of training images, repeated runs, and runs that ended before max_steps."""
     notes = []
+    for column in table.columns:
+        runs = table.runs([record for row in table.rows for record in table.cells.get((row, column), [])])
+        if copies := max(run.protocol.test_images_trained_on or 0 for run in runs):
+            notes.append(f"In {column}, {copies:,} test images are copies of training or validation images.")
     for column, cells in table.evaluations():
         for row, cell in cells.items():
             for record in cell:

@@ -93,7 +93,8 @@ def _title(record: Record) -> str:
 
 
 def _table(title: str, records: list[Record]) -> Table:
-    test_sets = sorted(grouped(records, lambda record: record.test_set).values(), key=lambda own: _column_order(own[0]))
+    test_sets = [part for own in grouped(records, lambda record: record.test_set).values() for part in _by_images(own)]
+    test_sets.sort(key=lambda own: _column_order(own[0]))
     varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
     varying = [key for key in varying if key != "model.norm"]
     # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
@@ -116,6 +117,12 @@ def _table(title: str, records: list[Record]) -> Table:
     shapes = {(episode_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
     has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
     return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
+
+
+def _by_images(records: list[Record]) -> list[list[Record]]:
+    """Renamed folders can put other images into one split. A run of the first release does not say which it had."""
+    parts = grouped(records, lambda record: record.protocol.split_fingerprint)
+    return [records] if len(parts.keys() - {None}) <= 1 else list(parts.values())
 
 
 def _values(records: list[Record], key: str) -> set[str]:

@@ -18,10 +18,12 @@ def refuse_other_inputs(data: DataModule, config: Config, result: Result) -> boo
     has_new_path = config.has_other_data_path(result.config)
     if not has_new_path and not all(path.exists() for path in paths):
         return False
+    data.read_as(result.protocol)
     try:
-        refuse_other_images(data, config, result.protocol)
+        data.protocol()
     except DataNotFound:
         if has_new_path:
             raise
         return False
+    refuse_other_images(data, config, result.protocol)
     return True

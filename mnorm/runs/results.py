@@ -127,9 +127,15 @@ def _checked(result: Result) -> Result:
     values_by_type: dict[Any, list[Any]] = {
         int | float: [result.accuracy, result.n, result.step, config.seed_everything, config.trainer["max_steps"]],
         int | float | None: [result.val_accuracy, result.steps_trained, protocol.ways, protocol.shots],
+        int | None: [protocol.test_images_trained_on],
         int: [result.hardware["devices"], protocol.preprocessing["size"], *(e["step"] for e in result.extensions)],
         str: [config.algorithm, config.dataset, config.model["norm"], protocol.fingerprint, protocol.split_rule],
-        str | None: [result.pretrained_sha256, protocol.target, config.model.get("pretrained")],
+        str | None: [
+            result.pretrained_sha256,
+            protocol.split_fingerprint,
+            protocol.target,
+            config.model.get("pretrained"),
+        ],
         bool: [result.transductive],
         dict: [result.trained_with, *result.layers.values(), *result.sources.values()],
     }

@@ -1,5 +1,6 @@
 """`mnorm list` and each command's help."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from mnorm.algorithms import ALGORITHMS
 from mnorm.cli import listing, options
 from mnorm.config.presets import SWEEPS, presets
 from mnorm.norms import NORMS
-from tests.command import FEW_SHOT
+from tests.command import FEW_SHOT, words
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,29 @@ def test_print_config_shows_a_checkpoints_settings_with_the_changes(mnorm):
     Path("five.yaml").write_text("data: {shots: 5}")
     shown = yaml.safe_load(mnorm("test --ckpt_path run/checkpoints/best.ckpt --config five.yaml --print_config"))
     assert (shown["data"]["shots"], shown["model"]["filters"]) == (5, 4)
+
+
+@pytest.mark.parametrize(
+    ("command", "encoding"),
+    [
+        ("list", "cp1252"),
+        ("fit --help", "ascii"),
+        pytest.param("fit --config omniglot_maml --help_all", "cp1252", marks=pytest.mark.slow),
+        pytest.param(f"fit {FEW_SHOT}", "ascii", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pipe_that_has_no_greek_letters(tmp_path, command, encoding):
+    options = {"env": os.environ | {"PYTHONIOENCODING": encoding}, "cwd": tmp_path}
+    assert b"metanorm" in subprocess.check_output([sys.executable, "-m", "mnorm", *words([command])], **options)
+
+
+@pytest.mark.parametrize(
+    "command", ["list", "fit --help", pytest.param("sweep pacs_norms.yaml --dry_run --index 0", marks=pytest.mark.slow)]
+)
+def test_a_reader_that_has_gone_is_no_error(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "mnorm", *command.split()], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+    assert done.returncode in (0, 141)  # argparse ignores a failure to write, and 141 is the shell's SIGPIPE

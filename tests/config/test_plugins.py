@@ -253,10 +253,8 @@ def test_a_norm_option_that_yaml_would_change_is_refused(mine, value):
 def test_partials_of_a_norm_are_an_axis(mine):
     grid = {"model.norm": [functools.partial(mine.MixNorm, start=start) for start in (1, 2)]}
     _, cells = read_sweep("generated_fewshot.yaml", {"grid": grid}, [])
-    assert [Job(0, cell, Path(), [], None).config.model["norm_options"] for cell in cells] == [
-        {"start": 1},
-        {"start": 2},
-    ]
+    jobs = [Job(0, cell, Path(), [], None, set()) for cell in cells]
+    assert [job.config.model["norm_options"] for job in jobs] == [{"start": 1}, {"start": 2}]
 
 
 def test_a_notebooks_class_can_move_to_a_file(mnorm):

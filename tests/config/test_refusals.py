@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.command import DOMAINS, FEW_SHOT, words
 
@@ -89,3 +90,46 @@ def test_configs_as_people_save_them(mnorm, encoded):
 def test_bad_configs(mnorm, text, message):
     Path("bad.yaml").write_text(text)
     assert message in mnorm.refused("fit --config bad.yaml")
+
+
+ALIASES = "[&n0 [x], " + ", ".join(f"&n{n} [{', '.join([f'*n{n - 1}'] * 10)}]" for n in range(1, 10)) + "]"
+TOO_MUCH = {
+    "aliases": (ALIASES, "more than 250,000 characters"),
+    "deep": ("[" * 2000 + "]" * 2000, "more than 32 levels"),
+    "deep by aliases": ("[&n0 [x], " + ", ".join(f"&n{n + 1} [*n{n}]" for n in range(50)) + "]", "more than 32 levels"),
+    "inside itself": ("&a [*a]", "inside what it stands for"),
+}
+
+
+@pytest.mark.parametrize(("value", "message"), TOO_MUCH.values(), ids=TOO_MUCH)
+def test_yaml_beyond_the_limits_is_refused_wherever_it_is_read(mnorm, value, message):
+    Path("plain.yaml").write_text(f"{CONFIG}data:\n  classes: {value}")
+    Path("quoted.yaml").write_text(f"{CONFIG}data:\n  classes: '{value}'")  # jsonargparse reads text as YAML again
+    Path("base.yaml").write_text("extends: plain.yaml")
+    for command in (
+        "fit --config plain.yaml",
+        "fit --config quoted.yaml",
+        "fit --config base.yaml",
+        "sweep plain.yaml",
+    ):
+        assert message in mnorm.refused(command)
+    for command in (f"fit {FEW_SHOT} --data.classes", "sweep pacs_norms.yaml --seed_everything"):
+        assert message in mnorm.refused(command, Path(value))
+
+
+def test_ordinary_aliases_are_read(mnorm):
+    Path("alias.yaml").write_text(f"{CONFIG}data: {{ways: &few 3, shots: *few}}")
+    assert yaml.safe_load(mnorm("fit --config alias.yaml --print_config"))["data"]["shots"] == 3
+
+
+@pytest.mark.parametrize("name", ["no", "Off", "2019", "1.5", "2020-01-02"])
+def test_a_target_that_yaml_reads_as_no_text_is_kept_or_gets_advice_that_works(mnorm, name):
+    def read(written):
+        Path("mine.yaml").write_text(f"extends: folder_domains.yaml\ndata:\n  target: {written}")
+        return mnorm.run("fit --config mine.yaml --print_config")
+
+    outcome = read(name)
+    if outcome.status:
+        assert "Put quotes around" in outcome.err
+        outcome = read(f"'{name}'")
+    assert yaml.safe_load(outcome.out)["data"]["target"] == name

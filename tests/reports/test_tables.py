@@ -1,11 +1,13 @@
 """What `mnorm report` pools, keeps apart and says, on made-up scores."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from tests.command import results
 from tests.reports.runs import markdown_rows
 
 OMNIGLOT = {
@@ -92,6 +94,7 @@ def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_r
         ({"protocol__eval_seed": 5}, "column"),
         ({"protocol__queries": 9}, "column"),
         ({"protocol__training_split": "other"}, "column"),
+        ({"protocol__split_fingerprint": "other"}, "column"),
         ({"protocol__skipped_images": ["one"]}, "column"),
         ({"config__model__lr": 0.5}, "row"),
         ({"config__model__norm_options": {"hidden": 3}}, "row"),
@@ -130,8 +133,56 @@ def test_a_copy_is_no_second_seed(mnorm, few_shot_run):
     shutil.copytree("a", "copy")
     Path("loop").symlink_to(".")
     assert lines(mnorm)[0]["seeds"] == "1"
-    few_shot_run("b", [3, 4])
-    assert "same settings and seed" in mnorm.refused("report .")
+    assert "Repeats" not in mnorm("report .")
+
+
+def test_runs_with_one_seed_and_other_scores_are_repeats(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2])
+    few_shot_run("again", [3, 4])
+    few_shot_run("b", [7, 8], config__seed_everything=1)
+    (line,) = lines(mnorm)
+    assert (line["seeds"], float(line["accuracy"])) == ("2", pytest.approx(0.5))  # of 0.25 and 0.75, not of three
+    assert "counted as one seed, in metanorm, 3-way 1-shot: a and again." in mnorm("report .")
+
+
+def test_repeats_on_images_get_no_binomial_interval(mnorm, domain_run):
+    domain_run("a", [1, 1, 0, 0])
+    domain_run("again", [1, 0, 0, 0])
+    assert table(mnorm)["metanorm"] == ["37.50 ± 76.17"]  # t(3) = 3.182, and 1, 0.5, 0, 0 have a deviation of 0.4787
+
+
+def test_a_users_norm_may_have_a_kl_term(mnorm, few_shot_run):
+    for norm in ("mine.Norm", "metabn"):
+        for weight in (0.1, 1):
+            few_shot_run(f"{norm}{weight}", [1, 2], config__model__norm=norm, config__model__kl_weight=weight)
+    assert [line["row"] for line in lines(mnorm)] == ["metabn", "mine.Norm, kl_weight=0.1", "mine.Norm, kl_weight=1"]
+
+
+def test_files_of_weights_are_told_by_content(mnorm, few_shot_run):
+    files = [("w.pth", "1" * 64), ("w.pth", "2" * 64), ("x.pth", "3" * 64), ("y.pth", "3" * 64)]
+    for seed, (name, digest) in enumerate(files):
+        changes = {"config__seed_everything": seed, "config__model__pretrained": name, "pretrained_sha256": digest}
+        few_shot_run(str(seed), [1, 2], **changes)
+    seeds = {line["row"].partition("pretrained=")[2]: line["seeds"] for line in lines(mnorm)}
+    assert seeds == {"w.pth@11111111": "1", "w.pth@22222222": "1", "x.pth": "2"}
+
+
+def test_seeds_that_stopped_at_other_steps_say_so(mnorm, few_shot_run):
+    for seed, steps in enumerate((8, 12)):
+        few_shot_run(
+            str(seed), [1, 2], config__seed_everything=seed, config__trainer__max_steps=12, steps_trained=steps
+        )
+    out = mnorm("report .")
+    assert "of 12 steps, seed 0 ran 8, seed 1 ran 12." in out
+    assert "max_steps=12" not in out
+
+
+def test_copies_of_training_images_are_noted_and_the_first_release_is_still_pooled(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2], protocol__test_images_trained_on=3)
+    few_shot_run("old", [3, 4], config__seed_everything=1, protocol__split_fingerprint=None)
+    out = mnorm("report .")
+    assert "(2 seeds" in out
+    assert "3 test images are copies of training or validation images" in out
 
 
 def test_each_source_is_a_column(mnorm, few_shot_run):
@@ -177,6 +228,14 @@ def test_a_published_domain_figure_needs_the_published_protocol(mnorm, domain_ru
     assert lines(mnorm)[0]["published"] == published
 
 
+def test_a_published_figure_appears_once_and_without_our_settings(mnorm, few_shot_run):
+    for norm in ("metanorm", "metanorm_direct"):
+        for lr in (0.1, 0.2):
+            few_shot_run(f"{norm}{lr}", [9, 10], **OMNIGLOT, config__model__norm=norm, config__model__lr=lr)
+    rows = table(mnorm)
+    assert {row: cells for row, cells in rows.items() if "published" in row} == {"metanorm (published)": ["98.9 ± 0.1"]}
+
+
 def test_validation_shows_no_test_score(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], checkpoint__val_accuracy=0.4321)
     few_shot_run("b", [1, 2], checkpoint__val_accuracy=0.4321, protocol__shots=5, trained_with={"data.shots": 1})
@@ -198,3 +257,22 @@ def test_refusals_lose_nothing(mnorm, few_shot_run):
     assert Path("README.md").read_text() == "mine"
     Path("a/scores.csv").write_text("id,correct,total,cross_entropy\n0,1,10,1\n")
     assert "does not agree" in mnorm.refused("report .")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: stored.pop("protocol"),
+        lambda stored: stored["config"]["model"].pop("norm"),
+        lambda stored: stored["protocol"].update(preprocessing=[]),
+        lambda stored: stored.update(accuracy="high"),
+        lambda stored: stored.update(hardware={}),
+        lambda stored: stored.update(callbacks=[{}]),
+    ],
+)
+def test_a_damaged_result_gets_one_line(mnorm, few_shot_run, damage):
+    few_shot_run("a", [1, 2])
+    damage(stored := results("a"))
+    Path("a/results.json").write_text(json.dumps(stored))
+    (line,) = mnorm.refused("report .").splitlines()
+    assert "a/results.json is damaged" in line

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from mnorm.algorithms import ProtoNet
 from mnorm.backbones.factory import create_backbone
 from tests.command import FEW_SHOT, checkpoint, results
 from tests.data_modules import trees
@@ -101,13 +102,21 @@ def test_the_advice_for_a_truncated_best_checkpoint_works(mnorm):
     advice = mnorm.refused("test --ckpt_path", best)
     assert "last.ckpt is deleted" not in advice
     mnorm("test --ckpt_path", advice.partition("use ")[2].partition(",")[0])
-    assert "delete best.ckpt" in mnorm.refused("fit --run_dir run --trainer.max_steps 5")
+    Path("run/results.json").unlink()
+    assert "delete best.ckpt" in mnorm.refused("fit --run_dir run")
     best.unlink()
-    assert "resumed at step 4" in mnorm("fit --run_dir run --trainer.max_steps 5")
+    assert "resumed at step 4" in mnorm("fit --run_dir run")
+
+
+class PlainAdam(ProtoNet):
+    """In float16 its epsilon rounds to 0, so it divides by 0 at any learning rate."""
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-6)
 
 
 def test_the_advice_for_a_run_that_diverges_in_float16_works(mnorm):
-    command = f"fit {FEW_SHOT} --trainer.accelerator cpu --trainer.max_steps 2"
+    command = f"fit {FEW_SHOT} --algorithm {__name__}.PlainAdam --trainer.accelerator cpu --trainer.max_steps 2"
     advice = mnorm.refused(command, "--trainer.precision 16-true")
     assert "model.lr" not in advice
     mnorm(command, advice.rpartition(" with ")[2].rstrip(".\n"))

@@ -1,5 +1,6 @@
 """Every callback, logger and profiler that Lightning ships works, or is refused in one line."""
 
+import csv
 import json
 import logging
 from importlib.util import find_spec
@@ -38,12 +39,7 @@ WATCHING = {
 }
 TESTED_BELOW = ["EarlyStopping", "Timer", "ModelCheckpoint", "WeightAveraging", "EMAWeightAveraging", "TQDMProgressBar"]
 FOR_SUBCLASSING = ["Callback", "Checkpoint", "ProgressBar", "BaseFinetuning", "LambdaCallback"]
-NEEDS_A_PACKAGE = {
-    "WandbLogger": "wandb",
-    "CometLogger": "comet_ml",
-    "MLFlowLogger": "mlflow",
-    "LitLogger": "litlogger",
-}
+NEEDS_A_PACKAGE = {"WandbLogger": "wandb", "CometLogger": "comet_ml", "MLFlowLogger": "mlflow"}
 
 
 def callback(name, **arguments):
@@ -67,7 +63,7 @@ def lightnings_log():
 @pytest.mark.slow  # a new Lightning should not fail the quick tests by adding a class
 def test_this_file_knows_all_that_lightning_ships():
     assert {*REFUSED, *WATCHING, *TESTED_BELOW, *FOR_SUBCLASSING} == set(shipped.__all__)
-    assert {*NEEDS_A_PACKAGE, "Logger", "CSVLogger", "TensorBoardLogger"} == set(pl.loggers.__all__)
+    assert {*NEEDS_A_PACKAGE, "Logger", "LitLogger", "CSVLogger", "TensorBoardLogger"} == set(pl.loggers.__all__)
     profilers = {name.removesuffix("Profiler") for name in pl.profilers.__all__}
     assert profilers == {"", "PassThrough", "Simple", "Advanced", "PyTorch", "XLA"}
 
@@ -89,6 +85,13 @@ def test_callbacks_that_only_watch_change_nothing_and_are_heard(mnorm, lightning
     assert [tag for tag in ("DeviceStatsMonitor", "lr-AdamW", "train/samples") if tag not in tags] == []
     assert "Trainable params" in heard
     assert "GPU available" not in heard
+
+
+def test_a_csv_logger_gets_the_losses(mnorm):
+    mnorm(FIT, "--run_dir run --trainer.logger CSVLogger --trainer.logger.save_dir mine")
+    with open("mine/lightning_logs/version_0/metrics.csv") as file:
+        losses = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
+    assert losses == pytest.approx([loss for _, loss in curve("run", "train/loss")])
 
 
 @pytest.mark.parametrize(
@@ -113,12 +116,28 @@ def test_a_missing_package_is_named_in_one_line(mnorm, flag, package):
     assert package.replace("_", "-") in err.replace("_", "-")
 
 
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--trainer.logger CSVLogger", "arguments are required: save_dir"),
+        ("--trainer.logger LitLogger", "which LitLogger is not"),  # it is no subclass of Lightning's Logger
+        (callback("EarlyStopping", monitor="val/accuracy", mode="up"), "`mode` can be min, max, got up"),
+    ],
+    ids=["missing argument", "no logger", "wrong argument"],
+)
+def test_a_class_that_cannot_be_built_gets_its_cause(mnorm, flag, cause):
+    (line,) = mnorm.refused(FIT, flag).splitlines()
+    assert cause in line
+    assert "Union" not in line
+
+
 @pytest.mark.parametrize("name", ["EarlyStopping", "ModelCheckpoint"])
 def test_a_metric_that_does_not_exist_gets_the_names_of_those_that_do(mnorm, name):
     (line,) = mnorm.refused(FIT, callback(name, monitor="val_loss")).splitlines()
     assert "val/cross_entropy" in line
 
 
+@pytest.mark.slow
 def test_a_spike_ends_the_run_in_one_line_and_it_resumes_without_the_callback(mnorm):
     spikes = callback("SpikeDetection", warmup=2, rtol=0, mode="max")
     assert "SpikeDetection ended the run" in mnorm.refused(FIT, "--run_dir run --trainer.max_steps 9", spikes)
@@ -193,6 +212,7 @@ def test_a_timer_that_leaves_no_time(mnorm):
     assert "before its first update" in mnorm.refused(FIT, callback("Timer", duration="00:00:00:00"))
 
 
+@pytest.mark.slow
 def test_averaged_weights_are_tested_recorded_and_resumed(mnorm):
     seen = []
     watch = shipped.LambdaCallback(

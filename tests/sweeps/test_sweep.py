@@ -5,6 +5,8 @@ import pytest
 import torch
 from filelock import FileLock
 
+import mnorm as library
+from mnorm.config.parser import parse
 from mnorm.config.presets import SWEEPS, presets
 from mnorm.sweeps.grid import read_sweep
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results
@@ -66,8 +68,11 @@ def test_a_finished_sweep_does_not_pass_for_one_on_other_images(mnorm, sweeps_in
     for root, images in (("first", 4), ("moved", 4), ("other", 5)):
         trees.tree(Path(root), "abc", classes=2, images=images)
         status, _, err = mnorm.run(command, small, root)
-        assert (status, "not those that this run began with" in err) == ((1, True) if root == "other" else (0, False))
+        assert (status, "not those that this run began with" in err) == ((2, True) if root == "other" else (0, False))
     assert results(HOME / "norm=cbn")["config"]["model"]["pretrained"] is None
+    trees.save(Path("first/b/class 00/0.png"), "replaced")
+    assert "not those that this run began with" in mnorm.refused(command, small, "first")
+    assert sweeps_in_process == ["run_fit"]
 
 
 @pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -149,11 +154,40 @@ def test_a_config_is_found_beside_the_sweep(mnorm):
         (NORMS + "tests: {model.lr: [1]}", "", "model.lr"),
         (NORMS, "--index 2", "from 0 to 1"),
         (NORMS, "--run_dir x", "--sweep_dir"),
+        ("grid: {data.target: [yes, no]}", "", "Put quotes around"),
     ],
 )
 def test_refusals(mnorm, text, flags, message):
     assert message in mnorm.refused(sweep(text), FEW_SHOT, flags)
     assert not HOME.exists()
+
+
+def axes(count):
+    """That many axes of ten values."""
+    keys = "seed_everything model.lr model.kl_weight model.filters model.weight_decay data.ways data.shots data.queries"
+    return "{" + ", ".join(f"{key}: {[*range(2, 12)]}" for key in [*keys.split(), "data.eval_seed"][:count]) + "}"
+
+
+@pytest.mark.parametrize("text", [f"grid: {axes(9)}", f"grid: {axes(3)}\ntests: {axes(3)}"], ids=["runs", "tests"])
+def test_a_grid_that_is_too_large_is_refused_before_it_is_expanded(mnorm, text):
+    assert "may have 100,000 runs and tests" in mnorm.refused(sweep(text), "--config generated_fewshot.yaml --index 0")
+
+
+def test_one_cell_of_a_large_grid_needs_no_other_to_be_parsed_or_compared(mnorm, monkeypatch):
+    parsed, compared = [], []
+
+    class Counted(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            compared.append(self)
+            return int(self) == other
+
+    grid = {key: [*map(Counted, range(1, 31))] for key in ("seed_everything", "data.eval_seed")}
+    monkeypatch.setattr("mnorm.sweeps.jobs.parse", lambda request: parsed.append(request) or parse(request))
+    library.sweep("generated_fewshot.yaml", grid=grid, index=899, dry_run=True)
+    assert len(parsed) == 1
+    assert len(compared) < 10 * 900  # each with each would be 400,000
 
 
 @pytest.mark.parametrize("name", presets(SWEEPS))
