@@ -73,6 +73,18 @@ def checkpoint(run, name="last"):
     return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)
 
 
+def first_gradients(run):
+    """For a run of one update: each parameter group's gradient as a vector, up to a factor that the optimizer sets."""
+    (optimizer,) = checkpoint(run)["optimizer_states"]
+    moments = {
+        number: state.get("exp_avg", state.get("momentum_buffer")) for number, state in optimizer["state"].items()
+    }
+    groups = {}
+    for group in optimizer["param_groups"]:
+        groups.setdefault(group["name"], []).extend(moments[n].flatten().cpu() for n in group["params"] if n in moments)
+    return {name: torch.cat(parts) for name, parts in groups.items() if parts}
+
+
 def events(run):
     return EventAccumulator(str(run)).Reload()
 

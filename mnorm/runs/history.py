@@ -1,4 +1,4 @@
-"""Keeps a run's record true from its start to its end: the weights that it began with, and the callbacks that it had."""
+"""Keeps a run's record true across resumes: the weights that it began with, and the callbacks that it had."""
 
 import hashlib
 from functools import lru_cache

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from mnorm.config.parser import parse
 from mnorm.config.presets import presets, written_settings
 from mnorm.config.request import Request
-from tests.command import checkpoint, results
+from tests.command import checkpoint, first_gradients, results
 from tests.data_modules import trees
 
 ONE_STEP = "--trainer.max_steps 1 --model.norm_options.hidden 4"
@@ -77,7 +78,12 @@ def test_a_preset_runs(mnorm, request, resnet_weights, preset):
         flags += ["--model.pretrained", resnet_weights]
     out = mnorm(f"fit --config {preset} --run_dir run", *flags)
     result = results("run")
-    assert 0 <= result["accuracy"] <= 1
+    _, correct, total, losses = np.loadtxt("run/scores.csv", delimiter=",", skiprows=1).T
+    assert (result["n"], result["accuracy"]) == (len(total), pytest.approx(np.mean(correct / total)))
+    assert len(set(losses)) > len(losses) / 2  # the outputs follow the images
+    gradients = first_gradients("run")
+    assert gradients
+    assert [name for name, gradient in gradients.items() if not 0 < gradient.norm() < np.inf] == []
     assert checkpoint("run")["hyper_parameters"]["spec"]["classes"]
     assert result["protocol"]["pretraining_saw_test_classes"] == preset.startswith("metadataset") == ("WARNING" in out)
     if preset.startswith("metadataset"):

@@ -45,7 +45,7 @@ REFUSALS = [
     (f"{FEW_SHOT} --trainer.sync_batchnorm true", "different tasks"),
     (f"{FEW_SHOT} --trainer.precision 12", "trainer.precision"),
     (f"{FEW_SHOT} --trainer.accelerator abacus", "abacus"),
-    (f"{FEW_SHOT} --data.cache_dir /dev/null/cache", "set --data.cache_dir"),
+    (f"{FEW_SHOT} --data.cache_dir /dev/null/cache", "--data.cache_dir to"),
     (f"{FEW_SHOT} --ckpt_path nowhere.ckpt", "no checkpoint at nowhere.ckpt"),
 ]
 

@@ -186,7 +186,10 @@ def test_copies_of_training_images_are_noted_and_the_first_release_is_still_pool
 
 
 def test_each_source_is_a_column(mnorm, few_shot_run):
-    sources = {"dtd": {"first_id": 0, "n": 3}, "fungi": {"first_id": 3, "n": 2}}
+    sources = {
+        "dtd": {"first_id": 0, "n": 3, "accuracy": 0.2, "ci95": 0.25},
+        "fungi": {"first_id": 3, "n": 2, "accuracy": 0.8, "ci95": 0},
+    }
     few_shot_run("a", [1, 2, 3, 8, 8], sources=sources)
     assert [cell[:5] for cell in table(mnorm)["metanorm"]] == ["20.00", "80.00", "50.00"]
 
@@ -233,7 +236,7 @@ def test_a_published_figure_appears_once_and_without_our_settings(mnorm, few_sho
         for lr in (0.1, 0.2):
             few_shot_run(f"{norm}{lr}", [9, 10], **OMNIGLOT, config__model__norm=norm, config__model__lr=lr)
     rows = table(mnorm)
-    assert {row: cells for row, cells in rows.items() if "published" in row} == {"metanorm (published)": ["98.9 ± 0.1"]}
+    assert {row: cells for row, cells in rows.items() if "published" in row} == {"metanorm (published)": ["98.9 ± 0.2"]}
 
 
 def test_validation_shows_no_test_score(mnorm, few_shot_run):

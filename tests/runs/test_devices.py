@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, results
+from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, first_gradients, results
 from tests.runs.faults import fault
 from tests.runs.processes import Process, free_port, run_process
 
@@ -146,15 +146,18 @@ ALGORITHMS = {
 @pytest.mark.parametrize(
     ("accelerator", "precision"), [("cpu", "bf16-mixed"), ("cuda", "32-true"), ("cuda", "bf16-mixed")]
 )
-def test_other_precisions_and_cuda_start_as_float32_on_a_cpu_does(mnorm, algorithm, accelerator, precision):
+def test_other_precisions_and_cuda_give_the_gradients_of_float32_on_a_cpu(mnorm, algorithm, accelerator, precision):
     if accelerator == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     command = f"fit {ALGORITHMS[algorithm]}"
-    command += " --trainer.log_every_n_steps 1 --trainer.max_steps 2 --trainer.limit_test_batches 2"
-    mnorm(command, "--trainer.accelerator cpu --run_dir reference")
+    command += " --trainer.log_every_n_steps 1 --trainer.max_steps 1 --trainer.limit_test_batches 2"
+    # VERSA's noise on CUDA is not that of a CPU.
+    mnorm(command, f"--trainer.accelerator {accelerator if algorithm == 'versa' else 'cpu'} --run_dir reference")
     mnorm(command, f"--trainer.accelerator {accelerator} --trainer.precision {precision} --run_dir run")
-    tolerance = 0.3 if algorithm == "versa" and accelerator == "cuda" else 0.05  # CUDA draws other noise
-    assert curve("run", "train/loss")[0][1] == pytest.approx(curve("reference", "train/loss")[0][1], rel=tolerance)
+    assert curve("run", "train/loss")[0][1] == pytest.approx(curve("reference", "train/loss")[0][1], rel=0.05)
+    ours = first_gradients("run")
+    for group, expected in first_gradients("reference").items():
+        assert (ours[group] - expected).norm() < 0.2 * expected.norm(), group  # bfloat16 gives up to 0.1
     assert not results("run")["transductive"]
     mnorm("test --ckpt_path run/checkpoints/best.ckpt --trainer.accelerator cpu")
 
