@@ -4,6 +4,8 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import mnorm
@@ -59,11 +61,9 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     from mnorm.inference.predictions import check_predictions_path, write_predictions
 
     check_predictions_path(options.output)
-    classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
-    with warnings.catch_warnings(record=True, action="always") as notes:
+    with _warnings_as_notes():
+        classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
         rows = classifier.predict(*options.images, batch_size=options.batch_size, skip_broken=options.skip_broken)
-    for note in notes or ():
-        show(f"Note: {note.message}", file=sys.stderr)
     write_predictions(options.output, rows)
     classes = truncated_list(classifier.classes)
     show(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
@@ -74,7 +74,8 @@ def run_export(options: Namespace, flags: list[str]) -> None:
     from mnorm.inference.exporting import check_export_path
 
     check_export_path(options.output)
-    classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
+    with _warnings_as_notes():
+        classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
     classifier.export(options.output)
     classes = truncated_list(classifier.classes)
     show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
@@ -93,6 +94,15 @@ def run_data(options: Namespace, flags: list[str]) -> None:
 
 def run_list(options: Namespace, flags: list[str]) -> None:
     show(listing())
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """They name other people's files, which Python would print unescaped."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+        yield
+    for note in notes or ():
+        show(f"Note: {note.message}", file=sys.stderr)
 
 
 def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bool = False) -> bool:

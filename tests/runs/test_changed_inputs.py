@@ -32,6 +32,9 @@ def test_names_in_output_and_errors_cannot_drive_the_terminal(mnorm):
     trees.tree(Path("mine"), ["a", "b\x1b[2J"], classes=2, images=4)
     for text in (mnorm.refused(PHOTOS, "--data.target c"), mnorm(PHOTOS), mnorm("report run")):
         assert "\x1b" not in text
+    Path("mine/a/notes\x1b[2J.txt").write_text("no image")
+    _, _, err = mnorm.run("predict --ckpt_path run/checkpoints/best.ckpt --output out.csv mine/a")
+    assert r"notes\x1b[2J.txt" in err
 
 
 def test_other_weights_under_the_same_name_are_refused(mnorm):

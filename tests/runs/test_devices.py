@@ -1,5 +1,6 @@
 """Several ranks, in real processes on gloo, against one. In float64, where Adam cannot amplify rounding."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -119,6 +120,26 @@ def test_two_nodes_on_loopback(mnorm, launcher):
         nodes = [stack.enter_context(node(rank)) for rank in (0, 1)]
         assert ["Test accuracy" in process.finish() for process in nodes] == [True, False]
     assert_close_runs("two", "one")
+
+
+def slurm_job(tasks):
+    variables = {"NTASKS": tasks, "NNODES": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    return {f"SLURM_{key}": str(value) for key, value in variables.items()} | {"MASTER_ADDR": "127.0.0.1"}
+
+
+@slow
+def test_a_slurm_job_of_one_task_uses_all_its_devices(mnorm):
+    mnorm(EPISODES, "--run_dir one")
+    run_process(EPISODES, "--trainer.devices 2 --run_dir two", env=slurm_job(tasks=1))
+    assert results("two")["hardware"]["devices"] == 2
+    assert_close_runs("two", "one")
+
+
+@pytest.mark.parametrize(("tasks", "flags"), [(2, "--trainer.devices 4"), (1, "--trainer.num_nodes 4")])
+def test_a_slurm_job_with_too_few_tasks_is_refused(mnorm, monkeypatch, tasks, flags):
+    monkeypatch.setattr("os.environ", os.environ | slurm_job(tasks))
+    assert f"is 4, but {tasks} process(es) were started" in mnorm.refused(EPISODES, flags, "--run_dir run")
+    assert not Path("run").exists()
 
 
 @slow
