@@ -4,12 +4,15 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import mnorm
 from mnorm.cli.listing import listing
 from mnorm.config.files import dump_config
 from mnorm.errors import Stopped
+from mnorm.runs.printing import encodable, show
 
 
 def run_fit(options: Namespace, flags: list[str]) -> None:
@@ -25,7 +28,7 @@ def run_fit(options: Namespace, flags: list[str]) -> None:
         again = [word for name in options.config or [] for word in ("--config", name)]
         again += [word for module in options.trust for word in ("--trust", module)]
         again += [*flags, *(["--run_dir", str(stopped.run_dir)] if stopped.run_dir else [])]
-        rank_zero_only(print)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
+        rank_zero_only(show)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
         raise
 
 
@@ -58,14 +61,12 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     from mnorm.inference.predictions import check_predictions_path, write_predictions
 
     check_predictions_path(options.output)
-    classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
-    with warnings.catch_warnings(record=True, action="always") as notes:
+    with _warnings_as_notes():
+        classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
         rows = classifier.predict(*options.images, batch_size=options.batch_size, skip_broken=options.skip_broken)
-    for note in notes or ():
-        print(f"Note: {note.message}", file=sys.stderr)
     write_predictions(options.output, rows)
     classes = truncated_list(classifier.classes)
-    print(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
+    show(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
 
 
 def run_export(options: Namespace, flags: list[str]) -> None:
@@ -73,10 +74,11 @@ def run_export(options: Namespace, flags: list[str]) -> None:
     from mnorm.inference.exporting import check_export_path
 
     check_export_path(options.output)
-    classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
+    with _warnings_as_notes():
+        classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
     classifier.export(options.output)
     classes = truncated_list(classifier.classes)
-    print(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
+    show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
 
 
 def run_data(options: Namespace, flags: list[str]) -> None:
@@ -91,7 +93,16 @@ def run_data(options: Namespace, flags: list[str]) -> None:
 
 
 def run_list(options: Namespace, flags: list[str]) -> None:
-    print(listing())
+    show(listing())
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """They name other people's files, which Python would print unescaped."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+        yield
+    for note in notes or ():
+        show(f"Note: {note.message}", file=sys.stderr)
 
 
 def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bool = False) -> bool:
@@ -106,5 +117,8 @@ def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bo
         print("These are the settings of generated_fewshot.yaml. Add --config to see those of another.\n")
     destination = Destination.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
     parsed = destination.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
-    print(parsed.help() if options.help_all else dump_config(parsed.config), end="")
+    text = parsed.help() if options.help_all else dump_config(parsed.config)
+    if not options.help_all and not (sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        text = dump_config(parsed.config, allow_unicode=False)  # so that a file made of it reads the same as UTF-8
+    print(encodable(text, sys.stdout), end="")
     return True
