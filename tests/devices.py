@@ -1,6 +1,9 @@
 """Finds, without a GPU, what would fail on one or make the host wait for it. The meta device stands in for the GPU."""
 
+from contextlib import contextmanager
+
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -8,9 +11,25 @@ ON_META = torch.device("meta")
 READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class staying_on_the_device(TorchDispatchMode):  # noqa: N801
+@contextmanager
+def staying_on_the_device():
     """Raises if an operation mixes devices, copies between them, or needs the values of a tensor on the device."""
+    with _Constructors(), _Operations():
+        yield
 
+
+class _Constructors(TorchFunctionMode):
+    """On the meta device these dispatch no copy. On a GPU they copy from the host, and wait for it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **kwargs or {})
+        from_host = function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and not _tensors(args[-1])
+        if from_host and output.is_meta:
+            raise AssertionError(f"{function.__name__} copies from the host")
+        return output
+
+
+class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         inputs = _tensors((args, kwargs))
         on_device = any(tensor.is_meta for tensor in inputs)

@@ -9,6 +9,11 @@ from mnorm.norms import NORMS
 from mnorm.testing.networks import as_if_trained, perturbed
 
 WAYS = 3
+METANORM_FORMS = {
+    "shared": {"hidden": 4},
+    "by_example": {"hidden": 4, "scope": "example"},
+    "gated": {"hidden": 4, "gated": True, "layers": 3, "kl_target": "computed"},
+}
 
 
 def is_episodic(algorithm):

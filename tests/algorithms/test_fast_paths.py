@@ -1,6 +1,5 @@
 """What makes training and evaluation quick changes none of their numbers."""
 
-import contextlib
 import copy
 
 import pytest
@@ -12,7 +11,7 @@ from data_modules.sampling.transfer import copy_beside_compute
 from mnorm.algorithms import ALGORITHMS, episodic
 from mnorm.algorithms.packing import can_pack
 from mnorm.backbones.task_layers import MaxPool, TaskConv2d, convolve_tasks, max_pool
-from tests.algorithms.tasks import EPISODIC, batch_for, episode, image_size, is_episodic, loss_of, model_for, pairings
+from tests.algorithms.tasks import EPISODIC, episode, image_size, loss_of, model_for, pairings
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
 from tests.gradients import assert_same_to_second_order
 
@@ -71,27 +70,6 @@ def test_evaluation_streams_the_queries_unless_they_must_see_each_other(algorith
     assert max(sizes) == most_at_once
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "norm"),
-    [
-        pytest.param(algorithm, norm, marks=[pytest.mark.slow] * (algorithm == "cnaps"))
-        for algorithm, norm in pairings()
-        if algorithm in ("protonet", "domain_generalization") or norm == "metanorm"
-    ],
-)
-def test_a_step_reads_nothing_back_from_the_device(algorithm, norm, monkeypatch):
-    """Tensors on the meta device have no values, so any read raises."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it does not know that device
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    options = {"norm_options": {"scope": "example", "hidden": 4}} if (algorithm, norm) == ("versa", "metanorm") else {}
-    model = model_for(algorithm, norm, **options).train().to("meta")
-    batch = batch_for(model)
-    if is_episodic(algorithm):
-        batch = [batch[0]._replace(support_domains=torch.arange(6) % 3)] * 2
-    loss_of(model, model.transfer_batch_to_device(batch, model.device, 0)).backward()
-    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
-
-
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
 def test_the_optimizer_is_fused_and_gradients_are_clipped(mnorm, precision):
     flags = "--trainer.max_steps 1 --trainer.gradient_clip_val 1.0e-3 --run_dir run --trainer.precision"
@@ -126,6 +104,7 @@ def test_second_order_maml_cannot_be_compiled(mnorm):
     assert "--model.compile false" in mnorm.refused("fit", FEW_SHOT, flags)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_batch_arrives_whole_on_a_gpu():
     task = episode()

@@ -1,0 +1,109 @@
+"""A GPU against the CPU. `make test-gpu` runs these, and `make test-gpu DEVICE=cpu` rehearses them without one."""
+
+import copy
+import os
+
+import pytest
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from data_modules import GeneratedDomains
+from data_modules.sampling.loading import Part
+from mnorm.algorithms import ALGORITHMS
+from tests.algorithms.tasks import METANORM_FORMS, batch_for, loss_of, model_for, pairings
+from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
+from tests.runs.faults import fault
+
+DEVICE = os.environ.get("MNORM_TEST_DEVICE", "cuda")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+]
+
+
+class DrawingOnTheCpu(TorchDispatchMode):
+    """A GPU's generator gives other numbers than the CPU's for the same seed."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in function.tags:
+            return function(*args, **kwargs)
+        device = kwargs.get("device") or args[0].device
+        on_cpu = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
+        drawn = function(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args), **on_cpu)
+        if function._schema.is_mutable:
+            return args[0].copy_(drawn)
+        return tree_map_only(torch.Tensor, lambda values: values.to(device), drawn)
+
+
+@pytest.fixture(autouse=True)
+def _true_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def outputs_and_gradients(model, batch, device, precision):
+    """In evaluation, each episode's or image's loss. In training, the loss and all gradients as one vector."""
+    model, batch = copy.deepcopy(model).to(device), move_data_to_device(batch, torch.device(device))
+    with DrawingOnTheCpu(), torch.autocast(device, precision, enabled=precision != torch.float32):
+        with torch.no_grad():
+            scores = model.eval().scores(batch).cross_entropy
+        loss = loss_of(model.train(), batch)
+    scale = 64  # as Lightning's loss scaling does for float16
+    gradients = torch.autograd.grad(scale * loss, [p for p in model.parameters() if p.requires_grad])
+    return [values.detach().cpu().double() for values in (scores, loss, torch.cat([g.flatten() for g in gradients]))]
+
+
+def assert_as_on_the_cpu(model, precision, tolerances):
+    batch = batch_for(model)
+    expected = outputs_and_gradients(model.float(), batch, "cpu", torch.float32)
+    found = outputs_and_gradients(model, batch, DEVICE, precision)
+    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
+    assert all(error < tolerance for error, tolerance in zip(errors, tolerances, strict=True)), errors
+
+
+@pytest.mark.parametrize(("algorithm", "norm"), pairings())
+def test_every_pairing_in_float32(algorithm, norm):
+    options = {"first_order": False} if algorithm == "maml" else {}
+    assert_as_on_the_cpu(model_for(algorithm, norm, **options), torch.float32, [1e-3, 1e-3, 2e-2])
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", METANORM_FORMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_form_of_metanorm_in_each_precision(algorithm, form, precision):
+    # Rounding moves values across the corners of ReLU and max-pooling, so gradients differ more than outputs.
+    tolerances = {torch.float32: [1e-3, 1e-3, 2e-2], torch.bfloat16: [0.1, 0.1, 0.5], torch.float16: [0.02, 0.02, 0.2]}
+    model = model_for(algorithm, "metanorm", norm_options=METANORM_FORMS[form])
+    assert_as_on_the_cpu(model, precision, tolerances[precision])
+
+
+@pytest.mark.parametrize("name", ["basic", "jitter", "styles"])
+def test_augmentation(name):
+    module = GeneratedDomains(target="ink", classes=10, images_per_class=4, image_size=32, augment=name)
+    draw, part = module.training_batches(), Part(0, range(96))
+    images = module.transfer_batch_to_device(draw.for_device(part), torch.empty(0, device=DEVICE).device, 0).images
+    assert images.device.type == DEVICE
+    assert (images.cpu().float() - draw(part).images).abs().mean((1, 2, 3)).max() < 2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{FEW_SHOT} --data.augment basic",
+        f"{FEW_SHOT} --algorithm maml --model.first_order false --model.inner_lr 0.01 --data.batch_size 2",
+        f"{FEW_SHOT} --algorithm versa --model.backbone conv4_versa --trainer.precision bf16-mixed",
+        f"{DOMAINS} --data.augment styles --model.norm_options.gated true --model.average_decay 0.5",
+    ],
+    ids=["protonet", "maml", "versa", "domains"],
+)
+def test_a_deterministic_run_resumes_to_the_same_bits(mnorm, flags, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    command = f"fit {flags} --trainer.accelerator {DEVICE} --trainer.deterministic true"
+    mnorm(command, "--run_dir whole")
+    assert mnorm.run(command, "--run_dir cut", fault("Signal", step=2)).status == 143
+    assert "resumed at step 3" in mnorm(command, "--run_dir cut")
+    assert_close(checkpoint("cut")["state_dict"], checkpoint("whole")["state_dict"], rtol=0, atol=0)
+    assert results("cut")["accuracy"] == results("whole")["accuracy"]
