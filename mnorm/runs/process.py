@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import os
 import platform
 import sys
 
@@ -12,6 +13,7 @@ def claim_process() -> None:
     global _is_own
     _is_own = True
     tune_allocator()
+    limit_spinning()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has an encoding without Greek letters
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -19,6 +21,15 @@ def claim_process() -> None:
 def is_own_process() -> bool:
     """If so, Lightning may start further DDP ranks by running this process's command line again."""
     return _is_own
+
+
+def limit_spinning() -> None:
+    """Makes an idle OpenMP thread sleep soon. While it spins, it keeps its partner off a core that other jobs share.
+
+    OpenMP reads this when torch is imported. A user's own setting stays.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def tune_allocator() -> None:

@@ -19,6 +19,8 @@ from mnorm.runs.lightning_internals import reset_loop_counters
 from mnorm.runs.stopping import StopRequest, max_over_ranks
 
 CHECK_EVERY = 20  # batches between checks of the loss; each check waits for the device
+AGREE_SECONDS = 2
+QUEUED_DEVICES = ("cuda",)  # they work through a queue, behind the host
 
 
 class SaveCheckpoints(Checkpoint):
@@ -79,16 +81,26 @@ class SaveCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._saved_at = time.monotonic()
+        self._next_agreement, self._agreed_at = 0, (trainer.global_step, self._saved_at)
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_index: int) -> None:
-        if batch_index % trainer.accumulate_grad_batches:
+        if batch_index % trainer.accumulate_grad_batches or trainer.global_step < self._next_agreement:
             return
         is_due = time.monotonic() - self._saved_at >= self.every_seconds
-        stop, is_due_anywhere = max_over_ranks(trainer, self.stop.status, is_due)
+        stop, is_due_anywhere, minus_pause = max_over_ranks(trainer, self.stop.status, is_due, -self._pause(trainer))
+        self._next_agreement = trainer.global_step - minus_pause
         if stop or is_due_anywhere:
             self._save(trainer)
         if stop:
             raise Stopped(stop, trainer.global_step)
+
+    def _pause(self, trainer: pl.Trainer) -> int:
+        """The updates until the ranks next agree on stopping and saving. On GPUs, that drains each one's queue."""
+        (step, then), self._agreed_at = self._agreed_at, (trainer.global_step, time.monotonic())
+        if trainer.world_size == 1 or trainer.strategy.root_device.type not in QUEUED_DEVICES:
+            return 1
+        updates_per_second = (trainer.global_step - step) / max(time.monotonic() - then, 1e-6)
+        return int(min(max(updates_per_second * AGREE_SECONDS, 1), CHECK_EVERY))
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         if outputs and "loss" in outputs:  # a subclass's step may skip a batch

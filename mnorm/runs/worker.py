@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from mnorm.errors import ConfigError, RunError, Stopped
+from mnorm.runs.fork_server import SERVE, next_job
 from mnorm.runs.printing import show
 from mnorm.runs.process import claim_process
 
@@ -15,7 +16,6 @@ STARTED_VARIABLE = "_MNORM_WORKER_JOB"  # the further ranks inherit it from the 
 def work(job_file: Path, outcome_file: Path) -> None:
     from data_modules import DataError  # slow, so it comes where Ctrl-C is handled
 
-    claim_process()
     is_first_rank = os.environ.get(STARTED_VARIABLE) != str(job_file)
     os.environ[STARTED_VARIABLE] = str(job_file)
     try:
@@ -30,7 +30,10 @@ def work(job_file: Path, outcome_file: Path) -> None:
 
 
 if __name__ == "__main__":
+    claim_process()
     try:
+        if sys.argv[1] == SERVE:
+            sys.argv[1:] = next_job(int(sys.argv[2]))
         work(*map(Path, sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -6,20 +6,59 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import Pipe
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 from pytorch_lightning.plugins.environments import TorchElasticEnvironment
 
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError, RunError, Stopped, first_line
+from mnorm.runs.fork_server import SERVE
 from mnorm.runs.process import is_own_process
 from mnorm.runs.stopping import StopRequest
 from mnorm.runs.trainer import slurm_started_ranks
 
 Returned = TypeVar("Returned")
+
+
+class ForkServer:
+    """Within `with`, runs jobs one by one in workers that need not import torch again. Only Linux forks safely."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "ForkServer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._process is not None:
+            self._connection.close()
+            self._process.terminate()
+            self._process.wait()
+            self._process = None
+
+    def run(self, arguments: list[str], stop: StopRequest) -> int:
+        """Returns the worker's exit status."""
+        if sys.platform != "linux":
+            return _run_in_new_process(arguments, stop)
+        if self._process is None:
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._process = _start_worker([SERVE, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+        try:
+            self._connection.send(arguments)
+            while not self._connection.poll(0.1):
+                if stop.status:
+                    self._process.terminate()  # the server passes it on, and the worker saves
+                    break
+            return self._connection.recv()
+        except (EOFError, ConnectionError):  # the server itself has ended, so the next job starts another
+            status = self._process.wait()
+            self.__exit__()
+            return status
 
 
 def needs_worker(config: Config) -> bool:
@@ -30,7 +69,7 @@ def needs_worker(config: Config) -> bool:
     return not (has_one_device or ranks_exist or is_own_process())
 
 
-def call_in_worker(job: Callable[[], Returned]) -> Returned:
+def call_in_worker(job: Callable[[], Returned], server: ForkServer | None = None) -> Returned:
     """SIGTERM and Ctrl-C are passed on to the worker, which saves before it ends."""
     try:
         pickled = cloudpickle.dumps(job)  # unlike pickle, it carries the classes that a script or notebook defines
@@ -43,7 +82,8 @@ def call_in_worker(job: Callable[[], Returned]) -> Returned:
     with TemporaryDirectory(prefix="mnorm") as folder, stop.listening():
         job_file, outcome_file = Path(folder, "job"), Path(folder, "outcome")
         job_file.write_bytes(pickled)
-        status = _wait_for([sys.executable, "-m", "mnorm.runs.worker", str(job_file), str(outcome_file)], stop)
+        sys.stdout.flush()
+        status = (_run_in_new_process if server is None else server.run)([str(job_file), str(outcome_file)], stop)
         outcome = pickle.loads(outcome_file.read_bytes()) if outcome_file.exists() else None
     if isinstance(outcome, Stopped):
         raise Stopped(stop.status or outcome.status, outcome.step, outcome.run_dir)
@@ -57,11 +97,14 @@ def call_in_worker(job: Callable[[], Returned]) -> Returned:
     return outcome
 
 
-def _wait_for(command: list[str], stop: StopRequest) -> int:
+def _start_worker(arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
     # The worker finds the modules that this process finds, and no others.
     paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
-    sys.stdout.flush()
-    with subprocess.Popen(command, env=os.environ | paths) as process:
+    return subprocess.Popen([sys.executable, "-m", "mnorm.runs.worker", *arguments], env=os.environ | paths, **options)
+
+
+def _run_in_new_process(arguments: list[str], stop: StopRequest) -> int:
+    with _start_worker(arguments) as process:
         while process.returncode is None and not stop.status:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)

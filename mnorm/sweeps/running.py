@@ -15,7 +15,7 @@ from mnorm.errors import ConfigError, RunError
 from mnorm.runs.folder import lock_file
 from mnorm.runs.printing import show
 from mnorm.runs.results import Result
-from mnorm.runs.workers import call_in_worker
+from mnorm.runs.workers import ForkServer, call_in_worker
 from mnorm.sweeps.grid import read_sweep
 from mnorm.sweeps.jobs import Job, release_of_sweep
 
@@ -86,7 +86,8 @@ def _counted(states: Iterable[str]) -> str:
 
 
 def _run_all(jobs: list[Job], folder: Path) -> None:
-    outcomes = {job: job.refusal or _run(job) for job in jobs}
+    with ForkServer() as server:
+        outcomes = {job: job.refusal or _run(job, server) for job in jobs}
     counts = _counted(outcome if outcome in NOT_FAILED else "failed" for outcome in outcomes.values())
     show(f"\n{counts}. For the tables: mnorm report {shlex.quote(str(folder))}")
     if failed := [
@@ -95,14 +96,14 @@ def _run_all(jobs: list[Job], folder: Path) -> None:
         raise RunError("\n".join([f"{len(failed)} of {len(jobs)} runs failed.", *failed]))
 
 
-def _run(job: Job) -> str:
+def _run(job: Job, server: ForkServer) -> str:
     """Returns `done`, `running elsewhere`, or why it failed."""
     lock = lock_file(job.folder.path / ".sweep.lock")  # so that several sweeps can share the work
     try:
         with lock:
             for step in job.steps():
                 show(f"\n[{job.index}] {step.command}")
-                call_in_worker(step.run)  # a process frees all its memory, and its crash does not end the sweep
+                call_in_worker(step.run, server)  # a process frees all its memory, and its crash ends no sweep
     except BrokenPipeError:
         raise  # nobody reads the output any more, which is no failure of this run
     except Timeout:

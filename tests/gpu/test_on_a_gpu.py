@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,3 +108,8 @@ def test_a_deterministic_run_resumes_to_the_same_bits(mnorm, flags, request):
     assert "resumed at step 3" in mnorm(command, "--run_dir cut")
     assert_close(checkpoint("cut")["state_dict"], checkpoint("whole")["state_dict"], rtol=0, atol=0)
     assert results("cut")["accuracy"] == results("whole")["accuracy"]
+
+
+def test_a_sweeps_forked_workers_can_use_the_device(mnorm):
+    Path("grid.yaml").write_text("grid: {model.norm: [metabn, tbn]}")
+    assert "2 done" in mnorm("sweep grid.yaml", FEW_SHOT, "--trainer.accelerator", DEVICE)

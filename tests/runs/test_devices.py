@@ -103,6 +103,17 @@ def test_a_signal_to_the_second_rank_and_a_resume_on_other_devices(mnorm, during
 
 
 @slow
+def test_ranks_on_gpus_agree_on_a_stop_only_now_and_then(mnorm):
+    command = f"{EPISODES} --trainer.max_steps 24 --trainer.val_check_interval 24"
+    mnorm(command, "--run_dir one")
+    faults = fault("AsIfOnGpus"), fault("Signal", step=2, rank=1)
+    run_process(command, "--run_dir run --trainer.devices 2", *faults, status=143)
+    assert checkpoint("run", "last")["global_step"] == 21  # they agree before updates 0, 1 and 21
+    mnorm(command, "--run_dir run")
+    assert_close_runs("run", "one")
+
+
+@slow
 @pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
 def test_two_nodes_on_loopback(mnorm, launcher):
     mnorm(EPISODES, "--run_dir one")

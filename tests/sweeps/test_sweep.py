@@ -11,7 +11,7 @@ from mnorm.config.presets import SWEEPS, presets
 from mnorm.sweeps.grid import read_sweep
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results
 from tests.data_modules import trees
-from tests.runs.processes import Process
+from tests.runs.processes import Process, run_process
 
 NORMS = "grid: {model.norm: [metabn, tbn]}\n"
 HOME = Path("lightning_logs", "grid")
@@ -95,6 +95,17 @@ def test_a_run_that_is_out_of_time_stops_the_sweep(mnorm, request, in_process):
     status, _, err = mnorm.run(sweep(NORMS), FEW_SHOT, "--trainer.max_time 00:00:00:00")
     assert (status, "The sweep is stopped" in err) == (124, True)
     assert "1 resume, 1 new" in mnorm("sweep grid.yaml", FEW_SHOT, "--dry_run")
+
+
+@pytest.mark.slow
+def test_forked_workers_outlive_a_killed_one_and_take_threads_and_ranks(mnorm):
+    killed = "{class_path: tests.runs.faults.Signal, init_args: {step: 1, name: SIGKILL}}"
+    cells = f"killed: {{trainer.callbacks: [{killed}]}}, one: {{}}, two: {{trainer.devices: 2}}"
+    flags = f"{FEW_SHOT} --trainer.accelerator cpu --trainer.precision 64-true --data.batch_size 2"
+    output = run_process(sweep(f"grid: {{x: {{{cells}}}}}"), flags, status=1, env={"OMP_NUM_THREADS": "2"})
+    assert "x=killed: The run's process ended with status -9" in output
+    mnorm("fit", flags, "--run_dir alone")
+    assert results(HOME / "x=one")["accuracy"] == results(HOME / "x=two")["accuracy"] == results("alone")["accuracy"]
 
 
 def test_a_cell_that_another_sweep_holds_is_left_to_it(mnorm, sweeps_in_process):
