@@ -13,7 +13,7 @@ from mnorm.norms import Output
 from mnorm.norms.core.moments import at_least_float32
 
 HIDDEN = 256
-MAX_SAMPLES = 10_000
+MAX_SAMPLES = 100_000
 
 
 class Posterior(NamedTuple):

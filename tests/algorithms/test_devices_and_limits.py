@@ -148,7 +148,7 @@ def test_no_pass_and_no_episode_loses_its_kl(algorithm):
         ("protonet", "filters", 2048),
         ("maml", "inner_steps", 10_000),
         ("maml", "test_inner_steps", 10_000),
-        ("versa", "samples", 10_000),
+        ("versa", "samples", 100_000),
         ("domain_generalization", "probe_images", 1_000_000),
     ],
 )

@@ -334,7 +334,7 @@ def test_frozen_changes_no_output_of_the_main_families(library, name):
     for net, norms in ((network, network.layers()), (original, layers)):
         seen = []  # layer by layer too, since an early difference may fade in a network with random weights
         for layer in norms.values():
-            layer.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output.sin().sum()))
+            layer.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output.norm()))
         with torch.no_grad():
             output = net.double()(batch.double())
         # SSD's scores tie, so rounding decides the order of its boxes.

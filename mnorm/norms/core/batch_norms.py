@@ -1,6 +1,7 @@
 """Recognizes the batch norms of torch and of other libraries, and says which of them cannot be replaced."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,8 +56,8 @@ def _acts_as_batch_norm(layer: nn.Module) -> bool:
                 None if (tensor := getattr(trial, name, None)) is None else tensor.uniform_(0.5, 1.5)
                 for name in TENSORS
             )
-            channels = layer.num_features if var is None else len(var)
-            maps = 100 * torch.randn(4, channels, 3, 5, dtype=torch.float64, device="cpu")  # type: ignore[call-overload]
+            channels: Any = layer.num_features if var is None else len(var)
+            maps = 100 * torch.randn(4, channels, 3, 5, dtype=torch.float64, device="cpu")
             eps = getattr(layer, "eps", DEFAULT_EPS)
             by_batch = batch_norm(maps, None, None, weight, bias, training=True, eps=eps)
             by_running = by_batch if var is None else batch_norm(maps, mean, var, weight, bias, eps=eps)

@@ -110,8 +110,9 @@ def _as_plain_batch_norm(layer: nn.Module, memo: Memo) -> nn.BatchNorm2d:
     eps, momentum = getattr(layer, "eps", DEFAULT_EPS), getattr(layer, "momentum", 0.1)
     plain = nn.BatchNorm2d(channels, eps, momentum, weight is not None, has_statistics)
     for name, value in (("weight", weight), ("bias", bias)):
-        is_fixed = value is not None and not isinstance(value, nn.Parameter)  # a frozen layer keeps them as buffers
-        setattr(plain, name, nn.Parameter(value, requires_grad=False) if is_fixed else value)
+        if value is not None and not isinstance(value, nn.Parameter):  # a frozen layer keeps them as buffers
+            value = nn.Parameter(value, requires_grad=False)
+        setattr(plain, name, value)
     if mean is not None and var is not None:
         plain.running_mean, plain.running_var = mean.detach(), var.detach()
         plain.num_batches_tracked = mean.new_zeros((), dtype=torch.long) if count is None else count
@@ -148,7 +149,8 @@ def _carry_over(layer: nn.Module, norm: Norm, memo: Memo) -> None:
     for name, value in chain(layer.named_parameters(recurse=False), vars(layer).items()):
         if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
             # torch has no public way to list hooks. Those that the norm has registered itself come after the layer's.
-            own, value = getattr(norm, name, None), copy.deepcopy(value, memo)
-            setattr(norm, name, value | own if isinstance(own, dict) else own if value is None else value)
+            hooks: Any = copy.deepcopy(value, memo)
+            own = getattr(norm, name, None)
+            setattr(norm, name, hooks | own if isinstance(own, dict) else own if hooks is None else hooks)
         elif not hasattr(norm, name):
             setattr(norm, name, copy.deepcopy(value, memo))
