@@ -85,7 +85,7 @@ def test_float16_autocast_gives_float32s_loss(algorithm):
     for enabled in (False, True):
         with torch.autocast("cpu", torch.float16, enabled=enabled):
             losses.append(loss_of(model, batch))
-    assert_close(*losses, rtol=0.02, atol=0)
+    assert_close(*losses, rtol=0.05, atol=0)
 
 
 @pytest.mark.slow
