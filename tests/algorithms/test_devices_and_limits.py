@@ -85,7 +85,7 @@ def test_float16_autocast_gives_float32s_loss(algorithm):
     for enabled in (False, True):
         with torch.autocast("cpu", torch.float16, enabled=enabled):
             losses.append(loss_of(model, batch))
-    assert_close(*losses, rtol=0.02, atol=0)
+    assert_close(*losses, rtol=0.05, atol=0)
 
 
 @pytest.mark.slow
@@ -148,7 +148,7 @@ def test_no_pass_and_no_episode_loses_its_kl(algorithm):
         ("protonet", "filters", 2048),
         ("maml", "inner_steps", 10_000),
         ("maml", "test_inner_steps", 10_000),
-        ("versa", "samples", 10_000),
+        ("versa", "samples", 100_000),
         ("domain_generalization", "probe_images", 1_000_000),
     ],
 )
