@@ -7,6 +7,8 @@ from mnorm.cli import commands, options
 from mnorm.errors import ConfigError, RunError, Stopped
 from mnorm.runs.process import claim_process
 
+OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory")
+
 
 def main(args: list[str] | None = None) -> int:
     """Runs one command, such as `["fit", "--config", "generated_fewshot.yaml"]`. Returns its exit status."""
@@ -28,6 +30,12 @@ def main(args: list[str] | None = None) -> int:
         if not isinstance(error, ConfigError) and not isinstance(error, _data_error()):
             raise
         return _failed(error, 2)
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch raises a plain RuntimeError.
+        if not isinstance(error, MemoryError) and not any(text in str(error) for text in OUT_OF_MEMORY):
+            raise
+        advice = "Use a smaller batch size, image size or network, or raise --trainer.accumulate_grad_batches."
+        return _failed(RunError(f"There is not enough memory. {advice}"), 1)
     return 0
 
 

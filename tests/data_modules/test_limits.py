@@ -6,8 +6,10 @@ import tarfile
 import zipfile
 
 import pytest
+import torch
 
 from data_modules import DataError, FolderFewShot, GeneratedDomains, GeneratedFewShot, MetaDataset
+from tests.command import DOMAINS
 from tests.data_modules import trees
 
 
@@ -72,3 +74,11 @@ def test_a_batch_or_cache_that_cannot_fit_is_refused_before_any_image_is_decoded
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(DataError, match="160 images of 1024 px need 0.5 GB"):
         data.setup("fit")
+
+
+def test_a_batch_within_the_limits_that_exhausts_the_memory_gets_a_message(mnorm, monkeypatch):
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    assert mnorm.refused("fit", DOMAINS).startswith("There is not enough memory. Use a smaller batch size")
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", lambda *args: torch.empty(-1))
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        mnorm.run("fit", DOMAINS)

@@ -28,8 +28,10 @@ def assert_same_scores(run, other):
         [float(row.pop("cross_entropy")) for row in theirs], rel=1e-4
     )
     assert ours == theirs
-    for key in ("accuracy", "ci95", "n", "unit", "transductive", "checkpoint", "protocol"):
+    for key in ("accuracy", "ci95", "n", "unit", "transductive", "checkpoint"):
         assert results(run)[key] == results(other)[key], key
+    added = {"split_fingerprint": None}  # a new run has it, and the release's has not
+    assert results(run)["protocol"] | added == results(other)["protocol"] | added
 
 
 def assert_same_training(run, other):
