@@ -3,14 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mnorm.analysis.comparison import BySeed
 from mnorm.config.roles import setting
-from mnorm.errors import ConfigError
 from mnorm.norms import NORMS
 from mnorm.reports.records import Record
 
@@ -54,6 +53,10 @@ class Table:
                 seen.add(folders)
                 yield "all sources" if records[0].source else column, cells
 
+    def runs(self, records: Iterable[Record] | None = None) -> list[Record]:
+        """The table's records, or those given, with each mean of repeats replaced by its runs."""
+        return [run for record in records or self.records for run in record.repeats or [record]]
+
     def scores(self, row: str, column: str) -> BySeed:
         return {record.seed: record.scores for record in self.cells.get((row, column), [])}
 
@@ -90,7 +93,8 @@ def _title(record: Record) -> str:
 
 
 def _table(title: str, records: list[Record]) -> Table:
-    test_sets = sorted(grouped(records, lambda record: record.test_set).values(), key=lambda own: _column_order(own[0]))
+    test_sets = [part for own in grouped(records, lambda record: record.test_set).values() for part in _by_images(own)]
+    test_sets.sort(key=lambda own: _column_order(own[0]))
     varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
     varying = [key for key in varying if key != "model.norm"]
     # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
@@ -113,6 +117,12 @@ def _table(title: str, records: list[Record]) -> Table:
     shapes = {(episode_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
     has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
     return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
+
+
+def _by_images(records: list[Record]) -> list[list[Record]]:
+    """Renamed folders can put other images into one split. A run of the first release does not say which it had."""
+    parts = grouped(records, lambda record: record.protocol.split_fingerprint)
+    return [records] if len(parts.keys() - {None}) <= 1 else list(parts.values())
 
 
 def _values(records: list[Record], key: str) -> set[str]:
@@ -138,13 +148,15 @@ def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
 
 def _one_for_each_seed(records: list[Record]) -> list[Record]:
     by_seed = grouped(records, lambda record: record.seed)
-    for first, *repeats in by_seed.values():
-        if other := next((repeat for repeat in repeats if not np.array_equal(repeat.scores, first.scores)), None):
-            raise ConfigError(
-                f"{first.folder} and {other.folder} have the same settings and seed, but other scores. They are "
-                "not two seeds: give only one of the folders."
-            )
-    return [by_seed[seed][0] for seed in sorted(by_seed)]
+    return [_mean_of_repeats(by_seed[seed]) for seed in sorted(by_seed)]
+
+
+def _mean_of_repeats(records: list[Record]) -> Record:
+    """Runs with one seed differ on a GPU, but less than seeds do, so they count as one. A copy does not count."""
+    repeats = [copies[0] for copies in grouped(records, lambda record: record.scores.tobytes()).values()]
+    if len(repeats) == 1:
+        return repeats[0]
+    return replace(repeats[0], scores=np.mean([repeat.scores for repeat in repeats], axis=0), repeats=repeats)
 
 
 def _column_order(record: Record) -> tuple[Any, ...]:
