@@ -45,7 +45,7 @@ def test_the_last_step_is_validated_and_the_test_is_scored_and_probed(kind, tmp_
     (logged,) = trainer.test(model, loader(3), verbose=False)
     assert logged["test/accuracy"] == pytest.approx(model.evaluation.accuracy.mean)
     assert (model.evaluation.accuracy.n, model.transductive) == (3, True)
-    assert [sum(isinstance(callback, ours) for callback in trainer.callbacks) for ours in CALLBACKS] == [1] * 5
+    assert {sum(isinstance(callback, ours) for callback in trainer.callbacks) for ours in CALLBACKS} == {1}
     assert (trainer.early_stopping_callback is not None) == issubclass(kind, Replacing)
     assert "MeasureAccuracy" not in caplog.text  # Lightning's note on callbacks that it replaces
 

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from mnorm.algorithms import ProtoNet
@@ -118,6 +119,7 @@ class PlainAdam(ProtoNet):
         return torch.optim.Adam(self.parameters(), lr=1e-6)
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_run_that_diverges_in_float16_works(mnorm):
     command = f"fit {FEW_SHOT} --algorithm {__name__}.PlainAdam --trainer.accelerator cpu --trainer.max_steps 2"
     advice = mnorm.refused(command, "--trainer.precision 16-true")

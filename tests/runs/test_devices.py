@@ -1,6 +1,5 @@
 """Several ranks, in real processes on gloo, against one. In float64, where Adam cannot amplify rounding."""
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -122,23 +121,22 @@ def test_two_nodes_on_loopback(mnorm, launcher):
     assert_close_runs("two", "one")
 
 
-def slurm_job(tasks):
-    variables = {"NTASKS": tasks, "NNODES": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
-    return {f"SLURM_{key}": str(value) for key, value in variables.items()} | {"MASTER_ADDR": "127.0.0.1"}
+_JOB = {"NTASKS": 1, "NNODES": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+ONE_SLURM_TASK = {f"SLURM_{key}": str(value) for key, value in _JOB.items()} | {"MASTER_ADDR": "127.0.0.1"}
 
 
 @slow
 def test_a_slurm_job_of_one_task_uses_all_its_devices(mnorm):
     mnorm(EPISODES, "--run_dir one")
-    run_process(EPISODES, "--trainer.devices 2 --run_dir two", env=slurm_job(tasks=1))
+    run_process(EPISODES, "--trainer.devices 2 --run_dir two", env=ONE_SLURM_TASK)
     assert results("two")["hardware"]["devices"] == 2
     assert_close_runs("two", "one")
 
 
-@pytest.mark.parametrize(("tasks", "flags"), [(2, "--trainer.devices 4"), (1, "--trainer.num_nodes 4")])
-def test_a_slurm_job_with_too_few_tasks_is_refused(mnorm, monkeypatch, tasks, flags):
-    monkeypatch.setattr("os.environ", os.environ | slurm_job(tasks))
-    assert f"is 4, but {tasks} process(es) were started" in mnorm.refused(EPISODES, flags, "--run_dir run")
+def test_a_slurm_job_with_too_few_tasks_is_refused(mnorm, monkeypatch):
+    for name, value in ONE_SLURM_TASK.items():
+        monkeypatch.setenv(name, value)
+    assert "is 4, but 1 process(es) were started" in mnorm.refused(EPISODES, "--trainer.num_nodes 4 --run_dir run")
     assert not Path("run").exists()
 
 

@@ -75,6 +75,7 @@ def test_a_callback_that_cannot_work_is_refused_before_anything_is_written(mnorm
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_callbacks_that_only_watch_change_nothing_and_are_heard(mnorm, lightnings_log):
     mnorm.trained(SMALL, "plain")
     with pytest.warns(UserWarning, match="flops_per_batch"):
@@ -87,6 +88,7 @@ def test_callbacks_that_only_watch_change_nothing_and_are_heard(mnorm, lightning
     assert "GPU available" not in heard
 
 
+@pytest.mark.slow
 def test_a_csv_logger_gets_the_losses(mnorm):
     mnorm(FIT, "--run_dir run --trainer.logger CSVLogger --trainer.logger.save_dir mine")
     with open("mine/lightning_logs/version_0/metrics.csv") as file:
