@@ -53,7 +53,9 @@ def mnorm(tmp_path, monkeypatch, capsys, _shared_runs):
 def sweeps_in_process(monkeypatch):
     """Runs a sweep's fits and tests without starting a new Python for each. Gives the names of those that ran."""
     calls = []
-    monkeypatch.setattr("mnorm.sweeps.running.call_in_worker", lambda job, server: calls.append(job.func.__name__) or job())
+    monkeypatch.setattr(
+        "mnorm.sweeps.running.call_in_worker", lambda job, server: calls.append(job.func.__name__) or job()
+    )
     return calls
 
 
