@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow lint format
+.PHONY: setup demo test test-slow test-gpu lint format
 
 setup: $(VENV)/.installed
 
@@ -20,6 +21,12 @@ test: setup
 
 test-slow: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
+
+# DEVICE=cpu rehearses it. With MNORM_TEST_DATA set, the benchmark's rows on real images are included.
+test-gpu: setup
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if '$(DEVICE)' == 'cpu' or torch.cuda.is_available() else 'There is no CUDA GPU. To rehearse: make test-gpu DEVICE=cpu')"
+	MNORM_TEST_DEVICE=$(DEVICE) OMP_NUM_THREADS=1 $(BIN)/pytest -m gpu --numprocesses 2 --dist worksteal
+	$(BIN)/python -m benchmarks --device $(DEVICE) --rounds 1 --only resnet $(if $(MNORM_TEST_DATA),maml versa --data $(MNORM_TEST_DATA))
 
 lint: setup
 	$(BIN)/ruff check .

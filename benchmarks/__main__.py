@@ -3,23 +3,21 @@
 import argparse
 import os
 import platform
-import subprocess
-import sys
-import timeit
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from benchmarks import commands
 from benchmarks.measuring import Machine, Sample, measure
 from benchmarks.work import GROUPS, Comparison
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--data", type=Path, default="data", help="A folder above miniImageNet, Omniglot and PACS.")
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--data", type=Path, default="data", help="A folder above miniImageNet and Omniglot.")
+    parser.add_argument("--only", nargs="+", choices=[*GROUPS, "commands"], default=[*GROUPS, "commands"])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3, help="Fresh processes for each contestant, taken in turn.")
@@ -33,10 +31,16 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
         for group in options.only:
-            waits += _compare(GROUPS[group], machine, options.rounds)
+            waits += _compare(GROUPS.get(group, []), machine, options.rounds)
     if waits:
         print(f"\nmnorm's longest wait for data: {max(waits):.1%} of a step.")
-    print(f"`mnorm --help`: {_help_seconds():.2f} s.")
+    if "resnet" in options.only:
+        from benchmarks.networks import resnet_operations
+
+        print(f"Operations in the ResNet-18 step: {resnet_operations(True):,}. Torch's own: {resnet_operations(False)}.")
+    if "commands" in options.only:
+        print(f"`mnorm --help`: {commands.help_seconds():.2f} s. The demo: {commands.demo_seconds():.0f} s.")
+        print(f"Each further cell of a sweep: {commands.seconds_per_cell():.1f} s.")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
     print(f"{options.device}, {options.threads} threads, {platform.machine()}; {libraries}.")
 
@@ -71,11 +75,6 @@ def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]
 
 def _waiting_share(rounds: list[Sample]) -> float:
     return sum(sum(sample.waiting) for sample in rounds) / sum(sum(sample.seconds) for sample in rounds)
-
-
-def _help_seconds() -> float:
-    command = [sys.executable, "-m", "mnorm", "--help"]
-    return median(timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=5))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import multiprocessing
 import os
 import resource
+import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
@@ -27,7 +28,9 @@ class Contestant(NamedTuple):
 
     function: str
     arguments: dict[str, Any]
-    tunes_allocator: bool = True  # as the mnorm command does
+    tunes_process: bool = True  # the allocator and OpenMP, as the mnorm command does
+    threads: int | None = None  # in place of the machine's
+    crowded: bool = False  # whether other jobs keep every core busy meanwhile
 
 
 class Sample(NamedTuple):
@@ -66,19 +69,23 @@ class Stopwatch:
 
 
 def measure(contestant: Contestant, machine: Machine) -> Sample:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ExitStack() as stack:
+        for _ in range(machine.threads * contestant.crowded):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         return process.submit(_in_own_process, contestant, machine).result()
 
 
 def _in_own_process(contestant: Contestant, machine: Machine) -> Sample:
     os.environ["MNORM_CACHE_DIR"] = str(machine.scratch / "cache")
-    if contestant.tunes_allocator:
-        from mnorm.runs.process import tune_allocator
+    if contestant.tunes_process:
+        from mnorm.runs.process import limit_spinning, tune_allocator
 
         tune_allocator()
+        limit_spinning()
     import torch
 
-    torch.set_num_threads(machine.threads)
+    torch.set_num_threads(contestant.threads or machine.threads)
     with redirect_stdout(sys.stderr):
         stopwatch = resolve_name(f"benchmarks.{contestant.function}")(machine, **contestant.arguments)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

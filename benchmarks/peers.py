@@ -7,7 +7,6 @@ from pathlib import Path
 
 import higher
 import torch
-from easyfsl.methods import PrototypicalNetworks
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -31,6 +30,8 @@ def conv4(channels: int, filters: int) -> nn.Sequential:
 
 def easyfsl_protonet(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
     """5 shots and 15 queries, read from JPEGs. EasyFSL's own sampler does not run on current torch."""
+    from easyfsl.methods import PrototypicalNetworks  # only this peer needs the benchmarks extra
+
     classes = _training_files(MiniImageNet(root=str(machine.data)))
     model = PrototypicalNetworks(conv4(3, 32)).to(machine.device)
     optimizer, stopwatch = torch.optim.Adam(model.parameters()), Stopwatch(machine.device, warm_up)

@@ -6,7 +6,7 @@ from benchmarks.measuring import Contestant
 
 PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
-PACS = "pacs_metanorm.yaml --data.image_size 224"
+VERSA = "omniglot_versa.yaml"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
 GLYPH_DOMAINS = "generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
 SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 3, "warm_up": 2}
@@ -22,18 +22,22 @@ class Comparison(NamedTuple):
 
 
 def _training(work: str, norm: str) -> Contestant:
-    steps = LONG_STEPS if work == PACS else SHORT_STEPS
+    steps = LONG_STEPS if work == VERSA else SHORT_STEPS
     return Contestant("ours:training", {"flags": f"{work} --model.norm {norm}", **steps})
 
 
-def _against_peer(title: str, peer: str, work: str, target: str) -> list[Comparison]:
-    theirs, ours = Contestant(f"peers:{peer}", SHORT_STEPS), _training(work, "tbn")
-    theirs_plain, ours_plain = theirs._replace(tunes_allocator=False), ours._replace(tunes_allocator=False)
-    return [
-        Comparison(f"{title}, each as shipped", theirs_plain, ours, target),
-        Comparison(f"{title}, both with allocator tuning", theirs, ours),
-        Comparison(f"{title}, neither with allocator tuning", theirs_plain, ours_plain),
-    ]
+def _against_peer(title: str, peer: str, work: str, targets: dict[str, str]) -> list[Comparison]:
+    theirs = Contestant(f"peers:{peer}", SHORT_STEPS, tunes_process=False)
+    as_shipped = [Comparison(f"{title}, `{norm}`", theirs, _training(work, norm), aim) for norm, aim in targets.items()]
+    tuned = theirs._replace(tunes_process=True)
+    return [*as_shipped, Comparison(f"{title}, `tbn`, the peer's process tuned too", tuned, _training(work, "tbn"))]
+
+
+def _against_torch(size: int, target: str) -> Comparison:
+    ours, torchs = (
+        Contestant("networks:resnet", {"metanorm": metanorm, "size": size, **LONG_STEPS}) for metanorm in (True, False)
+    )
+    return Comparison(f"`metanorm` / torch's `BatchNorm2d`, ResNet-18 at {size} px", ours, torchs, target)
 
 
 def _against_norm(title: str, work: str, norm: str, reference: str, target: str) -> Comparison:
@@ -45,14 +49,24 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
     return Comparison(f"A test with 10× the {what}, synthetic", large, small, "time ≤ 10, memory flat")
 
 
+_DEMO = _training("generated_fewshot.yaml", "metanorm")._replace(crowded=True)
 GROUPS = {
-    "protonet": _against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, "≥ 3"),
-    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, "≥ 2"),
-    "norms": [
+    "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.1")],
+    "protonet": [
+        *_against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm": "≥ 2.5"}),
         _against_norm("ProtoNets", PROTONET, "metanorm", "metabn", "≤ 1.3"),
         _against_norm("ProtoNets", PROTONET, "tasknorm_i", "metabn", "≤ 1.15"),
     ],
-    "pacs": [_against_norm("ResNet-18 at 224 px", PACS, "metanorm", "cbn", "both ≤ 1.25")],
+    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, {"tbn": "≥ 3", "metanorm": "≥ 2"}),
+    "versa": [
+        Comparison(
+            "A VERSA step / its convolutions alone",
+            _training(VERSA, "metanorm"),
+            Contestant("networks:versa_convolutions", LONG_STEPS),
+            "≤ 1.5",
+        )
+    ],
+    "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1), "≤ 1.5")],
     "scaling": [
         _tenfold("images", f"{GLYPH_DOMAINS} --data.images_per_class", 30),
         _tenfold("episodes", f"{GLYPHS} --data.images_per_class 20 --data.test_episodes", 10),

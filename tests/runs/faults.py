@@ -72,3 +72,11 @@ class Announce(pl.Callback):
         if trainer.global_step >= self.step and not Path("started").exists():
             Path("started").touch()
             time.sleep(self.pause)
+
+
+class OneGraph(pl.Callback):
+    """Compiles the backbone, and fails if its graph breaks."""
+
+    def setup(self, trainer, model, stage):
+        if stage == "fit":
+            model.network.backbone.compile(fullgraph=True, backend="aot_eager")

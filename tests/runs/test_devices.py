@@ -62,6 +62,22 @@ def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mno
 
 @slow
 @pytest.mark.parametrize(
+    "command",
+    [
+        f"{EPISODES} --model.norm_options.gated true",
+        f"fit {DOMAINS} {EXACT} --model.norm_options.gated true --model.norm_options.kl_target computed",
+        f"fit {DOMAINS} {EXACT}",
+    ],
+    ids=["episodes", "gated domains", "domains"],
+)
+def test_two_ranks_compile_to_one_graph(mnorm, command):
+    mnorm(command, "--run_dir one")
+    run_process(command, "--run_dir two --trainer.devices 2", fault("OneGraph"))
+    assert_close_runs("two", "one")
+
+
+@slow
+@pytest.mark.parametrize(
     ("data", "flags", "devices", "n"),
     [
         (FEW_SHOT, "", 3, 7),
@@ -174,7 +190,8 @@ ALGORITHMS = {
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize(
-    ("accelerator", "precision"), [("cpu", "bf16-mixed"), ("cuda", "32-true"), ("cuda", "bf16-mixed")]
+    ("accelerator", "precision"),
+    [("cpu", "bf16-mixed"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("32-true", "bf16-mixed"))],
 )
 def test_other_precisions_and_cuda_give_the_gradients_of_float32_on_a_cpu(mnorm, algorithm, accelerator, precision):
     if accelerator == "cuda" and not torch.cuda.is_available():
@@ -192,6 +209,7 @@ def test_other_precisions_and_cuda_give_the_gradients_of_float32_on_a_cpu(mnorm,
     mnorm("test --ckpt_path run/checkpoints/best.ckpt --trainer.accelerator cpu")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_two_gpus_give_the_weights_of_one(mnorm):
     mnorm(EPISODES, "--trainer.accelerator cuda --run_dir one")
