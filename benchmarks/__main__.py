@@ -37,7 +37,9 @@ def main() -> None:
     if "resnet" in options.only:
         from benchmarks.networks import resnet_operations
 
-        print(f"Operations in the ResNet-18 step: {resnet_operations(True):,}. Torch's own: {resnet_operations(False)}.")
+        print(
+            f"Operations in the ResNet-18 step: {resnet_operations(True):,}. Torch's own: {resnet_operations(False)}."
+        )
     if "commands" in options.only:
         print(f"`mnorm --help`: {commands.help_seconds():.2f} s. The demo: {commands.demo_seconds():.0f} s.")
         print(f"Each further cell of a sweep: {commands.seconds_per_cell():.1f} s.")

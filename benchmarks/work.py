@@ -53,7 +53,9 @@ _DEMO = _training("generated_fewshot.yaml", "metanorm")._replace(crowded=True)
 GROUPS = {
     "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.1")],
     "protonet": [
-        *_against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm": "≥ 2.5"}),
+        *_against_peer(
+            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm": "≥ 2.5"}
+        ),
         _against_norm("ProtoNets", PROTONET, "metanorm", "metabn", "≤ 1.3"),
         _against_norm("ProtoNets", PROTONET, "tasknorm_i", "metabn", "≤ 1.15"),
     ],

@@ -9,6 +9,7 @@ from data_modules.errors import DataError
 from data_modules.pairings import (
     PACS,
     FewShotDomainNet,
+    FolderClasses,
     FolderDomains,
     FolderFewShot,
     FolderFewShotDomains,
@@ -35,6 +36,7 @@ DATASETS: dict[str, type[DataModule]] = {
     "miniimagenet": MiniImageNet,
     "metadataset": MetaDataset,
     "domainnet": FewShotDomainNet,
+    "folder_classes": FolderClasses,
     "folder_fewshot": FolderFewShot,
     "folder_domains": FolderDomains,
     "folder_fewshot_domains": FolderFewShotDomains,
@@ -51,6 +53,7 @@ __all__ = [
     "DataSpec",
     "Episode",
     "FewShotDomainNet",
+    "FolderClasses",
     "FolderDomains",
     "FolderFewShot",
     "FolderFewShotDomains",

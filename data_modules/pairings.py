@@ -131,6 +131,31 @@ class FolderFewShot(FewShotDataModule):
         super().__init__(data_set=FolderDataSet(root, split_folders, subfolders), image_size=image_size, **kwargs)
 
 
+class FolderClasses(DomainsDataModule):
+    """Your own images as <class>/<image>, for an ordinary classifier. Each class gives validation and test images.
+
+    Args:
+        root: The folder above the classes, an archive of it, a CSV file of path and label, or parquet files.
+        image_size: The side of the square images, in pixels.
+        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
+        subfolders: `same_class` reads the folders inside a class folder as part of that class.
+        target: A domain to hold out for the test, if the images have domains.
+    """
+
+    def __init__(
+        self,
+        root: str = "data",
+        image_size: int = 112,
+        split_folders: bool = True,
+        *,
+        subfolders: Subfolders | None = None,
+        target: str = "none",
+        **kwargs: Any,
+    ) -> None:
+        data_set = FolderDataSet(root, split_folders, subfolders)
+        super().__init__(data_set=data_set, image_size=image_size, target=target, **kwargs)
+
+
 class FolderDomains(DomainsDataModule):
     """Your own images as <domain>/<class>/<image>, leave one domain out.
 

@@ -14,5 +14,10 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
+def path_text(path: object) -> str:
+    """Prefixes ./ so that a spreadsheet does not read the path as a formula."""
+    return f"./{path}" if str(path).lstrip(" ").startswith(FORMULA_STARTS) else str(path)
+
+
 def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

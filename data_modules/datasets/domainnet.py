@@ -21,7 +21,10 @@ from data_modules.storage.files import (
     normalize_path,
     subfolders,
 )
+from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import FolderScan, ImageIndex
+from data_modules.storage.parquet import named_parquet_files, parquet_files, read_parquet
+from data_modules.storage.tables import as_image_files
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 OTHER_DATA_SETS = ("art_painting", "product")  # PACS has a sketch folder too, and Office-Home a clipart one
@@ -65,6 +68,7 @@ class DomainNetDataSet(DataSet):
     title = "Few-shot DomainNet"
 
     def __init__(self, root: str, lists: str | None, split: str, target: str | None, sources: list[str] | None) -> None:
+        self.hub_name = root if is_hub_name(root) else None
         self.root = absolute(root)
         self.lists = absolute(lists or root)
         self.split = split
@@ -95,6 +99,24 @@ class DomainNetDataSet(DataSet):
 
     def scan(self, cache_dir: Path) -> ImageIndex:
         wanted = {normalize_name(name) for names in self._split_names.values() for name in names}
+        if self.hub_name is not None:
+            return self._scan_parquet(parquet_files(cached_copy(self.hub_name, cache_dir)), wanted, cache_dir)
+        try:
+            return self._scan_folders(wanted, cache_dir)
+        except DataNotFound:
+            if files := named_parquet_files(self.root, "DomainNet"):
+                return self._scan_parquet(files, wanted, cache_dir)
+            raise
+
+    def _scan_parquet(self, files: list[Path], wanted: set[str], cache_dir: Path) -> ImageIndex:
+        """The rows stand in for the official lists."""
+        domains = self._needed_domains()
+        rows = [row._replace(split="") for row in read_parquet(files, cache_dir) if normalize_name(row.label) in wanted]
+        if absent := set(domains) - {row.domain for row in rows}:
+            raise DataError(f"{files[0].parent} has no images of {truncated_list(sorted(absent))}. Give another copy.")
+        return ImageIndex.of(as_image_files([row for row in rows if row.domain in domains]))
+
+    def _scan_folders(self, wanted: set[str], cache_dir: Path) -> ImageIndex:
         scan = FolderScan()
         for domain in self._needed_domains():
             folder = locate_named(self.root, domain, cache_dir, not_beside=OTHER_DATA_SETS)

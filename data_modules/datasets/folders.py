@@ -1,4 +1,4 @@
-"""The user's own image folders."""
+"""The user's own images: folders, a CSV file that lists them, or parquet files."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +9,24 @@ import numpy as np
 from data_modules.batches import SPLITS
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.splits import ClassSplit, SourceSplit, check_disjoint_classes, unrotated
+from data_modules.datasets.within import WithinSplit, within_split
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.seeding import shuffled
 from data_modules.storage.archives import unpacked
 from data_modules.storage.files import absolute, normalize_name
+from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import FolderScan, ImageIndex
 from data_modules.storage.layouts import scan_tree
+from data_modules.storage.parquet import is_parquet, parquet_files, read_parquet
+from data_modules.storage.spreadsheet import is_csv, read_csv
+from data_modules.storage.tables import as_image_files
 
 Subfolders = Literal["same_class", "own_class"]
 MIN_SHARED = 0.1  # domains have at least this fraction of the classes in common; a stray `misc` in two does not count
+FEW_CLASSES = (
+    "For these very classes, train an ordinary classifier with --config folder_classes.yaml, or label images "
+    "without training: mnorm predict --support FOLDER."
+)
 
 
 class FolderDataSet(DataSet):
@@ -35,16 +44,32 @@ class FolderDataSet(DataSet):
     ) -> None:
         if subfolders not in (None, *get_args(Subfolders)):
             raise DataError(f"data.subfolders is {subfolders!r}. Choose one of: {', '.join(get_args(Subfolders))}.")
+        self.hub_name = root if is_hub_name(root) else None
         self.root = absolute(root)
+        self._is_table = False
         self.split_folders = split_folders
         self.subfolders = subfolders
         self.needs_domains = needs_domains
 
     def scan(self, cache_dir: Path) -> ImageIndex:
-        if not self.root.exists():
-            raise DataNotFound(f"{self.root} does not exist. Set --data.root to the folder or archive of your images.")
+        root = self.root if self.hub_name is None else cached_copy(self.hub_name, cache_dir)
+        if not root.exists():
+            raise DataNotFound(
+                f"{root} does not exist. Set --data.root to the folder, archive or table of your images."
+            )
+        try:
+            if not (is_csv(root) or is_parquet(root)):
+                return self._scan_folder(root if root.is_dir() else unpacked(root, cache_dir))
+        except DataError:
+            if not parquet_files(root):
+                raise
+        self._is_table = True
+        return ImageIndex.of(
+            read_csv(root) if is_csv(root) else as_image_files(read_parquet(parquet_files(root), cache_dir))
+        )
+
+    def _scan_folder(self, folder: Path) -> ImageIndex:
         scan = FolderScan()
-        folder = self.root if self.root.is_dir() else unpacked(self.root, cache_dir)
         if self.subfolders == "same_class":
             scan_tree(folder, scan, class_depth=2 if self.needs_domains else 1)
         else:
@@ -55,7 +80,7 @@ class FolderDataSet(DataSet):
 
     def _other_reading(self, index: ImageIndex) -> list[str]:
         """Classes whose subfolders have the same names, such as front and back, look exactly like domains."""
-        if self.needs_domains or self.subfolders is not None or len(index.domain_names) < 2:
+        if self.needs_domains or self._is_table or self.subfolders is not None or len(index.domain_names) < 2:
             return []
         return [
             f"If {truncated_list(index.domain_names, 3)} are classes, not domains, pass --data.subfolders same_class."
@@ -65,16 +90,16 @@ class FolderDataSet(DataSet):
         advice = super().more_classes_advice(index)
         if self.split_folders and set(index.splits) == {"train", "test"}:
             advice = "Add classes: the test folder needs 2, and the train folder 6, of which a third validate."
-        return " ".join([advice, *self._other_reading(index)])
+        return " ".join([advice, *self._other_reading(index), FEW_CLASSES])
 
     def check_layout(self, index: ImageIndex) -> None:
         """Read as domains, <class>/<shoot>/<image> would put shoots of one class into training and into the test."""
-        if self.subfolders == "own_class" or len(index.domain_names) < 2:
+        if self._is_table or self.subfolders == "own_class" or len(index.domain_names) < 2:
             return
         labels, _ = np.unique(np.stack([index.labels, index.domains]), axis=1)
         shared = int((np.bincount(labels) > 1).sum())
         if shared < MIN_SHARED * len(index.class_names):
-            preset = "use folder_fewshot_cosine.yaml with" if self.needs_domains else "pass"
+            preset = "use folder_fewshot.yaml with" if self.needs_domains else "pass"
             raise DataError(
                 f"In {self.root}, the folders {truncated_list(index.domain_names, 3)} share "
                 f"{f'only {shared}' if shared else 'none'} of their {len(index.class_names):,} subfolders' names, so "
@@ -110,8 +135,11 @@ class FolderDataSet(DataSet):
             return SourceSplit(given, "the sources' train and val folders; all of the target is tested")
         return super().split_sources(index, sources, seed, cache_dir)
 
+    def split_within(self, index: ImageIndex, sources: list[int], seed: int) -> WithinSplit:
+        return within_split(index, sources, seed, self.split_folders)
+
     def no_domains_message(self) -> str:
         return (
-            f"{self.root} holds <class>/<image>, and no domains. Arrange it as <domain>/<class>/<image> with "
-            "two domains or more, or use folder_fewshot_cosine.yaml."
+            f"{self.hub_name or self.root} has classes, and no domains to hold out. Arrange it as "
+            "<domain>/<class>/<image> with two domains or more, or use folder_classes.yaml or folder_fewshot.yaml."
         )

@@ -6,12 +6,19 @@ from typing import NamedTuple
 from data_modules.errors import DataError
 from data_modules.storage.files import normalize_name
 
+NO_TARGET = -1
+
 
 class HeldOut(NamedTuple):
-    """The target and the sources, as positions in a list of domain names."""
+    """The target and the sources, as positions in a list of domain names. The target may be `NO_TARGET`."""
 
     target: int
     sources: list[int]
+
+
+def is_no_target(target: str | None, names: list[str]) -> bool:
+    """A domain that is really called none can still be held out."""
+    return str(target).lower() == "none" and target is not None and "none" not in map(normalize_name, names)
 
 
 def choose_domains(
@@ -20,6 +27,7 @@ def choose_domains(
     target: str | None,
     sources: list[str] | None,
     aliases: Mapping[str, int] | None = None,
+    may_be_none: bool = False,
 ) -> HeldOut:
     """Without `sources`, all domains but the target are sources. `aliases` are other names that a user may give."""
     exact = {**(aliases or {}), **{name: number for number, name in enumerate(names)}}
@@ -29,14 +37,17 @@ def choose_domains(
         found = None if name is None else exact.get(str(name), normalized.get(normalize_name(str(name))))
         if found is None:
             problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
-            raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.")
+            nothing = " Or set it to none, to train on all." * (may_be_none and key == "target")
+            raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.{nothing}")
         return found
 
-    held_out = number("target", target)
+    held_out = NO_TARGET if may_be_none and is_no_target(target, names) else number("target", target)
     if sources is None:
         chosen = [other for other in range(len(names)) if other != held_out]
     else:
         chosen = sorted({number("sources", name) for name in sources})
+    if held_out == NO_TARGET and not chosen:
+        raise DataError(f"data.sources is empty. Leave it out, or name some of: {', '.join(names)}.")
     if held_out in chosen or not chosen:
         raise DataError(
             f"Training needs source domains other than the target, {names[held_out]}. "

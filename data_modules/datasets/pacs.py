@@ -17,6 +17,7 @@ class PACSDataSet(NamedDomainsDataSet):
 
     title = "PACS"
     domain_names = ("art_painting", "cartoon", "photo", "sketch")
+    on_hub = "hf://datasets/flwrlabs/pacs@394113073258ead631f617d2e13bb377c0715c4b"
     archive = google_drive("1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip", "fd5db817f7cdafeef3bfd525aaf9b42e")
 
     def __init__(self, root: str, lists: str | None = None) -> None:

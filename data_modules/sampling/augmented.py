@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,7 +60,8 @@ class AugmentedBatches:
         """Only draws the changes. A user's transform takes one image on the CPU, and keeps all work in the loader."""
         if not self.augmentation.name or self.augmentation.transform is not None:
             return self(part)
-        batch, members = self.draw(part), defaultdict(dict)
+        batch = self.draw(part)
+        members: dict[tuple[int, Any], dict[int, Any]] = defaultdict(dict)
         channels, size = _image_sets(batch)[0].shape[1:3]
         for row, place in enumerate(self._places(batch, part)):
             for stage, change in enumerate(self.augmentation.draw(random_state(*place), channels, size)):

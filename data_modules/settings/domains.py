@@ -1,20 +1,20 @@
 """Domain generalization: train and validate on source domains, test on one that is held out."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from data_modules.batches import SPLITS, DataSpec, ImageBatch, Setting, Split
-from data_modules.datasets.held_out import HeldOut
+from data_modules.batches import SPLITS, DataSpec, Setting, Split
+from data_modules.datasets.held_out import NO_TARGET, HeldOut
 from data_modules.datasets.splits import SourceSplit
+from data_modules.datasets.within import WithinSplit
 from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, Transform
 from data_modules.sampling.augmented import AugmentedBatches
 from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
-from data_modules.sampling.loading import EvaluationBatches, Part
+from data_modules.sampling.loading import EvaluationBatches
 from data_modules.seeding import digest, random_state
 from data_modules.settings.base import MAX_BATCH_SIZE
 from data_modules.settings.indexed import ImageDataModule
@@ -27,7 +27,8 @@ class DomainsDataModule(ImageDataModule):
     """Serves batches of images from any `data_set` with domains, leaving one domain out for the test.
 
     Args:
-        target: The domain that is held out for the test. Training and validation never see it.
+        target: The domain that is held out for the test. Training and validation never see it. With none, all
+            domains are trained on, and the test images are held out within them.
         sources: The domains to train on. By default, all the others.
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
@@ -57,7 +58,15 @@ class DomainsDataModule(ImageDataModule):
 
     @cached_property
     def domains(self) -> HeldOut:
-        return self._hold_out(*self.named_domains)
+        return self._hold_out(*self.named_domains, may_be_none=True)
+
+    @property
+    def _target_name(self) -> str | None:
+        return None if self.domains.target == NO_TARGET else self.scanned.domain_names[self.domains.target]
+
+    @cached_property
+    def _within_split(self) -> WithinSplit:
+        return self.data_set.split_within(self.scanned, self.domains.sources, self.split_seed)
 
     @cached_property
     def _source_split(self) -> SourceSplit:
@@ -65,7 +74,7 @@ class DomainsDataModule(ImageDataModule):
 
     @cached_property
     def split_rule(self) -> str:
-        return self._source_split.rule
+        return self._within_split.rule if self._target_name is None else self._source_split.rule
 
     def split_source(self, domain: int) -> tuple[list[int], list[int]]:
         """A source domain's training and validation images."""
@@ -75,15 +84,19 @@ class DomainsDataModule(ImageDataModule):
     def images(self) -> dict[Split, list[np.ndarray]]:
         """The numbers of each split's images, domain by domain."""
         target, sources = self.domains
-        train, val = zip(*map(self.split_source, sources), strict=True)
 
         def usable(split: Split, domain: int, numbers: Any) -> np.ndarray:
             kept = np.intersect1d(numbers, np.flatnonzero(self.index.domains == domain)).astype(np.int64)
             if not len(kept):
                 name = self.index.domain_names[domain]
-                raise DataError(f"The domain {name} has no images left for the {split} split. Add some.")
+                subject = f"The domain {name}" if name else "The data"
+                raise DataError(f"{subject} has no images left for the {split} split. Add some.")
             return kept
 
+        if target == NO_TARGET:
+            within = self._within_split.images
+            return {split: [usable(split, source, within[split]) for source in sources] for split in SPLITS}
+        train, val = zip(*map(self.split_source, sources), strict=True)
         return {
             "train": [usable("train", *pair) for pair in zip(sources, train, strict=True)],
             "val": [usable("val", *pair) for pair in zip(sources, val, strict=True)],
@@ -119,7 +132,7 @@ class DomainsDataModule(ImageDataModule):
             ways=[],
         )
 
-    def training_batches(self) -> Callable[[Part], ImageBatch]:
+    def training_batches(self) -> AugmentedBatches:
         batches = BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed)
         return AugmentedBatches(batches, self.augmentation, self.seed)
 
@@ -127,7 +140,8 @@ class DomainsDataModule(ImageDataModule):
         # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would
         # hold a single class, which would ruin a transductive norm.
         batches: list[tuple[int, np.ndarray]] = []
-        for domain, images in enumerate(self.images[split], len(self.domains.sources) if split == "test" else 0):
+        is_target = split == "test" and self._target_name is not None
+        for domain, images in enumerate(self.images[split], len(self.domains.sources) if is_target else 0):
             order = random_state(self.eval_seed, split, domain).permutation(images)
             batches += [(domain, part) for part in np.array_split(order, -(-len(order) // self.eval_batch_size))]
         return EvaluationBatches(partial(evaluation_batch, self.cache, self.index.labels, batches), len(batches))
@@ -138,7 +152,7 @@ class DomainsDataModule(ImageDataModule):
     def _absent_classes(self) -> dict[str, list[str]]:
         index, (target, sources) = self.index, self.domains
         absent = {}
-        for domain in [*sources, target]:
+        for domain in sources if target == NO_TARGET else [*sources, target]:
             present = set(index.labels[index.domains == domain].tolist())
             if missing := [name for label, name in enumerate(index.class_names) if label not in present]:
                 absent[index.domain_names[domain]] = missing
@@ -146,10 +160,10 @@ class DomainsDataModule(ImageDataModule):
 
     def describe(self) -> list[str]:
         counts, spec = self._counts(), self.spec
+        sources = f" from {', '.join(spec['sources'])}" * any(spec["sources"])
         return [
             f"{self.title}: {len(spec['classes'])} classes; {counts['train']:,} training and {counts['val']:,} "
-            f"validation images from {', '.join(spec['sources'])}; {counts['test']:,} test images from "
-            f"{self.index.domain_names[self.domains.target]}",
+            f"validation images{sources}; {counts['test']:,} test images from {self._target_name or 'the same data'}",
             *super().describe(),
             *(
                 f"{domain} has no images of: {truncated_list(names)}"
@@ -161,7 +175,7 @@ class DomainsDataModule(ImageDataModule):
         images = self.images_by_split()
         training = [(split, normalize_path(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
         return self._protocol(
-            target=self.index.domain_names[self.domains.target],
+            target=self._target_name,
             sources=self.spec["sources"],
             training_split=digest([*map(normalize_name, self.index.class_names), *training])[:16],
             images=self._counts(),

@@ -1,7 +1,7 @@
 """Few-shot learning: episodes whose test classes were never seen in training."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -166,7 +166,7 @@ class FewShotDataModule(ImageDataModule):
             ways=sorted({self.shape.ways, self.train_shape.ways}),
         )
 
-    def training_batches(self) -> Callable[[Part], list[Episode]]:
+    def training_batches(self) -> AugmentedBatches:
         return AugmentedBatches(partial(_training_batch, self.sampler("train")), self.augmentation, self.seed)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:

@@ -1,5 +1,6 @@
 """What the three settings share: data set → index → image cache."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from data_modules.batches import Split
 from data_modules.datasets.base import DataSet
-from data_modules.datasets.held_out import HeldOut, choose_domains
+from data_modules.datasets.held_out import HeldOut, choose_domains, is_no_target
 from data_modules.errors import DataError, check_at_least, check_at_most
 from data_modules.protocol import Protocol
 from data_modules.seeding import digest
@@ -16,8 +17,8 @@ from data_modules.settings.base import DataModule
 from data_modules.settings.inspection import bit_depth_warnings, count_table, duplicate_report
 from data_modules.settings.overlap import Contents
 from data_modules.storage.cache import ImageCache
-from data_modules.storage.decoding import ADDED_SUFFIXES, Preprocessing
-from data_modules.storage.index import ImageIndex
+from data_modules.storage.decoding import ADDED_SUFFIXES, Preprocessing, open_image
+from data_modules.storage.index import ImageIndex, has_image_suffix
 
 
 class ImageDataModule(DataModule):
@@ -113,6 +114,14 @@ class ImageDataModule(DataModule):
             self.index.names, self.cache.hashes, np.ones(len(self.index.names), int), self.images_by_split()
         )
 
+    def relative_paths(self) -> list[str]:
+        """Each image's path below the folder that holds them all. An image without a file of its own has its name."""
+        sources = self.index.sources
+        if self.index.open is not open_image or not all(map(has_image_suffix, sources)):
+            return self.index.names
+        top = os.path.commonpath([os.path.dirname(source) for source in sources])
+        return [source[len(top) :].lstrip(os.sep).replace(os.sep, "/") for source in sources]
+
     def describe(self) -> list[str]:
         notes = [f"Split: {self.split_rule}"]
         if self.index.ignored_files:
@@ -122,11 +131,11 @@ class ImageDataModule(DataModule):
         darkness = bit_depth_warnings(self.index, self.cache, self.bit_depth)
         return [*notes, *self.index.notes, *darkness, *self._overlap_warnings()]
 
-    def _hold_out(self, target: str | None, sources: list[str] | None) -> HeldOut:
+    def _hold_out(self, target: str | None, sources: list[str] | None, may_be_none: bool = False) -> HeldOut:
         index = self.scanned
-        if len(index.domain_names) < 2:
+        if len(index.domain_names) < 2 and not (may_be_none and is_no_target(target, index.domain_names)):
             raise DataError(self.data_set.no_domains_message())
-        return choose_domains(self.title, index.domain_names, target, sources, index.domain_aliases)
+        return choose_domains(self.title, index.domain_names, target, sources, index.domain_aliases, may_be_none)
 
     def _protocol(self, **setting_fields: Any) -> Protocol:
         index, images = self.index, self.cache.fingerprint_without(set(self.skipped))

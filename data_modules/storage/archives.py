@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
@@ -26,9 +27,12 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
 
 
-def unpacked(archive: Path, cache_dir: Path) -> Path:
-    """The archive's contents. They are unpacked again if some were removed, as from a scratch disk."""
-    if not is_archive(archive):
+def unpacked(archive: Path, cache_dir: Path, unpack: Callable[[Path, Path], None] | None = None) -> Path:
+    """The archive's contents. They are unpacked again if some were removed, as from a scratch disk.
+
+    For a file of another kind, `unpack` writes its contents into a new folder.
+    """
+    if unpack is None and not is_archive(archive):
         raise DataError(f"{archive} is neither a folder nor an archive ({', '.join(ARCHIVE_SUFFIXES)}).")
     stamp = digest((archive.resolve(), file_stamp(archive.stat())))
     target = cache_dir / "unpacked" / hash_of_files([archive], stamp, cache_dir)[:24]
@@ -39,7 +43,7 @@ def unpacked(archive: Path, cache_dir: Path) -> Path:
             for stale in [*target.parent.glob(f"{target.name}.partial*"), *filter(Path.exists, [target])]:
                 shutil.rmtree(stale)
             with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial", dir=target.parent) as partial:
-                _unpack(archive, contents := Path(partial, "contents"))
+                (unpack or _unpack)(archive, contents := Path(partial, "contents"))
                 target.with_suffix(".size").write_text(_size_of(contents))
                 contents.rename(target)
     return target
@@ -57,7 +61,7 @@ def _is_complete(target: Path) -> bool:
         return False
 
 
-class _Budget:
+class Budget:
     """Adds up an archive's members before they are written."""
 
     def __init__(self, archive: Path) -> None:
@@ -83,7 +87,7 @@ class _Budget:
 
 def _unpack(archive: Path, target: Path) -> None:
     target.mkdir()
-    budget = _Budget(archive)
+    budget = Budget(archive)
     try:
         # Both calls keep every member inside the target, and write no more of it than its declared size.
         if archive.suffix.lower() == ".zip":

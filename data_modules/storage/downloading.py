@@ -21,7 +21,7 @@ TIMEOUT = 60.0  # seconds without an answer from the server
 class Download(NamedTuple):
     url: str
     name: str
-    md5: str
+    checksum: str | None  # MD5 or SHA-256
 
 
 def google_drive(file_id: str, name: str, md5: str) -> Download:
@@ -34,7 +34,7 @@ def fetch(downloads: Iterable[Download], folder: Path, mirror: str | None = None
     for download in downloads:
         target, lock = folder / download.name, folder / f".{download.name}.lock"
         if target.exists():
-            if _md5(target) != download.md5:
+            if not _has_checksum(target, download.checksum):
                 raise DataError(f"{target} is not the official file. Move it away, and run this again.")
             continue
         url = download.url if mirror is None else f"{mirror.rstrip('/')}/{download.name}"
@@ -60,7 +60,7 @@ def _download(download: Download, url: str, target: Path) -> None:
             if (size := _size(partial)) <= before:  # an attempt that got further is worth another
                 again = f"Run this again to resume after the first {size:,} bytes" if size else "Try again"
                 raise DataError(f"{url} could not be downloaded ({error}). {again}, or {by_hand}") from error
-    if _md5(partial) != download.md5:
+    if not _has_checksum(partial, download.checksum):
         partial.unlink()
         raise DataError(
             f"{url} did not return {target.name}: the checksum is wrong. The response may be a web page or an "
@@ -97,6 +97,9 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _md5(path: Path) -> str:
+def _has_checksum(path: Path, checksum: str | None) -> bool:
+    if checksum is None:
+        return True
+    kind = "md5" if len(checksum) == 32 else "sha256"
     with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        return hashlib.file_digest(file, lambda: hashlib.new(kind, usedforsecurity=False)).hexdigest() == checksum

@@ -109,7 +109,7 @@ def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[st
 
 def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
     """The file of this name at or below `root`, which may be an archive."""
-    folder = unpacked(root, cache_dir) if root.is_file() else root
+    folder = unpacked(root, cache_dir) if is_archive(root) else root
     if not folder.is_dir():
         return None
     return nearest(folder, name, lambda parent: [parent / name] if (parent / name).is_file() else [])
@@ -126,8 +126,11 @@ def listed_images(path: Path) -> dict[str, str]:
 
 def read_lines(path: Path) -> list[str]:
     """The lines of a list file that are not blank."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
+        raise DataError(f'{path} is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8".') from error

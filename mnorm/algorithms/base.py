@@ -112,7 +112,7 @@ class Algorithm(CheckpointedModule):
 
         channels, size = spec["preprocessing"]["channels"], spec["preprocessing"]["size"]
         source = self.architecture if backbone is None else backbone
-        built = create_backbone(source, pretrained, channels, size, filters)
+        built = create_backbone(source, pretrained, channels, size, filters, self.norm.name)
         self.standardize = built.standardize
         self.num_features = built.num_features
         prepared = self.prepare_backbone(built.network)

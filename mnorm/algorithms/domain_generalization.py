@@ -34,6 +34,7 @@ class DomainGeneralization(Algorithm):
     settings: ClassVar[tuple[Setting, ...]] = ("domains",)
     unit: ClassVar[Unit] = "image"
     default_backbone = "resnet18"
+    _scored_logits: Tensor | None = None
 
     def __init__(self, spec: DataSpec, probe_images: int | None = None, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
@@ -74,10 +75,15 @@ class DomainGeneralization(Algorithm):
         return Losses(cross_entropy(logits, batch.labels), accuracy, output.layer_kl)
 
     def scores(self, batch: ImageBatch) -> Scores:
-        logits = self(batch.images)
+        self._scored_logits = logits = self(batch.images)
         correct = (logits.argmax(1) == batch.labels).long()
         loss = cross_entropy(logits, batch.labels, reduction="none")
         return Scores(batch.ids, correct, torch.ones_like(correct), loss)
+
+    def validation_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
+        """Beside the scores, the logits behind them. They are None if a subclass scores in its own way."""
+        self._scored_logits = None
+        return {**super().validation_step(batch, batch_index), "logits": self._scored_logits}
 
     def query_dependence(self, batch: ImageBatch) -> float:
         return dependence_on_others(self, batch.images)

@@ -16,9 +16,18 @@ BATCH_SIZE = 48
 class StartFromLinearProbe(pl.Callback):
     """Before the first update, fits the head to the features of the run's first `probe_images` training images."""
 
+    _is_fitted = False
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        self._is_fitted = False
+
+    def on_sanity_check_start(self, trainer: Any, model: Any) -> None:
+        self.on_train_start(trainer, model)  # a validation before training is to score the probe
+
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if trainer.global_step > 0:
+        if trainer.global_step > 0 or self._is_fitted:
             return
+        self._is_fitted = True
         if not hasattr(trainer.datamodule, "training_batches"):
             raise ConfigError("probe_images draws its images from one of mnorm's data modules. Pass one to fit.")
         # Every rank uses the same images, so the head does not depend on the number of devices.

@@ -1,10 +1,12 @@
 """Model-agnostic meta-learning (Finn et al., ICML 2017)."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import grad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
@@ -103,7 +105,9 @@ class MAML(EpisodicAlgorithm[Adapted]):
                 }
             return theta
 
-        adapted = run_with_gradients(inner_loop, initial, support)
+        # A transformer's fused attention has no second derivative.
+        with sdpa_kernel(SDPBackend.MATH) if second_order else nullcontext():
+            adapted = run_with_gradients(inner_loop, initial, support)
         # The steps have changed the activations, so the queries need the support's moments under the new weights.
         return Adapted(adapted, learner.support_output(adapted, support))
 

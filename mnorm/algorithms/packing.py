@@ -14,6 +14,7 @@ from data_modules.batches import Episode
 from mnorm.algorithms.learner import Learner, SupportSet, Weights
 from mnorm.backbones.convnet import ConvNet
 from mnorm.norms import Norm, NormalizedNetwork
+from mnorm.norms.native import Native
 
 
 class PackedTasks(NamedTuple):
@@ -32,6 +33,7 @@ def can_pack(network: NormalizedNetwork, episodes: list[Episode]) -> bool:
         len(episodes) > 1
         and len(shapes) == 1
         and isinstance(network.backbone, ConvNet)
+        and network.norm.kind is not Native
         and all(layer.is_channelwise() for layer in network.layers().values())
         and not any(isinstance(module, nn.Dropout) for module in network.modules())  # it is seeded by each task
     )

@@ -12,6 +12,7 @@ from mnorm.backbones.convnet import DESIGNS, ConvNet
 from mnorm.backbones.inputs import Standardize
 from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
 from mnorm.errors import ConfigError, first_line
+from mnorm.norms.core.batch_norms import is_batch_norm
 from mnorm.norms.core.factory import UnknownNameError
 
 BackboneLike = str | nn.Module | Callable[[], nn.Module]
@@ -48,7 +49,7 @@ def choose_architecture(backbone: BackboneLike | None, pretrained: str | None, d
 
 
 def create_backbone(
-    source: BackboneLike, pretrained: str | None, channels: int, image_size: int, filters: int
+    source: BackboneLike, pretrained: str | None, channels: int, image_size: int, filters: int, norm: str = "native"
 ) -> Backbone:
     """Builds a backbone for images of shape (channels, image_size, image_size).
 
@@ -56,6 +57,7 @@ def create_backbone(
         source: The name of a small network, which gets `filters` channels; the name of a timm architecture; a
             module, which is copied; or a class or function that returns a module when called without arguments.
         pretrained: Weights to load into it, if any.
+        norm: The norm that will replace its batch norms. A timm architecture that has none is refused at once.
     """
     if not isinstance(source, str):
         backbone = _users_backbone(source, channels, image_size)
@@ -63,13 +65,23 @@ def create_backbone(
         convnet = ConvNet(DESIGNS[source], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
-        backbone = _timm_backbone(source, pretrained, image_size)
+        backbone = _timm_backbone(source, pretrained, image_size, norm)
     if pretrained is not None:
-        return backbone._replace(norm_weights=load_pretrained(backbone.network, backbone_name(source), pretrained))
+        options = size_options(source, image_size) if isinstance(source, str) and source not in DESIGNS else {}
+        weights = load_pretrained(backbone.network, backbone_name(source), pretrained, options)
+        return backbone._replace(norm_weights=weights)
     return backbone
 
 
-def _timm_backbone(architecture: str, pretrained: str | None, image_size: int) -> Backbone:
+def size_options(architecture: str, image_size: int) -> dict[str, Any]:
+    """What timm needs to build a network that is tied to one image size, as a ViT is by its position embedding."""
+    import timm
+
+    is_tied = getattr(timm.models.get_pretrained_cfg(architecture), "fixed_input_size", False)
+    return {"img_size": image_size} if is_tied else {}
+
+
+def _timm_backbone(architecture: str, pretrained: str | None, image_size: int, norm: str) -> Backbone:
     import timm  # slow to import
 
     # Registered names only: timm treats other strings as addresses to download from.
@@ -79,14 +91,22 @@ def _timm_backbone(architecture: str, pretrained: str | None, image_size: int) -
             "timm architecture, such as resnet18, and --model.pretrained to weights that fit it."
         )
         raise UnknownNameError(message, "backbone", architecture)
-    network: Any = timm.create_model(architecture, num_classes=0)
+    try:
+        network: Any = timm.create_model(architecture, num_classes=0, **size_options(architecture, image_size))
+    except (TypeError, ValueError, RuntimeError, AssertionError, ZeroDivisionError):  # the size is refused below
+        network = timm.create_model(architecture, num_classes=0)
+    if norm != "native" and not any(map(is_batch_norm, network.modules())):
+        raise ConfigError(
+            f"{architecture} has no batch norm layer for {norm} to replace. Set --model.norm native to keep its own "
+            "layers, or choose a backbone that has batch norm, such as resnet18."
+        )
     inputs = network.pretrained_cfg
     if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
         inputs = vars(timm.models.get_pretrained_cfg(str(pretrained).removeprefix(TIMM_PREFIX)))
     try:
         with torch.no_grad():
             num_features = network.eval()(torch.zeros(1, len(inputs["mean"]), image_size, image_size)).shape[1]
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ValueError) as error:
         raise ConfigError(
             f"{architecture} cannot take images of {image_size} px ({first_line(error)}). "
             f"Set --data.image_size to its usual {inputs['input_size'][-1]}."

@@ -33,15 +33,16 @@ def is_file(pretrained: str) -> bool:
     return pretrained != TORCHVISION and not pretrained.startswith(TIMM_PREFIX)
 
 
-def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str) -> Weights:
+def load_pretrained(backbone: nn.Module, architecture: str, pretrained: str, timm_options: Any = None) -> Weights:
     """Loads every weight of `backbone`, or raises ConfigError. The source's classifier weights are ignored.
 
-    Returns what else the source has in its norm layers, as a checkpoint of mnorm may.
+    Returns what else the source has in its norm layers, as a checkpoint of mnorm may. Given an image size in
+    `timm_options`, timm resamples a position embedding to it.
     """
     if _checkpoint_follows.get():
         return {}
     try:
-        content = _fetch(architecture, pretrained)
+        content = _fetch(architecture, pretrained, timm_options or {})
     except Exception as error:  # hubs, torch and safetensors each raise their own types
         raise ConfigError(
             f"The pretrained weights {pretrained!r} could not be loaded ({first_line(error)}). Set "
@@ -74,7 +75,7 @@ def load_norm_weights(network: NormalizedNetwork, weights: Weights | None, pretr
         network.backbone.load_state_dict(own)
 
 
-def _fetch(architecture: str, pretrained: str) -> dict[str, Any]:
+def _fetch(architecture: str, pretrained: str, timm_options: dict[str, Any]) -> dict[str, Any]:
     import timm  # slow to import, and only pretrained runs need it
 
     if pretrained == TORCHVISION:
@@ -85,7 +86,7 @@ def _fetch(architecture: str, pretrained: str) -> dict[str, Any]:
             architecture = name if name in list_models() else "resnet18"
         return dict(get_model_weights(architecture)["IMAGENET1K_V1"].get_state_dict(check_hash=True))
     if pretrained.startswith(TIMM_PREFIX):
-        source: Any = timm.create_model(pretrained.removeprefix(TIMM_PREFIX), pretrained=True)
+        source: Any = timm.create_model(pretrained.removeprefix(TIMM_PREFIX), pretrained=True, **timm_options)
         return dict(source.state_dict())
     path = Path(pretrained).expanduser()
     if not path.is_file():

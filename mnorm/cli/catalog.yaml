@@ -4,7 +4,8 @@ start:
   generated_fewshot.yaml: The demo, on synthetic images. No download; a minute or two on a CPU.
   pacs_metanorm.yaml: Domain generalization on PACS. On a CPU, take pacs_metanorm_short.yaml.
   omniglot_protonet_short.yaml: Few-shot learning on Omniglot, short enough for a CPU.
-  folder_fewshot_cosine.yaml: Few-shot learning on your own <class>/<image> folders.
+  folder_classes.yaml: An ordinary classifier of your own <class>/<image> folders.
+  folder_fewshot.yaml: Few-shot learning on your own <class>/<image> folders.
   folder_domains.yaml: Domain generalization on your own <domain>/<class>/<image> folders.
 norms:
   none: No normalization, only a scale and a shift.
@@ -31,6 +32,7 @@ norms:
   dsu: DSU, which in training adds noise to each image's feature statistics.
   instcal: InstCal, a learned mixture of running and instance moments for each channel.
   iabn: Running moments, moved toward an image's own where those differ by more than chance.
+  native: The backbone's own layers, whatever they are. For ViT, ConvNeXt and others without batch norm.
 algorithms:
   protonet: Prototypical networks.
   maml: MAML, first or second order.
@@ -44,6 +46,7 @@ datasets:
   miniimagenet: miniImageNet, in episodes.
   metadataset: Meta-Dataset, in episodes of variable ways and shots.
   domainnet: Few-shot DomainNet, with unseen classes and an unseen domain.
+  folder_classes: Your own <class>/<image> folders, for an ordinary classifier.
   folder_fewshot: Your own <class>/<image> folders, in episodes.
   folder_domains: Your own <domain>/<class>/<image> folders, with one domain left out.
   folder_fewshot_domains: The same folders, with unseen classes and an unseen domain.

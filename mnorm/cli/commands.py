@@ -14,6 +14,8 @@ from mnorm.config.files import dump_config
 from mnorm.errors import Stopped
 from mnorm.runs.printing import encodable, show
 
+DOUBTFUL_SHOWN = 20
+
 
 def run_fit(options: Namespace, flags: list[str]) -> None:
     if _shows_config(options, flags):
@@ -62,11 +64,13 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
 
     check_predictions_path(options.output)
     with _warnings_as_notes():
-        classifier = mnorm.Classifier(options.ckpt_path, options.support, options.device, trust=options.trust)
-        rows = classifier.predict(*options.images, batch_size=options.batch_size, skip_broken=options.skip_broken)
+        classifier = _classifier(options, options.device)
+        rows = classifier.predict(
+            *options.images, batch_size=options.batch_size, skip_broken=options.skip_broken, top_k=options.top_k
+        )
     write_predictions(options.output, rows)
-    classes = truncated_list(classifier.classes)
-    show(f"Classified {len(rows):,} image(s) as {classes}. The table is in {options.output}.")
+    count, classes = len({row.path for row in rows}), truncated_list(classifier.classes)
+    show(f"Classified {count:,} image(s) as {classes}. The table is in {options.output}.")
 
 
 def run_export(options: Namespace, flags: list[str]) -> None:
@@ -75,10 +79,10 @@ def run_export(options: Namespace, flags: list[str]) -> None:
 
     check_export_path(options.output)
     with _warnings_as_notes():
-        classifier = mnorm.Classifier(options.ckpt_path, options.support, trust=options.trust)
+        classifier = _classifier(options, "cpu")
     classifier.export(options.output)
     classes = truncated_list(classifier.classes)
-    show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the checkpoint's.")
+    show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the classifier's.")
 
 
 def run_data(options: Namespace, flags: list[str]) -> None:
@@ -94,6 +98,25 @@ def run_data(options: Namespace, flags: list[str]) -> None:
 
 def run_list(options: Namespace, flags: list[str]) -> None:
     show(listing())
+
+
+def _classifier(options: Namespace, device: str) -> "mnorm.Classifier":
+    """Without a checkpoint, it also prints what the examples say of each other."""
+    arguments = {key: getattr(options, key) for key in ("ckpt_path", "support", "pretrained", "image_size", "trust")}
+    classifier = mnorm.Classifier(**arguments, device=device)
+    if classifier.leave_one_out is not None:
+        accuracy, (low, high), n, doubtful = classifier.leave_one_out
+        show(
+            f"Expected accuracy: {accuracy:.0%} (95% confidence interval {low:.0%} to {high:.0%}), "
+            f"by leaving out each of {n:,} examples in turn."
+        )
+        for path, label, likelier, probability in doubtful[:DOUBTFUL_SHOWN]:
+            show(f"  Mislabelled? {path} is given as {label}, but looks like {likelier} ({probability:.0%}).")
+        if len(doubtful) > DOUBTFUL_SHOWN:
+            show(f"  So may be {len(doubtful) - DOUBTFUL_SHOWN:,} more. `Classifier.leave_one_out` lists them all.")
+    elif options.ckpt_path is None:
+        show("The accuracy cannot be estimated: that takes two examples of a class.")
+    return classifier
 
 
 @contextmanager

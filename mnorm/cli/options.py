@@ -15,7 +15,7 @@ SUMMARIES = {
     "validate": "score a checkpoint on the validation split",
     "sweep": "run a grid of experiments, or resume one",
     "report": "turn runs into tables and figures",
-    "predict": "classify images into a CSV file",
+    "predict": "label images, by a few examples or by a checkpoint",
     "export": "write a classifier as ONNX or torch.export",
     "data": "download a data set, or check a copy of it",
     "list": "show the presets, sweeps, norms, algorithms and data sets",
@@ -151,14 +151,17 @@ def _report(parser: Parser) -> None:
 
 
 def _add_classifier_options(parser: Parser, output_help: str) -> None:
-    parser.add_argument("--ckpt_path", required=True, metavar="FILE", help="such as <run>/checkpoints/best.ckpt")
-    parser.add_argument("--support", metavar="DIR", help="for a few-shot checkpoint: examples as <class>/<image>")
+    parser.add_argument("--support", metavar="DIR", help="examples as <class>/<image>, or a CSV of path,label")
+    parser.add_argument("--ckpt_path", metavar="FILE", help="a trained model; without one, the examples are enough")
+    parser.add_argument("--pretrained", metavar="NAME", help="without a checkpoint: timm/<name>; by default DINOv2")
+    parser.add_argument("--image_size", type=int, metavar="N", help="without a checkpoint: the side of its input")
     parser.add_argument("--output", type=_path, required=True, metavar="FILE", help=output_help)
 
 
 def _predict(parser: Parser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     _add_classifier_options(parser, "a .csv file of path, label and probability")
+    parser.add_argument("--top_k", type=int, default=1, metavar="N", help="also give the runners-up, N classes in all")
     parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="images in memory at a time")
     parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
     parser.add_argument("--skip_broken", action="store_true", help="leave out images that cannot be read")

@@ -14,6 +14,7 @@ from jsonargparse import ArgumentError, Namespace, set_dumper
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
+from data_modules.storage.hub import is_hub_name
 from mnorm.config.components import TORCH_DATA_MODULES, Components
 from mnorm.config.files import NAME_KEYS, QUOTE_IT, refuse_unquoted_names
 from mnorm.config.plugins import Plugins, is_plugin
@@ -23,8 +24,8 @@ from mnorm.config.settings import Config, flatten
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
 from mnorm.config.yaml_limits import check_texts_in
 from mnorm.errors import ConfigError, check_count, check_number, one_line
-from mnorm.norms import NORMS, NormFactory
-from mnorm.norms.core.factory import option_names
+from mnorm.norms import NormFactory
+from mnorm.norms.core.factory import CHOICES, option_names
 
 Options = dict[str, bool | int | float | str] | None
 
@@ -137,7 +138,7 @@ def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
     check_number("seed_everything", values["seed_everything"], maximum=2**32 - 1)
     check_number("save_minutes", values["save_minutes"])
     for key, path in values["data"].items():
-        if setting(f"data.{key}").is_data_path and path is not None:
+        if setting(f"data.{key}").is_data_path and path is not None and not is_hub_name(path):
             values["data"][key] = str(Path(path).expanduser().absolute())
     # Lightning's defaults are left out, since its arguments come and go between releases.
     values["trainer"] = {key: value for key, value in values["trainer"].items() if value != _lightning_defaults()[key]}
@@ -160,7 +161,7 @@ def _build_parser(
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="Seeds the weights and the batches.")
     parser.add_argument("--save_minutes", type=float, default=10.0, help="The longest time between two saves.")
     # Plain text, so that jsonargparse never imports them: see `Plugins`.
-    parser.add_argument("--model.norm", type=str, help=f"{', '.join(NORMS)}, or an import path.")
+    parser.add_argument("--model.norm", type=str, help=f"{', '.join(CHOICES)}, or an import path.")
     parser.add_argument("--model.backbone", type=str | None, help="conv4, a name of timm's, or an import path.")
     parser.add_class_arguments(algorithm, "model", skip={"spec", "norm", "backbone"}, fail_untyped=False)
     if "root" in dataset_keys:

@@ -14,7 +14,8 @@ from data_modules import DATASETS, DataModule
 from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.config.naming import name_of_object, script_name
 from mnorm.errors import ConfigError, first_line
-from mnorm.norms import NORMS, Norm
+from mnorm.norms import Norm
+from mnorm.norms.core.factory import CHOICES
 
 # The keys that take a plug-in, and what each expects.
 PLUGIN_KEYS = {
@@ -24,7 +25,7 @@ PLUGIN_KEYS = {
     "model.backbone": "an nn.Module, or a class or function that returns one",
     "data.transform": "a function of one image, or an object such as torchvision's Compose([...])",
 }
-BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model.norm": NORMS}
+BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model.norm": CHOICES}
 
 
 def is_plugin(name: Any) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from data_modules.storage.hub import is_hub_name
 from mnorm.config.roles import Role, setting
 from mnorm.errors import ConfigError
 
@@ -83,7 +84,11 @@ class Config:
         """Whether this config names data that exists at another path than the data of `saved`."""
         before = saved.flat()
         paths = {key: path for key, path in self.flat().items() if setting(key).is_data_path and path is not None}
-        return any(path != before.get(key) and Path(path).exists() for key, path in paths.items())
+        return any(path != before.get(key) and is_at_hand(path) for key, path in paths.items())
+
+
+def is_at_hand(data_path: str) -> bool:
+    return is_hub_name(data_path) or Path(data_path).exists()
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""From a checkpoint to a classifier of image files, and to one that runs without mnorm."""
+"""From examples or a checkpoint to a classifier of image files, and to one that runs without mnorm."""

@@ -50,7 +50,7 @@ def export_classifier(module: nn.Module, classes: list[str], preprocessing: Prep
         gap = torch.cat([exported(part).cpu() - module(part).cpu() for part in images.split([1, 3])]).abs().max()
     if not gap <= TOLERANCE:
         raise RunError(
-            f"The exported model's probabilities differ from the checkpoint's by {gap:.2g}, so {path} was not "
+            f"The exported model's probabilities differ from the classifier's by {gap:.2g}, so {path} was not "
             "written. Try the other format."
         )
     atomic_write(path, content)

@@ -12,7 +12,8 @@ from torch import Tensor
 from data_modules.errors import truncated_list
 from data_modules.storage.decoding import Preprocessing, open_image, pixel_limit, used_bits
 from data_modules.storage.files import subfolders
-from data_modules.storage.index import FolderScan, has_image_suffix
+from data_modules.storage.index import FolderScan, ImageIndex, has_image_suffix
+from data_modules.storage.spreadsheet import is_csv, read_csv
 from mnorm.errors import ConfigError, first_line
 
 
@@ -32,7 +33,9 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
 
 
 def support_classes(folder: Path) -> dict[str, list[Path]]:
-    """The images of each class, by its folder's name."""
+    """The images of each class, by its folder's name or by the labels of a CSV file."""
+    if is_csv(folder):
+        return _listed_classes(folder)
     layout = "A support folder holds a folder for each class, two or more, with one image or more in each."
     if not folder.is_dir():
         raise ConfigError(f"The support {folder} is not a folder. {layout}")
@@ -53,8 +56,16 @@ def support_classes(folder: Path) -> dict[str, list[Path]]:
     return dict(sorted(classes.items()))
 
 
+def _listed_classes(table: Path) -> dict[str, list[Path]]:
+    index = ImageIndex.of(read_csv(table))
+    if len(index.class_names) < 2:
+        raise ConfigError(f"{table} has only the label {index.class_names[0]}. Add examples of another class.")
+    files = np.array(index.sources)
+    return {name: [*map(Path, files[index.labels == label])] for label, name in enumerate(index.class_names)}
+
+
 class ImageReader:
-    """Reads images as the checkpoint's training did, and notices if 16-bit ones have another range than it assumed."""
+    """Reads images as a classifier expects them, and notices if 16-bit ones have another range than it assumed."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
@@ -77,7 +88,7 @@ class ImageReader:
         for bits, assumed in ((self._grey_bits, self.preprocessing.bit_depth or 16), (self._colour_bits, 16)):
             if bits and bits not in (assumed - 1, assumed):
                 warnings.warn(
-                    f"The 16-bit images hold values of {bits} bits, and this checkpoint reads them as {assumed}, "
+                    f"The 16-bit images hold values of {bits} bits, and this classifier reads them as {assumed}, "
                     f"which is far too {'dark' if bits < assumed else 'bright'}. Scale them to 8 bits, and save them.",
                     stacklevel=3,
                 )

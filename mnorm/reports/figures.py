@@ -10,7 +10,7 @@ from scipy.special import expit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mnorm.analysis.comparison import summarize
-from mnorm.reports.plotting import Line, Panel, draw
+from mnorm.reports.plotting import Figure, Line, Look, Panel, Point, draw, figure_of, looks_for
 from mnorm.reports.records import Record
 from mnorm.reports.sheets import accuracies, marked
 from mnorm.reports.tables import Table, grouped
@@ -20,10 +20,14 @@ POINTS = 60  # a longer curve is averaged down to this many
 SIZE_KEYS = ("data.train_queries", "data.batch_size")
 
 
-def figures_of(table: Table) -> dict[str, bytes]:
-    """SVG by caption."""
+def row_looks(tables: list[Table]) -> dict[str, Look]:
+    """One colour for each row's name, throughout a report."""
+    return looks_for([marked(table, row) for table in tables for row in table.rows])
+
+
+def figures_of(table: Table, looks: dict[str, Look]) -> list[Figure]:
     figures = {
-        "The table's accuracies, with 95% intervals over episodes or images.": iter([_accuracies(table)]),
+        "The table's accuracies, with 95% intervals over episodes or images.": _accuracies(table),
         "Training curves, as means over seeds.": _curves(table),
         "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table),
         "Accuracy against the shots at test, with 95% intervals.": _by_shots(table),
@@ -32,23 +36,22 @@ def figures_of(table: Table) -> dict[str, bytes]:
         "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
         "between the two Gaussians, as a mean over channels and images. 0 is an exact match.": _moments(table),
     }
-    drawn = {caption: [panel for panel in panels if panel.lines] for caption, panels in figures.items()}
-    return {
-        caption: draw(panels, [marked(table, row) for row in table.rows]) for caption, panels in drawn.items() if panels
-    }
+    drawn = {caption: [p for p in panels if p.lines or p.points] for caption, panels in figures.items()}
+    return [figure_of(caption, panels, looks) for caption, panels in drawn.items() if panels]
 
 
 def accuracy_figure(tables: list[Table]) -> bytes:
-    """SVG, with a panel for each table."""
-    return draw([_accuracies(table) for table in tables])
+    """SVG, with a panel for each column of each table."""
+    panels = [p._replace(title=f"{table.title}: {p.title}") for table in tables for p in _accuracies(table) if p.points]
+    return draw(panels, row_looks(tables))
 
 
-def _accuracies(table: Table) -> Panel:
-    lines = {}
-    for row, summaries in accuracies(table).items():
-        points = [(x, 100 * own.mean, 100 * (own.ci95 or 0)) for x, own in enumerate(summaries) if own]
-        lines[marked(table, row)] = Line(*zip(*points, strict=True))
-    return Panel(table.title, "", "accuracy, %", lines, categories=[*table.columns, *["Mean"] * table.has_mean])
+def _accuracies(table: Table) -> Iterator[Panel]:
+    grid = accuracies(table)
+    for place, title in enumerate([*table.columns, *["Mean"] * table.has_mean]):
+        cells = {marked(table, row): summaries[place] for row, summaries in grid.items()}
+        points = {name: Point(100 * own.mean, 100 * (own.ci95 or 0)) for name, own in cells.items() if own}
+        yield Panel(title, "accuracy, %", points=points)
 
 
 def _curves(table: Table) -> Iterator[Panel]:
@@ -86,12 +89,19 @@ def _against(records: list[Record], series: Callable[[Record], str], x: Callable
     return lines
 
 
+def _series(table: Table, record: Record, x_key: str) -> str:
+    """The name of the line that joins the rows that differ only in `x_key`. A line within one row has its name."""
+    if x_key in table.row_keys:
+        return table.label(record, without=[x_key])
+    return marked(table, table.label(record))
+
+
 def _by_target_set(table: Table) -> Iterator[Panel]:
     key = SIZE_KEYS[table.records[0].result.unit == "image"]
     label = "queries in a training episode" if key == SIZE_KEYS[0] else "images of each source in a batch"
     for column in table.columns:
         records = [record for cell in table.in_column(column).values() for record in cell]
-        lines = _against(records, lambda r: table.label(r, without=[key]), lambda r: r.target_set_size)
+        lines = _against(records, lambda r: _series(table, r, key), lambda r: r.target_set_size)
         yield Panel(column, label, "accuracy, %", lines)
 
 
@@ -100,7 +110,7 @@ def _by_shots(table: Table) -> Iterator[Panel]:
     is_retested = any("data.train_shots" in record.settings for record in records)
 
     def series(record: Record) -> str:
-        label = table.label(record, without=["data.train_shots"])
+        label = _series(table, record, "data.train_shots")
         shots = record.settings.get("data.train_shots", record.protocol.shots)
         return f"{label}, trained with {shots} shot(s)" if is_retested else label
 
@@ -124,7 +134,7 @@ def _alphas(table: Table) -> Iterator[Panel]:
                 sizes = np.arange(1, max(2 * (cell[0].support_size or 250), 50) + 1)
                 alphas = {name: expit(np.outer(sizes, scales[name]) + offsets[name]).mean(1) for name in scales}
                 lines = {name: Line(sizes.tolist(), alpha) for name, alpha in alphas.items()}
-                yield Panel(f"{row}, {column}", "images in the support set", "α", lines)
+                yield Panel(f"{table.short_names[row]}, {column}", "images in the support set", "α", lines)
 
 
 def _moments(table: Table) -> Iterator[Panel]:

@@ -1,7 +1,5 @@
-"""Lays sheets out for the terminal, Markdown, LaTeX and HTML. In each, names stay text."""
+"""Lays sheets out for the terminal, Markdown and LaTeX. In each, names stay text."""
 
-import base64
-import html
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mnorm.reports.sheets import Entry, Sheet
+from mnorm.reports.summary import METHOD, Contents
 from mnorm.runs.printing import encodable
 
 LATEX = {
@@ -20,28 +19,15 @@ LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "†": r"\dag{}", "‡": r"\ddag{}"},
 }
-PAGE_STYLE = "font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem"
-# Within one class, so that it does not restyle a notebook.
-STYLE = """
-.mnorm h2 { margin-top: 2.5rem; font-size: 1.2rem; overflow-wrap: anywhere }
-.mnorm div { overflow-x: auto }
-.mnorm table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-.mnorm th, .mnorm td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
-.mnorm td + td { white-space: nowrap }
-.mnorm th { border-bottom: 2px solid }
-.mnorm p, .mnorm figcaption { opacity: .75; font-size: .9rem; margin: .3rem 0 }
-.mnorm figure { margin: 2rem 0 }
-.mnorm img { max-width: 100% }
-"""
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
 def print_sheets(sheets: Sequence[Sheet]) -> None:
     def shown(text: str) -> str:
-        return encodable(_printable(text), sys.stdout)
+        return encodable(printable(text), sys.stdout)
 
     console = Console(highlight=False, force_jupyter=False)
     if not console.is_terminal:
@@ -56,18 +42,22 @@ def print_sheets(sheets: Sequence[Sheet]) -> None:
         console.print(Text("\n".join(["", *map(shown, sheet.notes), ""]), "dim"))
 
 
-def _texts(row: list[Entry], escape: Callable[[str], str], bold: str) -> list[str]:
+def cell_texts(row: list[Entry], escape: Callable[[str], str], bold: str) -> list[str]:
     return [bold.format(escape(entry.text)) if entry.is_bold else escape(entry.text) for entry in row]
 
 
-def as_markdown(sheets: Sequence[Sheet]) -> str:
+def as_markdown(contents: Sequence[Contents], sheets: Sequence[Sheet]) -> str:
     def escape(text: str) -> str:  # an underscore inside a word is no emphasis
-        return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+        return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
-    parts = []
+    lines = []
+    for title, findings in contents:
+        anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")  # as GitHub makes it from a heading
+        lines += [f"- [{escape(title)}](#{anchor})", *(f"  - {escape(finding)}" for finding in findings)]
+    parts = ["## Summary", "\n".join(lines), METHOD]
     for sheet in sheets:
         rows = [[*map(escape, sheet.header)], ["---"] * len(sheet.header)]
-        rows += [_texts(row, escape, "**{}**") for row in sheet.rows]
+        rows += [cell_texts(row, escape, "**{}**") for row in sheet.rows]
         table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         parts += [f"## {escape(sheet.title)}", table, "\n".join(map(escape, sheet.notes))]
     return "\n\n".join(parts) + "\n"
@@ -75,7 +65,7 @@ def as_markdown(sheets: Sequence[Sheet]) -> str:
 
 def as_latex(sheets: Sequence[Sheet]) -> str:
     def escape(text: str) -> str:
-        return _printable(text).translate(str.maketrans(LATEX))
+        return printable(text).translate(str.maketrans(LATEX))
 
     lines = [r"% Needs \usepackage{booktabs}"]
     for sheet in sheets:
@@ -86,32 +76,6 @@ def as_latex(sheets: Sequence[Sheet]) -> str:
         ]
         lines += [rf"\begin{{tabular}}{{{'l' * len(sheet.header)}}}", r"\toprule"]
         lines += [" & ".join(map(escape, sheet.header)) + r" \\", r"\midrule"]
-        lines += [" & ".join(_texts(row, escape, r"\textbf{{{}}}")) + r" \\" for row in sheet.rows]
+        lines += [" & ".join(cell_texts(row, escape, r"\textbf{{{}}}")) + r" \\" for row in sheet.rows]
         lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
-
-
-def as_html(sections: Sequence[tuple[Sequence[Sheet], dict[str, bytes]]]) -> str:
-    """Each section is its sheets, and its figures as SVG by their captions."""
-
-    def escape(text: str) -> str:
-        return html.escape(_printable(text))
-
-    lines = [f'<style>{STYLE}</style>\n<section class="mnorm">']
-    for sheets, figures in sections:
-        for sheet in sheets:
-            lines += [f"<h2>{escape(sheet.title)}</h2>", "<div><table>"]
-            lines += ["<tr>" + "".join(f"<th>{escape(title)}</th>" for title in sheet.header) + "</tr>"]
-            for row in sheet.rows:
-                lines += ["<tr>" + "".join(f"<td>{text}</td>" for text in _texts(row, escape, "<b>{}</b>")) + "</tr>"]
-            lines += ["</table></div>", *(f"<p>{escape(note)}</p>" for note in sheet.notes)]
-        for caption, svg in figures.items():
-            image = f'<img alt="{escape(caption)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
-            lines += [f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>"]
-    return "\n".join([*lines, "</section>"])
-
-
-def as_html_page(content: str) -> str:
-    lines = ["<!doctype html>", '<html lang="en">', '<meta charset="utf-8">']
-    lines += ['<meta name="viewport" content="width=device-width, initial-scale=1">', "<title>mnorm report</title>"]
-    return "\n".join([*lines, f'<body style="{PAGE_STYLE}">', "<h1>mnorm report</h1>", content, "</html>", ""])

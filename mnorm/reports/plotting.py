@@ -1,17 +1,23 @@
-"""Draws panels of lines or points as SVG. It knows nothing of runs."""
+"""Draws panels of lines or of labelled rows as SVG. It knows nothing of runs."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
-from matplotlib.artist import Artist
+import matplotlib.figure
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.colors import to_hex
 
+WIDTH, HEIGHT = 4.2, 2.9  # of a panel, in inches: legible on a telephone
+ROW_HEIGHT, MARGINS = 0.22, 0.95  # of a panel of labelled rows
 PANELS_ACROSS = 2
-CATEGORY_WIDTH = 1.4  # inches
+TITLE_WIDTH = 50  # characters
+COLOURS = [to_hex(matplotlib.colormaps["tab10"](n)) for n in range(10)]
+COLOURS += [to_hex(matplotlib.colormaps["tab20b"](n)) for n in (0, 4, 8, 12, 16, 2, 6, 10, 14, 18)]
+DASHES = ("solid", "dashed", "dotted")  # matplotlib and CSS both know these names
 STYLE: Any = {
     "text.parse_math": False,  # a dollar in a name is a dollar
     "svg.fonttype": "none",  # the browser has fonts for every script
@@ -30,65 +36,92 @@ class Line(NamedTuple):
     margins: Sequence[float] | None = None
 
 
+class Point(NamedTuple):
+    value: float
+    margin: float
+
+
 class Panel(NamedTuple):
+    """Lines by their names, or else `points`: a labelled row for each name."""
+
     title: str
     x_label: str
-    y_label: str
-    lines: dict[str, Line]
+    y_label: str = ""
+    lines: dict[str, Line] | None = None
     is_logarithmic: bool = False
-    categories: Sequence[str] = ()
-    """If given, each x is an index into these, and the lines' points stand side by side there, unjoined."""
+    points: dict[str, Point] | None = None
 
 
-def draw(panels: Sequence[Panel], rows: Sequence[str] = ()) -> bytes:
-    """A name has one colour in all panels, and one entry in their legend. Each of `rows` keeps it in all figures."""
-    names = list(dict.fromkeys(name for panel in panels for name in panel.lines))
-    colours = list(dict.fromkeys([*rows, *names])) if set(rows) & set(names) else names
+class Look(NamedTuple):
+    colour: str
+    dashes: str
+
+
+class Picture(NamedTuple):
+    format: str  # the second part of its media type
+    content: bytes
+    title: str
+
+
+class Figure(NamedTuple):
+    caption: str
+    pictures: list[Picture]
+    legend: dict[str, Look]
+
+
+def looks_for(names: Sequence[str]) -> dict[str, Look]:
+    return {
+        name: Look(COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)])
+        for number, name in enumerate(dict.fromkeys(names))
+    }
+
+
+def figure_of(caption: str, panels: Sequence[Panel], looks: dict[str, Look]) -> Figure:
+    """A picture for each panel, so that a page can lay them out for its width. Names in `looks` keep theirs."""
+    names = [name for panel in panels for name in panel.lines or ()]
+    if others := [name for name in dict.fromkeys(names) if name not in looks]:
+        looks = looks_for([*looks, *others] if len(others) < len(set(names)) else others)
+    pictures = [Picture("svg+xml", draw([panel], looks), panel.title) for panel in panels]
+    return Figure(caption, pictures, {name: looks[name] for name in names})
+
+
+def draw(panels: Sequence[Panel], looks: dict[str, Look]) -> bytes:
     across = min(len(panels), PANELS_ACROSS)
-    down = -(-len(panels) // across)
-    width = max(5.5, *(CATEGORY_WIDTH * len(panel.categories) for panel in panels))
+    heights = [MARGINS + ROW_HEIGHT * len(panel.points) if panel.points else HEIGHT for panel in panels]
+    rows = [max(heights[start : start + across]) for start in range(0, len(panels), across)]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its font lacks
-        figure = Figure(figsize=(width * across, 3.2 * down), layout="constrained")
-        handles: dict[str, Artist] = {}
-        for place, panel in enumerate(panels, 1):
-            axes = figure.add_subplot(down, across, place, xlabel=panel.x_label, ylabel=panel.y_label)
-            axes.set_title(_legible(panel.title))
-            handles |= (_draw_points if panel.categories else _draw_lines)(axes, panel, colours)
+        figure = matplotlib.figure.Figure(figsize=(WIDTH * across, sum(rows)), layout="constrained")
+        parts: Any = figure.subfigures(len(rows), across, squeeze=False, height_ratios=rows)
+        for part, panel in zip(parts.flat, panels, strict=False):
+            part.suptitle(textwrap.fill(_legible(panel.title), TITLE_WIDTH), fontsize=10)
+            axes = part.add_subplot(xlabel=panel.x_label, ylabel=panel.y_label)
+            if panel.points:
+                _draw_points(axes, panel.points, looks)
+            _draw_lines(axes, panel.lines or {}, looks)
             if panel.is_logarithmic:
                 axes.set_yscale("symlog", linthresh=1e-3)
                 axes.yaxis.set_major_formatter("{x:g}")
-        labels = [_legible(name) for name in handles]
-        figure.legend(list(handles.values()), labels, loc="upper left", bbox_to_anchor=(1.0, 0.95), frameon=False)
-        figure.savefig(svg := io.BytesIO(), format="svg", bbox_inches="tight", metadata={"Date": None})
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return svg.getvalue()
 
 
-def _draw_lines(axes: Axes, panel: Panel, colours: list[str]) -> dict[str, Artist]:
-    handles: dict[str, Artist] = {}
-    for name, line in panel.lines.items():
-        number = colours.index(name)
-        style: Any = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
+def _draw_lines(axes: Axes, lines: dict[str, Line], looks: dict[str, Look]) -> None:
+    for name, line in lines.items():
+        colour, dashes = looks[name]
         marker = "o" if len(line.x) <= 25 else None
-        handles[name] = axes.errorbar(*line, marker=marker, markersize=3, capsize=2, **style)[0]
+        axes.errorbar(*line, marker=marker, markersize=3, capsize=2, color=colour, linestyle=dashes)
         if isinstance(line.x[0], str):
             axes.tick_params("x", labelrotation=90, labelsize=7)
         else:
             axes.locator_params("x", integer=True)
-    return handles
 
 
-def _draw_points(axes: Axes, panel: Panel, colours: list[str]) -> dict[str, Artist]:
-    handles: dict[str, Artist] = {}
-    for place, (name, line) in enumerate(panel.lines.items(), 1):
-        number = colours.index(name)
-        style: Any = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "linestyle": "none"}
-        beside = [x + 0.8 * (place / (len(panel.lines) + 1) - 0.5) for x in line.x]
-        handles[name] = axes.errorbar(beside, line.y, line.margins, markersize=4, capsize=2, **style)[0]
-    titles = [_legible(title).replace(", ", "\n") for title in panel.categories]
-    axes.set_xticks(range(len(titles)), titles, fontsize=8)
-    axes.set_xlim(-0.5, len(titles) - 0.5)
-    axes.grid(False, axis="x")
-    return handles
+def _draw_points(axes: Axes, points: dict[str, Point], looks: dict[str, Look]) -> None:
+    for place, (name, (value, margin)) in enumerate(points.items()):
+        axes.errorbar(value, place, xerr=margin, marker="o", markersize=4, capsize=2, color=looks[name].colour)
+    axes.set_yticks(range(len(points)), [_legible(name) for name in points], fontsize=8)
+    axes.set_ylim(len(points) - 0.5, -0.5)
+    axes.locator_params("x", nbins=5)
 
 
 def _legible(text: str) -> str:

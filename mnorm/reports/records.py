@@ -17,7 +17,7 @@ from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
 from mnorm.config.roles import Role, setting
 from mnorm.errors import ConfigError
-from mnorm.norms import NORMS
+from mnorm.norms.core.factory import CHOICES
 from mnorm.norms.inferred import InferredNorm
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, read_results
@@ -178,5 +178,5 @@ def _callback_text(span: dict[str, Any]) -> str:
 
 def _may_have_kl(norm: str) -> bool:
     """A report imports no plug-in, so it must assume that a user's norm has a KL term."""
-    kind = NORMS.get(norm)
+    kind = CHOICES.get(norm)
     return kind is None or issubclass(kind, InferredNorm) or not kind.__module__.startswith("mnorm.norms.")

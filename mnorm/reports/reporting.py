@@ -9,11 +9,14 @@ from data_modules.errors import truncated_list
 from mnorm.config.plugins import name_of
 from mnorm.config.request import PathLike
 from mnorm.errors import ConfigError
-from mnorm.reports.figures import accuracy_figure, figures_of
-from mnorm.reports.formats import as_html, as_html_page, as_latex, as_markdown, print_sheets
+from mnorm.reports.classes import by_class
+from mnorm.reports.figures import accuracy_figure, figures_of, row_looks
+from mnorm.reports.formats import as_latex, as_markdown, print_sheets
+from mnorm.reports.page import Section, as_html, as_html_page
 from mnorm.reports.records import find_records
 from mnorm.reports.rows import Row, rows_as_csv, rows_of
 from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
+from mnorm.reports.summary import contents_of
 from mnorm.reports.tables import Table, build_tables
 from mnorm.runs.printing import show
 from mnorm.runs.results import Result
@@ -49,13 +52,18 @@ class Report:
             (table, [validation_sheet(table)] if validation else _sheets(table, row)) for table, row in pairs
         ]
         self._sheets = [sheet for _, sheets in self._sections for sheet in sheets]
+        self._contents = [] if validation else [contents_of(*pair) for pair in pairs]
         self._validation = validation
 
     def __repr__(self) -> str:
         return f"<Report of {len(self._sections)} table(s), with {len(self.rows)} rows>"
 
     def _repr_html_(self) -> str:
-        return as_html([(sheets, {} if self._validation else figures_of(table)) for table, sheets in self._sections])
+        if self._validation:
+            return as_html([], [Section(self._sheets)])
+        looks = row_looks([table for table, _ in self._sections])
+        sections = [Section(own, figures_of(table, looks), list(by_class(table))) for table, own in self._sections]
+        return as_html(self._contents, sections)
 
     def _as_file(self, suffix: str) -> str:
         if suffix == ".csv":
@@ -65,8 +73,10 @@ class Report:
         elif suffix == ".svg":
             svg = accuracy_figure([table for table, _ in self._sections]).decode()
             text = svg[svg.index("<svg") :]  # an XML declaration may not follow the opening comment
+        elif suffix == ".md":
+            text = as_markdown(self._contents, self._sheets)
         else:
-            text = {".md": as_markdown, ".tex": as_latex}[suffix](self._sheets)
+            text = as_latex(self._sheets)
         return FIRST_LINES[suffix] + text
 
 
@@ -132,10 +142,11 @@ def _check_output(path: Path) -> None:
 
 
 def _baseline_row(table: Table, name: str | None) -> str | None:
-    """The row of that name, or else the only row of that norm."""
+    """The row of that name or short name, or else the only row of that norm."""
     if name is None or name in table.rows:
         return name
     rows = [row for row in table.rows if table.in_row(row)[0].norm == name]
+    rows = rows or [row for row, short in table.short_names.items() if short == name]
     if len(rows) > 1:
         raise ConfigError(f"--baseline {name} fits several rows of {table.title}. Give one of: {'; '.join(rows)}.")
     return rows[0] if rows else None

@@ -7,7 +7,7 @@ from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_diffe
 from mnorm.analysis.ranks import average_ranks, tied_with_best
 from mnorm.reports.published import Published, published_for
 from mnorm.reports.records import Record
-from mnorm.reports.tables import Table, setting_text
+from mnorm.reports.tables import Table, setting_text, value_text
 
 MISSING = "–"
 MARKS = {
@@ -44,9 +44,30 @@ def accuracies(table: Table) -> dict[str, list[Summary | None]]:
     return {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
 
 
-def marked(table: Table, row: str) -> str:
-    """The row's name, with the MARKS that apply to it."""
-    return " ".join([row, *sorted({mark for record in table.in_row(row) for mark in _marks(record)})])
+def differences(table: Table, row: str, baseline: str) -> list[Summary | None]:
+    """The row's paired difference in each column, and then their mean, if the table has one."""
+    gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
+    if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
+        gains[-1] = None
+    return gains
+
+
+def marked(table: Table, row: str, name: str | None = None) -> str:
+    """The row's short name, or `name`, with the MARKS that apply to the row."""
+    marks = {mark for record in table.in_row(row) for mark in _marks(record)}
+    return " ".join([name or table.short_names[row], *sorted(marks)])
+
+
+def _row_start(table: Table, row: str) -> list[Entry]:
+    """The norm, with the number by which figures know the row, and a cell for each setting in which rows differ."""
+    first, short = table.in_row(row)[0], table.short_names[row]
+    name = marked(table, row, short if short.startswith(f"{first.norm} #") else first.norm)
+    return [Entry(name), *(Entry(value_text(first.settings.get(key, ""))) for key in table.row_keys)]
+
+
+def _header_start(table: Table) -> list[str]:
+    names = [key.rpartition(".")[2] for key in table.row_keys]
+    return ["Norm", *(name if names.count(name) == 1 else key for name, key in zip(names, table.row_keys, strict=True))]
 
 
 def accuracy_sheet(table: Table) -> Sheet:
@@ -58,14 +79,17 @@ def accuracy_sheet(table: Table) -> Sheet:
     sources = {figure.source for by_column in published.values() for figure in by_column.values()}
     for number, (row, summaries) in enumerate(grid.items()):
         figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
-        rows.append([Entry(marked(table, row)), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
+        rows.append([*_row_start(table, row), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
         for name in [name for name in published if follows[name] == row]:
-            texts = [f"{name} (published)", *_published_texts(table, published[name]), *[""] * bool(ranks)]
+            texts = [f"{name} (published)", *[""] * len(table.row_keys)]
+            texts += [*_published_texts(table, published[name]), *[""] * bool(ranks)]
             rows.append([*map(Entry, texts)])
 
     notes = [f"Accuracy in %, {_intervals(table)}"]
     if any(best):
         notes.append("Bold: the best, and those that tie with it within their intervals.")
+    if table.row_keys:
+        notes.append("An empty setting is at its default, or does not apply.")
     if ranks:
         notes.append("Rank: the mean over the columns, with ties shared.")
     notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
@@ -80,12 +104,10 @@ def difference_sheet(table: Table, baseline: str) -> Sheet:
     rows = []
     for row in table.rows:
         if row != baseline:
-            gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
-            if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
-                gains[-1] = None
-            rows.append([Entry(marked(table, row)), *(Entry(_figure(gain, "+")) for gain in gains)])
+            gains = differences(table, row, baseline)
+            rows.append([*_row_start(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
     notes = [f"Points of accuracy, paired on identical {table.records[0].result.unit}s, {_intervals(table)}"]
-    return Sheet(f"{table.title}: difference from {baseline}", _header(table), rows, notes)
+    return Sheet(f"{table.title}: difference from {table.short_names[baseline]}", _header(table), rows, notes)
 
 
 def validation_accuracy(records: list[Record]) -> Summary | None:
@@ -102,12 +124,13 @@ def validation_sheet(table: Table) -> Sheet:
         columns["Mean"] = [mean_over_test_sets(of_row) for of_row in zip(*columns.values(), strict=True)]
     columns = {title: summaries for title, summaries in columns.items() if any(summaries)}
     rows = [
-        [Entry(marked(table, row)), *(Entry(_figure(summary)) for summary in summaries)]
+        [*_row_start(table, row), *(Entry(_figure(summary)) for summary in summaries)]
         for row, *summaries in zip(table.rows, *columns.values(), strict=True)
         if any(summaries)
     ]
     note = "Each run's accuracy in % on its own validation data: held-out classes, or the source domains."
-    return Sheet(f"{table.title}: validation", ["Norm", *columns], rows, [note, *_notes_on_runs(table)])
+    header = [*_header_start(table), *columns]
+    return Sheet(f"{table.title}: validation", header, rows, [note, *_notes_on_runs(table)])
 
 
 def _with_mean(table: Table, summaries: list[Summary | None]) -> list[Summary | None]:
@@ -121,7 +144,7 @@ def _is_complete(table: Table, row: str) -> bool:
 def _header(table: Table) -> list[str]:
     sizes = [len(next(iter(table.in_column(column).values()))[0].ids) for column in table.columns]
     columns = [f"{column} (n = {n:,})" for column, n in zip(table.columns, sizes, strict=True)]
-    return ["Norm", *columns, *["Mean"] * table.has_mean]
+    return [*_header_start(table), *columns, *["Mean"] * table.has_mean]
 
 
 def _marks(record: Record) -> str:
@@ -189,7 +212,7 @@ def _notes_on_runs(table: Table) -> list[str]:
             for record in cell:
                 if record.repeats:
                     notes.append(
-                        f"Repeats, averaged and counted as one seed, in {row}, {column}: "
+                        f"Repeats, averaged and counted as one seed, in {table.short_names[row]}, {column}: "
                         f"{' and '.join(str(repeat.folder) for repeat in record.repeats)}."
                     )
             if any(run.result.stopped_early for run in table.runs(cell)):
@@ -197,7 +220,8 @@ def _notes_on_runs(table: Table) -> list[str]:
                     f"seed {run.seed} ran {run.result.steps_trained or 'an unknown number'}" for run in table.runs(cell)
                 ]
                 most = cell[0].result.config.max_steps
-                notes.append(f"Stopped early, in {row}, {column}: of {most} steps, {', '.join(lengths)}.")
+                name = table.short_names[row]
+                notes.append(f"Stopped early, in {name}, {column}: of {most} steps, {', '.join(lengths)}.")
     return [*notes, _recipe(table)]
 
 

@@ -4,16 +4,18 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mnorm.analysis.comparison import BySeed
 from mnorm.config.roles import setting
-from mnorm.norms import NORMS
+from mnorm.norms.core.factory import CHOICES
 from mnorm.reports.records import Record
 
 Key = TypeVar("Key", bound=Hashable)
+LONGEST_NAME = 32  # characters
 
 
 @dataclass
@@ -64,6 +66,18 @@ class Table:
         """Its norm, and the settings in which it differs from the other rows."""
         return _label(record, [key for key in self.row_keys if key not in without])
 
+    @cached_property
+    def short_names(self) -> dict[str, str]:
+        """For figures: each row's norm with what tells it from that norm's other rows, or a number if that is long."""
+        names = {}
+        for norm, firsts in grouped((self.in_row(row)[0] for row in self.rows), lambda record: record.norm).items():
+            keys = [key for key in self.row_keys if len(_values(firsts, key)) > 1]
+            texts = [_label(record, keys) for record in firsts]
+            if len(texts) > 1 and max(map(len, texts)) > LONGEST_NAME:
+                texts = [f"{norm} #{number + 1}" for number in range(len(texts))]
+            names |= dict(zip(map(self.label, firsts), texts, strict=True))
+        return names
+
 
 def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
     groups = defaultdict(list)
@@ -72,9 +86,13 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     return dict(groups)
 
 
-def setting_text(key: str, value: Any) -> str:
+def value_text(value: Any) -> str:
     text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
-    return f"{key.rpartition('.')[2]}={text.removesuffix('.0') if isinstance(value, float) else text}"
+    return text.removesuffix(".0") if isinstance(value, float) else text
+
+
+def setting_text(key: str, value: Any) -> str:
+    return f"{key.rpartition('.')[2]}={value_text(value)}"
 
 
 def build_tables(records: list[Record]) -> list[Table]:
@@ -143,7 +161,7 @@ def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
     """Norms in the order of `mnorm list`, and numbers by their size."""
     values = [record.settings.get(key, "") for key in keys]
     order = [(value, "") if isinstance(value, int | float) else (-np.inf, str(value)) for value in values]
-    return [*NORMS, record.norm].index(record.norm), order
+    return [*CHOICES, record.norm].index(record.norm), order
 
 
 def _one_for_each_seed(records: list[Record]) -> list[Record]:
@@ -167,6 +185,8 @@ def _column_order(record: Record) -> tuple[Any, ...]:
 def _domain(record: Record) -> str:
     if record.result.split != "test" and record.protocol.target is not None:
         return f"sources without {record.protocol.target}"
+    if record.protocol.setting == "domains" and record.protocol.target is None:
+        return "within the training domains"
     return record.source or record.protocol.target or ""
 
 

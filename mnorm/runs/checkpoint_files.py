@@ -36,6 +36,7 @@ class RunRecord:
         stop_requested: Whether a callback has asked to end the training before max_steps.
         callbacks: The user's callbacks that may change the training, each with the steps for which it was there.
         pretrained_sha256: The hash of the file of weights that the run began with.
+        initial_accuracy: From pretrained weights, the validation accuracy before the first update.
     """
 
     config: Config
@@ -49,6 +50,7 @@ class RunRecord:
     stop_requested: bool = False
     callbacks: list[dict[str, Any]] | None = None
     pretrained_sha256: str | None = None
+    initial_accuracy: float | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "RunRecord":

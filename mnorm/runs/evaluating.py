@@ -15,8 +15,8 @@ from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
-from mnorm.runs.results import Result, read_results, write_results
-from mnorm.runs.scoring import score
+from mnorm.runs.results import Result, read_results
+from mnorm.runs.scoring import save, score
 from mnorm.runs.workers import call_in_worker, needs_worker
 
 STAGES = {"test": "test", "val": "validate"}  # Lightning's name for each split's pass
@@ -74,17 +74,17 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
         folder = folder if experiment.trainer.is_global_zero else None
         with folder.locked() if folder else nullcontext():
             with experiment.running():
-                result, evaluation = score(experiment, split, checkpoint.record, checkpoint.step)
+                scored = score(experiment, split, checkpoint.record, checkpoint.step)
             result = replace(
-                _with_later_extensions(result, its_result),
+                _with_later_extensions(scored.result, its_result),
                 trained_with={key: old for key, (old, _) in parsed.config.changes_from(saved).items()},
                 of_unfinished_run=its_run is not None and its_result is None,
                 run_dir=run_dir,
                 checkpoint=ckpt_path,
             )
             if folder is not None:
-                write_results(folder, result, evaluation)
-    experiment.print(result)
+                save(experiment, folder, scored._replace(result=result))
+    experiment.print(*filter(None, [scored.mistakes]), result)
     return result
 
 

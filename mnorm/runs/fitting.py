@@ -20,10 +20,10 @@ from mnorm.runs.finished import refuse_other_inputs
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.history import open_record
 from mnorm.runs.lightning_internals import add_callbacks, lightning_contained, restore_global_step
-from mnorm.runs.results import Result, write_results
+from mnorm.runs.results import Result
 from mnorm.runs.resuming import prepare_run_dir, record_for
 from mnorm.runs.saving import SaveCheckpoints
-from mnorm.runs.scoring import score
+from mnorm.runs.scoring import save, score
 from mnorm.runs.tensorboard import LogDataWait, LogFirstBatch, RunLogger, quiet_writer_thread
 from mnorm.runs.user_callbacks import CheckModelsOwnParts
 from mnorm.runs.workers import call_in_worker, needs_worker
@@ -89,15 +89,23 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None) -> R
             if not refuse_other_inputs(experiment.data, parsed.config, result):
                 experiment.print("Note: the data is not here, so it was not compared with this run's.")
             experiment.print("This run is finished. A higher --trainer.max_steps would extend it.")
+    if result.initial_val_accuracy is not None and result.val_accuracy is not None:
+        experiment.print(_gain(result.initial_val_accuracy, result.val_accuracy, result.step))
     path = shlex.quote(str(result.run_dir))
     experiment.print(result, f"The run is in {path}. For its curves: tensorboard --logdir {path}")
     return result
 
 
+def _gain(before: float, after: float, step: int) -> str:
+    if step == 0:
+        return f"Training gained nothing on validation, so best.ckpt has the weights that it began with ({before:.2%})."
+    return f"Training gained {100 * (after - before):.2f} points on validation, from {before:.2%} to {after:.2%}."
+
+
 def _try_one_batch(experiment: Experiment) -> Result:
     experiment.prepare("fit", None)
     experiment.trainer.fit(experiment.model, experiment.data)
-    result, _ = score(experiment, "test", record_for(experiment, None), experiment.trainer.global_step)
+    result = score(experiment, "test", record_for(experiment, None), experiment.trainer.global_step).result
     experiment.print("fast_dev_run: training, validation and test all ran. Nothing was saved.")
     return result
 
@@ -129,7 +137,10 @@ def _train(experiment: Experiment, folder: RunFolder, record: RunRecord, checkpo
     saver = SaveCheckpoints(folder, record, checkpoint, experiment.stop, 60 * (config.save_minutes or 0))
     add_callbacks(trainer, CheckModelsOwnParts(), LogFirstBatch(), saver, LogDataWait())
     if config.trainer.get("logger") is not False:
-        trainer.loggers = [RunLogger(folder.path, step), *trainer.loggers]
+        trainer.loggers = [
+            RunLogger(folder.path, step if step or record.initial_accuracy is not None else -1),
+            *trainer.loggers,
+        ]
 
     backbone = config.model["backbone"] or model.architecture
     weights = config.model.get("pretrained") or ("its own" if "." in backbone else "random")
@@ -138,6 +149,8 @@ def _train(experiment: Experiment, folder: RunFolder, record: RunRecord, checkpo
     experiment.print(f"Model: {config.algorithm}, {backbone}, {config.norm}; {start}; {device}")
     experiment.print(f"Run folder: {folder.path}")
 
+    if checkpoint is None and config.model.get("pretrained") is not None:
+        saver.validate_before_training(trainer)
     if checkpoint is not None and record.validation_due:
         restore_global_step(trainer, checkpoint.content)
         trainer.validate(model, data, verbose=False)
@@ -152,8 +165,11 @@ def _test_best(experiment: Experiment, folder: RunFolder, record: RunRecord) -> 
     best = read_checkpoint(folder.best)
     record.best_step, record.best_accuracy = best.step, best.record.best_accuracy
     load_weights(experiment.model, best)
-    result, evaluation = score(experiment, "test", record, best.step)
-    result = replace(result, steps_trained=steps_trained)
+    record.initial_accuracy = best.record.initial_accuracy
+    scored = score(experiment, "test", record, best.step)
+    result = replace(scored.result, steps_trained=steps_trained)
     if experiment.trainer.is_global_zero:
-        write_results(folder, result, evaluation)
+        save(experiment, folder, scored._replace(result=result))
+    if scored.mistakes is not None:
+        experiment.print(scored.mistakes)
     return replace(result, run_dir=folder.path, checkpoint=folder.best)

@@ -31,6 +31,8 @@ class RunFolder:
         self.callbacks_checkpoints = path / "checkpoints" / "callbacks"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
+        self.predictions = path / "predictions.csv"
+        self.mistakes = path / "mistakes.jpg"
         self._times_at_start = self._modification_times()
 
     def _modification_times(self) -> list[int]:

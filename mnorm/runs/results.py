@@ -28,6 +28,7 @@ class Result:
         checkpoint: The file of the weights that were scored.
         step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
         steps_trained: The updates that the run took, if known. Fewer than max_steps if a callback stopped it.
+        initial_val_accuracy: From pretrained weights, the validation accuracy before the first update.
     """
 
     accuracy: float
@@ -43,6 +44,7 @@ class Result:
     query_dependence: float = field(repr=False)
     step: int = field(repr=False)
     val_accuracy: float | None = field(repr=False)
+    initial_val_accuracy: float | None = field(repr=False, default=None)
     of_unfinished_run: bool = field(repr=False, default=False)
     protocol: Protocol = field(repr=False)
     config: Config = field(repr=False)
@@ -71,6 +73,9 @@ class Result:
             facts.append(f"one {query_mode} at a time")
         if protocol.target is not None:
             facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
+        elif protocol.setting == "domains":
+            sources = ", ".join(protocol.sources or ())
+            facts.append(f"within the training domains {sources}, not an unseen one" if sources else "held-out images")
         if protocol.pretraining_saw_test_classes:
             facts.append("pretrained weights may have seen the test classes")
         if self.stopped_early:
@@ -96,7 +101,6 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
     stored |= {"protocol": result.protocol.as_dict(), "config": result.config.as_dict()}
     if not result.sources:
         del stored["sources"]
-    # Written last, since its presence says that the evaluation is finished.
     atomic_write(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
 
 
@@ -126,7 +130,10 @@ def _checked(result: Result) -> Result:
     config, protocol = result.config, result.protocol
     values_by_type: dict[Any, list[Any]] = {
         int | float: [result.accuracy, result.n, result.step, config.seed_everything, config.trainer["max_steps"]],
-        int | float | None: [result.val_accuracy, result.steps_trained, protocol.ways, protocol.shots],
+        int | float | None: [
+            *(result.val_accuracy, result.initial_val_accuracy, result.steps_trained),
+            *(protocol.ways, protocol.shots),
+        ],
         int | None: [protocol.test_images_trained_on],
         int: [result.hardware["devices"], protocol.preprocessing["size"], *(e["step"] for e in result.extensions)],
         str: [config.algorithm, config.dataset, config.model["norm"], protocol.fingerprint, protocol.split_rule],
@@ -148,7 +155,7 @@ def _checked(result: Result) -> Result:
 
 
 def archive_results(folder: RunFolder) -> None:
-    """Before a run is extended: renames results.json to results_<max_steps>.json, and scores.csv likewise."""
+    """Before a run is extended: renames results.json to results_<max_steps>.json, and its other files likewise."""
     if (result := read_results(folder)) is not None:
-        for path in filter(Path.exists, (folder.results, folder.scores)):
+        for path in filter(Path.exists, (folder.results, folder.scores, folder.predictions, folder.mistakes)):
             path.replace(path.with_stem(f"{path.stem}_{result.config.max_steps}"))

@@ -50,6 +50,20 @@ class SaveCheckpoints(Checkpoint):
         self._loss_is_finite: Tensor | bool = True  # stays on the device, so that a step never waits for it
         self._validated_step = resumed.step if resumed else 0
         self._has_checked_callback_states = False
+        self._counts_sanity_check = False
+
+    def validate_before_training(self, trainer: pl.Trainer) -> None:
+        """Makes Lightning's sanity check a whole validation, so that the untrained weights can be the best."""
+        trainer.num_sanity_val_steps = float("inf")
+        self._counts_sanity_check = True
+
+    def on_sanity_check_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if self._counts_sanity_check:
+            self.record.initial_accuracy = module.evaluation.accuracy.mean
+            for logger in trainer.loggers:  # Lightning logs nothing of a sanity check
+                logger.log_metrics({"val/accuracy": module.evaluation.accuracy.mean}, 0)
+                logger.save()
+            self._save_validated(trainer, module)
 
     def setup(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
         writer = trainer.strategy.checkpoint_io
@@ -117,8 +131,10 @@ class SaveCheckpoints(Checkpoint):
             raise Stopped(stop, trainer.global_step)
 
     def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if trainer.sanity_checking:
-            return
+        if not trainer.sanity_checking:
+            self._save_validated(trainer, module)
+
+    def _save_validated(self, trainer: pl.Trainer, module: Any) -> None:
         self._check_finite(math.isfinite(module.evaluation.cross_entropy), trainer)
         record, accuracy = self.record, module.evaluation.accuracy.mean
         record.validation_due, self._validated_step = False, trainer.global_step

@@ -24,8 +24,9 @@ ROWS, COLUMNS = 10, 16  # the most that a picture shows
 class RunLogger(TensorBoardLogger):
     """Writes into the run folder itself. On a resume, it hides the events after the resumed step."""
 
-    def __init__(self, folder: Path, resumed_step: int) -> None:
-        purge_step = resumed_step + 1 if resumed_step else 0
+    def __init__(self, folder: Path, resumed_step: int | None) -> None:
+        """Without a step, it adds to the folder's events and hides none."""
+        purge_step = None if resumed_step is None else resumed_step + 1
         super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
         self.folder = folder
 

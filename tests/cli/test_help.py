@@ -36,7 +36,11 @@ def test_the_list_leads_with_a_few_presets_and_names_everything(mnorm):
     assert all(f"\n  {name} " in text for name in [*presets(), *presets(SWEEPS)])
 
     catalog = yaml.safe_load(Path(listing.__file__).with_name("catalog.yaml").read_text())
-    assert [list(catalog[key]) for key in ("norms", "algorithms", "datasets")] == [[*NORMS], [*ALGORITHMS], [*DATASETS]]
+    assert [list(catalog[key]) for key in ("norms", "algorithms", "datasets")] == [
+        [*NORMS, "native"],
+        [*ALGORITHMS],
+        [*DATASETS],
+    ]
     for name, norm in NORMS.items():
         traits = [f"[{trait}]" in catalog["norms"][name] for trait in ("transductive", "few-shot only", "domains only")]
         assert traits == [norm.transductive, norm.needs_support, norm.needs_domains], name

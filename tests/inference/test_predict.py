@@ -116,7 +116,7 @@ def test_every_image_is_classified_whatever_its_name_and_other_files_are_counted
     assert "Ignored 2 file(s) that are not images of a known format: new/README, new/notes.txt." in err
 
     Image.fromarray(np.full((4, 4), 1000, np.uint16)).save("deep.png")
-    assert "values of 10 bits, and this checkpoint reads them as 16" in mnorm.run(PREDICT, flag, "deep.png").err
+    assert "values of 10 bits, and this classifier reads them as 16" in mnorm.run(PREDICT, flag, "deep.png").err
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def server(monkeypatch):
 
 def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothing(mnorm, server, tmp_path, monkeypatch):
     whole = trees.zipped(trees.pacs(tmp_path / "origin" / "kfold")).read_bytes()
-    archive = PACSDataSet.archive._replace(url=f"{server.url}/PACS.zip", md5=hashlib.md5(whole).hexdigest())
+    archive = PACSDataSet.archive._replace(url=f"{server.url}/PACS.zip", checksum=hashlib.md5(whole).hexdigest())
     monkeypatch.setattr(PACSDataSet, "archive", archive)
     root = Path("my data")
     command = shlex.split(mnorm.refused("fit --config pacs_metanorm.yaml --data.root", root).splitlines()[-1])

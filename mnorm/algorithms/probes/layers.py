@@ -22,6 +22,8 @@ PROBED = {"episode": 10, "image": 16}  # episodes, or batches of images
 
 def describe_layers(model: Algorithm, batches: EvaluationBatches) -> dict[str, dict[str, float]]:
     """The `layers` entry of results.json, from batches spread evenly over a split. Call `model.eval()` first."""
+    if not model.network.layers():
+        return {}
     sets = defaultdict(list)
     for number in np.unique(np.linspace(0, len(batches) - 1, PROBED[model.unit]).round()):
         batch = batches[int(number)]

@@ -15,6 +15,7 @@ from mnorm.norms.core.base import Norm
 from mnorm.norms.core.batch_norms import DEFAULT_EPS, TENSORS, is_batch_norm, is_fused, obstacle
 from mnorm.norms.core.factory import NormFactory, NormLike
 from mnorm.norms.core.network import NormalizedNetwork
+from mnorm.norms.native import Native
 
 MAX_DOMAINS = 10_000
 Memo = dict[int, Any]  # of copy.deepcopy: what takes the place of each object, by its id
@@ -28,7 +29,7 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
 
     Args:
         backbone: Any module with batch norm layers: 1d, 2d, 3d, synchronized or frozen. It is not changed.
-        norm: A name such as "metanorm", or a subclass of `Norm`.
+        norm: A name such as "metanorm", or a subclass of `Norm`. "native" replaces nothing.
         options: The norm's options.
 
     Example:
@@ -38,6 +39,8 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
         >>> loss = cross_entropy(query.features, labels) + 1e-3 * (support.kl + query.kl)
     """
     factory = NormFactory(norm, **options)
+    if factory.kind is Native:
+        return NormalizedNetwork(copy.deepcopy(backbone), factory, original_keys=backbone.state_dict())
     if factory.kind.needs_domains:
         check_count("The norm option domains, the number of source domains,", factory.options.get("domains"))
         check_number("The norm option domains", factory.options["domains"], 1, MAX_DOMAINS)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import ChainMap
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ from mnorm.norms import (
     metanorm,
     metanorm_direct,
     mixstyle,
+    native,
     per_example,
     renorm,
     switchable,
@@ -50,6 +52,7 @@ NORMS: dict[str, type[Norm]] = {
     "instcal": instcal.InstCal,
     "iabn": iabn.InstanceAwareBatchNorm,
 }
+CHOICES = ChainMap[str, type[Norm]]({"native": native.Native}, NORMS)  # NORMS holds only those that are layers
 
 
 class UnknownNameError(ConfigError):
@@ -74,10 +77,10 @@ def option_names(kind: type[Norm]) -> list[str]:
 
 def _registered(name: object) -> type[Norm]:
     try:
-        check_choice("The norm", name, NORMS)
+        check_choice("The norm", name, CHOICES)
     except ConfigError as error:
         raise UnknownNameError(str(error), "norm", name) from None
-    return NORMS[str(name)]
+    return CHOICES[str(name)]
 
 
 class NormFactory:
@@ -96,7 +99,7 @@ class NormFactory:
         if isinstance(norm, type) and not issubclass(norm, Norm):
             raise ConfigError(f"{norm.__name__} cannot be used as a norm. Make it a subclass of mnorm.norms.Norm.")
         self.kind: type[Norm] = norm if isinstance(norm, type) else _registered(norm)
-        self.name = next((name for name, kind in NORMS.items() if kind is self.kind), self.kind.__name__)
+        self.name = next((name for name, kind in CHOICES.items() if kind is self.kind), self.kind.__name__)
         self.options: dict[str, Any] = options
 
         known = option_names(self.kind)
