@@ -9,6 +9,8 @@ import torchvision
 from tests.command import Command
 from tests.data_modules import trees
 
+pytest_plugins = ["tests.server"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):

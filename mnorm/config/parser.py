@@ -92,6 +92,9 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
         if (default := _own_default(components.algorithm, name)) is not None:
             values.model[name] = request.plugins.add(f"model.{name}", default)
     has_own_backbone = is_plugin(request.backbone_flag or keys.get("model.backbone"))
+    has_other_algorithm = any(
+        layer.settings.get("algorithm", keys["algorithm"]) != keys["algorithm"] for layer in layers if layer.preset
+    )
     for layer in layers:
         settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
         # A preset's images and weights must not silently replace the user's own.
@@ -99,6 +102,8 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
             settings = _keeping(settings, "data", vars(values.data).keys() - {"root"})
         if layer.preset and has_own_backbone:
             settings = _keeping(settings, "model", settings.get("model", {}).keys() - {"pretrained"})
+        if layer.preset and has_other_algorithm:  # such as ProtoNets' cosine_scale, which MAML does not take
+            settings = _keeping(settings, "model", vars(values.model).keys())
         if settings:
             parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
             values = _apply(parse_layer, values, layer.source, request.plugins)

@@ -1,6 +1,6 @@
 """The figures that a table's runs allow."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
@@ -21,8 +21,9 @@ SIZE_KEYS = ("data.train_queries", "data.batch_size")
 
 
 def row_looks(tables: list[Table]) -> dict[str, Look]:
-    """One colour for each row's name, throughout a report."""
-    return looks_for([marked(table, row) for table in tables for row in table.rows])
+    """One colour for each row's name, throughout a report. The commonest names get the clearest colours."""
+    counts = Counter(marked(table, row) for table in tables for row in table.rows)
+    return looks_for([name for name, _ in counts.most_common()])
 
 
 def figures_of(table: Table, looks: dict[str, Look]) -> list[Figure]:
@@ -107,12 +108,16 @@ def _by_target_set(table: Table) -> Iterator[Panel]:
 
 def _by_shots(table: Table) -> Iterator[Panel]:
     records = [record for record in table.records if record.protocol.shots is not None]
+
+    def trained_shots(record: Record) -> int:
+        return int(record.settings.get("data.train_shots", record.protocol.shots))
+
     is_retested = any("data.train_shots" in record.settings for record in records)
+    is_mixed = is_retested and len(set(map(trained_shots, records))) > 1
 
     def series(record: Record) -> str:
         label = _series(table, record, "data.train_shots")
-        shots = record.settings.get("data.train_shots", record.protocol.shots)
-        return f"{label}, trained with {shots} shot(s)" if is_retested else label
+        return f"{label}, trained with {trained_shots(record)} shot(s)" if is_mixed else label
 
     for title, own in grouped(records, lambda r: f"{r.protocol.target or ''} {r.protocol.ways}-way").items():
         yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda r: r.protocol.shots))

@@ -69,7 +69,7 @@ class Table:
     @cached_property
     def short_names(self) -> dict[str, str]:
         """For figures: each row's norm with what tells it from that norm's other rows, or a number if that is long."""
-        names = {}
+        names: dict[str, str] = {}
         for norm, firsts in grouped((self.in_row(row)[0] for row in self.rows), lambda record: record.norm).items():
             keys = [key for key in self.row_keys if len(_values(firsts, key)) > 1]
             texts = [_label(record, keys) for record in firsts]

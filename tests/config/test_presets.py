@@ -37,7 +37,7 @@ def flags_for(preset, request):
         ]
     if dataset == "folder":
         target = "--data.target webcam" if "domains" in preset else ""
-        rest = TWO_BATCHES if preset == "folder_domains.yaml" else EPISODES
+        rest = TWO_BATCHES if preset in ("folder_domains.yaml", "folder_classes.yaml") else EPISODES
         return ["--data.root", real / "office31_84px.zip", target, SMALL_IMAGES, rest]
     if dataset == "domainnet":
         return ["--data.root", request.getfixturevalue("domainnet_root"), "--data.queries 2", SMALL_IMAGES, EPISODES]

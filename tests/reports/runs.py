@@ -24,5 +24,5 @@ def write_run(pattern, path, correct, total=10, **changes):
 
 def markdown_rows(text):
     """The first table, by each row's name."""
-    lines = text.split("\n\n")[2].splitlines()
+    lines = next(part for part in text.split("\n\n") if part.startswith("| Norm")).splitlines()
     return {cells[0]: cells[1:] for cells in (line[2:-2].split(" | ") for line in lines)}

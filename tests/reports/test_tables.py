@@ -236,7 +236,9 @@ def test_a_published_figure_appears_once_and_without_our_settings(mnorm, few_sho
         for lr in (0.1, 0.2):
             few_shot_run(f"{norm}{lr}", [9, 10], **OMNIGLOT, config__model__norm=norm, config__model__lr=lr)
     rows = table(mnorm)
-    assert {row: cells for row, cells in rows.items() if "published" in row} == {"metanorm (published)": ["98.9 ± 0.2"]}
+    assert {row: cells for row, cells in rows.items() if "published" in row} == {
+        "metanorm (published)": ["", "98.9 ± 0.2"]
+    }
 
 
 def test_validation_shows_no_test_score(mnorm, few_shot_run):

@@ -5,8 +5,6 @@ import hashlib
 import shlex
 import shutil
 import struct
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -18,41 +16,6 @@ from data_modules.datasets.domainnet import CHECKSUMS
 from data_modules.datasets.pacs import PACSDataSet
 from data_modules.storage.downloading import Download, fetch
 from tests.data_modules import trees
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Serves `files`: for each name, the bytes that it has and the length that is announced.
-
-    It sends at most `per_request` bytes, and then stays silent until the client leaves if it `stalls`.
-    """
-    files = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if (file := files.get(self.path[1:])) is None:
-                return self.send_error(404)
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if running.has_ranges else 0
-            running.starts.append(start)
-            if start >= file[1]:
-                return self.send_error(416)
-            self.send_response(206 if start else 200)
-            self.send_header("Content-Length", str(file[1] - start))
-            self.end_headers()
-            self.wfile.write(file[0][start:][: running.per_request])
-            if running.stalls:
-                self.rfile.read()
-
-        def log_message(self, *args):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.has_ranges, running.stalls, running.per_request, running.starts = True, False, None, []
-        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
-        running.files, running.url = files, f"http://127.0.0.1:{running.server_port}"
-        yield running
-        running.shutdown()
 
 
 def test_fit_names_the_command_that_gets_the_data_and_bad_downloads_leave_nothing(mnorm, server, tmp_path, monkeypatch):

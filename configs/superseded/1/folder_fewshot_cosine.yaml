@@ -1,0 +1,3 @@
+extends: folder_fewshot.yaml
+model:
+  cosine_scale: 10

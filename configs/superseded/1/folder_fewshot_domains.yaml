@@ -1,0 +1,4 @@
+extends: folder_fewshot.yaml
+dataset: folder_fewshot_domains
+data:
+  target: null
