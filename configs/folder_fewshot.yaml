@@ -1,13 +1,14 @@
 # Few-shot learning on your own <class>/<image> folders, from a pretrained ResNet-18. Set --data.root.
-# Prefer folder_fewshot_cosine.yaml: the squared distance used here trains pretrained features badly.
+# Try first what needs no training: mnorm predict --support FOLDER
 algorithm: protonet
 dataset: folder_fewshot
 seed_everything: 0
 model:
-  norm: metanorm
-  norm_options: {scope: example}  # starts as the pretrained network, whatever the support set
+  norm: frozen  # it led on Office-31
+  norm_options: {scope: example}  # for --model.norm metanorm, so that it starts as the pretrained network
   kl_weight: 1.0e-3
   pretrained: timm/resnet18.a1_in1k
+  cosine_scale: 10  # the squared distance trains pretrained features badly
   lr: 1.0e-4
   schedule: one_cycle
 data:

@@ -1,4 +1,4 @@
-# Few-shot learning on your own <class>/<image> folders, by the cosine of pretrained features. Set --data.root.
+# folder_fewshot.yaml with MetaNorm. Set --data.root.
 extends: folder_fewshot.yaml
 model:
-  cosine_scale: 10
+  norm: metanorm

@@ -1,4 +1,4 @@
-# Few-shot learning across your own <domain>/<class>/<image> folders, by cosine. Set --data.root and --data.target.
+# folder_fewshot_domains.yaml with MetaNorm. Set --data.root and --data.target.
 extends: folder_fewshot_domains.yaml
 model:
-  cosine_scale: 10
+  norm: metanorm

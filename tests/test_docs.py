@@ -72,10 +72,8 @@ def test_the_walk_from_photos_to_predictions_and_onnx(mnorm, pages):
     trees.tree(Path("photos"), classes=20, images=6)
     trees.tree(Path("examples"), classes=["cat", "dog"], images=2)
     trees.save(Path("new_photos", "one.jpg"))
-    fit, *others = commands(pages["predicting.md"])
-    mnorm(*fit, TINY, "--model.pretrained null --model.backbone conv4")
-    for command in others:
-        mnorm(*command)
+    for command in commands(pages["predicting.md"]):
+        mnorm(*command, *[TINY, "--model.pretrained null --model.backbone conv4"] * (command[0].name == "fit"))
     names = {}
     for code in blocks(pages["predicting.md"], "python"):
         exec(code, names)
@@ -93,7 +91,7 @@ def test_the_walk_from_a_sweep_to_its_report(mnorm, pages, sweeps_in_process):
     assert "6 new" in outputs[0]
     assert "6 done" in outputs[-1]
     for command in commands(pages["reports.md"]):
-        assert "metanorm, kl_weight=0" in mnorm(*command)
+        assert re.search(r"Norm +kl_weight.*\nmetanorm +0 ", mnorm(*command), re.DOTALL)
     assert "<img" in Path("report.html").read_text()
 
 
@@ -112,6 +110,8 @@ def test_the_tutorial(mnorm, sweeps_in_process):
 def test_the_readme_on_real_images(mnorm, pages, real_data, resnet_weights, sweeps_in_process):
     Path("data").symlink_to(real_data)
     trees.tree(Path("my_photos"), classes=20, images=6)
+    trees.tree(Path("examples"), classes=2)
+    trees.save(Path("new_photos", "one.jpg"))
     small = "--trainer.max_steps 1 --data.image_size 32 --trainer.limit_val_batches 1 --trainer.limit_test_batches 1"
     flags = {"fit": [small, "--model.pretrained", resnet_weights]}
     flags["sweep"] = [*flags["fit"], "--index 0"]

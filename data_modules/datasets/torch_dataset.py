@@ -80,7 +80,7 @@ class TorchDataSet(DataSet):
     def no_domains_message(self) -> str:
         return (
             f"{self.title} has fewer than two domains, and this setting holds one out. Return (image, label, domain) "
-            "from __getitem__, with two domains or more, or use a few-shot preset such as folder_fewshot_cosine.yaml."
+            "from __getitem__, with two domains or more, or use a few-shot preset such as folder_fewshot.yaml."
         )
 
     def _read(self, source: str) -> tuple[Image.Image, Record]:

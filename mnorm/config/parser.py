@@ -108,6 +108,7 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
             parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
             values = _apply(parse_layer, values, layer.source, request.plugins)
     values = _apply(partial(parser.parse_args, request.flags), values, "the command line", request.plugins)
+    _settle_presets_norm(values.model, layers, request)
     return ParsedConfig(_as_config(keys["algorithm"], keys["dataset"], _dump(parser, values)), components, request)
 
 
@@ -123,6 +124,20 @@ def _apply(parse_into: Callable[[Namespace], Namespace], before: Namespace, sour
         options = (new.norm_options or {}).items()
         new.norm_options = {k: v for k, v in options if k in known or old.norm_options.get(k) != v} or None
     return after
+
+
+def _settle_presets_norm(model: Namespace, layers: list[Layer], request: Request) -> None:
+    """A preset whose norm is frozen also holds MetaNorm's settings. Changing one of those chooses MetaNorm."""
+    of_preset = {key: value for layer in layers if layer.preset for key, value in flatten(layer.settings).items()}
+    if of_preset.get("model.norm") != "frozen" or model.norm != "frozen":
+        return
+    given = [key for layer in layers if not layer.preset for key in flatten(layer.settings)]
+    given += [flag.removeprefix("--").partition("=")[0] for flag in request.flags if flag.startswith("--")]
+    if "model.norm" not in given and any(setting(k).needs_kl or k.startswith("model.norm_options") for k in given):
+        model.norm = "metanorm"
+    else:
+        options = (model.norm_options or {}).items()
+        model.norm_options = {k: v for k, v in options if of_preset.get(f"model.norm_options.{k}") != v} or None
 
 
 def _keeping(settings: dict[str, Any], section: str, keys: Collection[str]) -> dict[str, Any]:

@@ -69,6 +69,24 @@ def test_a_users_config_extends_a_preset_or_a_file_beside_it(mnorm):
     assert "c.yaml extends absent.yaml" in mnorm.refused("fit --config c.yaml")
 
 
+@pytest.mark.parametrize(
+    ("flags", "norm", "options"),
+    [
+        ("", "frozen", None),
+        ("--model.norm frozen --model.kl_weight 0", "frozen", None),
+        ("--model.norm tbn", "tbn", None),
+        ("--model.norm metanorm", "metanorm", {"scope": "example"}),
+        ("--model.kl_weight 0", "metanorm", {"scope": "example"}),
+        ("--model.norm_options.hidden 4", "metanorm", {"scope": "example", "hidden": 4}),
+        ("--algorithm maml --model.norm metanorm", "metanorm", {"scope": "example"}),
+    ],
+)
+def test_a_preset_with_a_new_norm_and_classifier_takes_the_flags_that_it_took(flags, norm, options):
+    parsed = parse(Request.of("folder_fewshot.yaml", {}, flags.split(), []))
+    parsed.check()
+    assert (parsed.config.norm, parsed.config.model["norm_options"]) == (norm, options)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_runs(mnorm, request, resnet_weights, preset):

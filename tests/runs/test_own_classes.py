@@ -12,6 +12,7 @@ import mnorm as library
 from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, assert_same_run, checkpoint, curve, events, results
 from tests.data_modules import trees
 from tests.inference.test_export import assert_onnx_matches
+from tests.inference.test_without_training import paint
 from tests.reports.test_pages import Page
 
 CLASSES = (
@@ -66,10 +67,11 @@ def test_few_classes_are_sent_to_what_takes_them(mnorm):
 
 
 def test_training_that_harms_keeps_the_pretrained_weights(mnorm, monkeypatch):
-    mnorm.trained(f"{DOMAINS} --model.norm cbn", "start")
+    paint("mine", 10)
+    mnorm("fit", CLASSES, SHORT, "--model.probe_images 8 --model.norm ln --run_dir start")
     # Each update sets all weights to zero, which leaves one answer for all images.
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self, closure: _wipe(self, closure))
-    out = mnorm("fit", PRETRAINED, "--model.probe_images 200 --data.images_per_class 60 --run_dir run")
+    out = mnorm("fit", CLASSES, SHORT, "--model.norm ln --model.pretrained start/checkpoints/best.ckpt --run_dir run")
     (first, before), *later = curve("run", "val/accuracy")
     assert first == 0
     assert all(accuracy < before for _, accuracy in later)

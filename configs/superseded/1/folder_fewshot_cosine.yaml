@@ -1,3 +1,0 @@
-extends: folder_fewshot.yaml
-model:
-  cosine_scale: 10
