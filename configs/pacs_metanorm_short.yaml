@@ -1,10 +1,13 @@
 # MetaNorm on PACS, short enough for a CPU. docs/results.md measures it.
 # On a CPU with bfloat16 units, add: --trainer.precision bf16-mixed
 extends: pacs_metanorm.yaml
-model:
-  average_decay: 0.98
+model:  # at this size and length, no other recipe did better on held-out source domains
+  pretrained: timm/resnet18.a1_in1k
+  lr: 1.0e-3
+  schedule: one_cycle
+  average_decay: null
 data:
   image_size: 112
+  augment: true
 trainer:
   max_steps: 200
-  val_check_interval: 200

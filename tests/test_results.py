@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,19 +13,49 @@ import yaml
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "results"
 SECTIONS = [
-    text for text in re.split(r"^## ", (ROOT / "docs" / "results.md").read_text(), flags=re.MULTILINE) if "```" in text
+    text
+    for text in re.split(r"^## ", (ROOT / "docs" / "results.md").read_text(), flags=re.MULTILINE)
+    if "\nmnorm report" in text
 ]
 MEASURED = r"[+-]?\d+\.\d\d ± \d+\.\d\d"  # as a report prints it. Published figures have one decimal or no interval
 
 
 def figures(text):
-    return set(re.findall(MEASURED, text.replace("−", "-")))
+    return re.findall(MEASURED, text.replace("−", "-"))
+
+
+def cells(line):
+    return [cell.strip() for cell in line.strip("|").split("|")]
 
 
 def reported(mnorm, text):
-    """The figures that a text's own report commands print."""
-    commands = re.findall(r"^mnorm report (results/.*)", text, re.MULTILINE)
-    return figures("".join(mnorm("report", *map(Path, shlex.split(command))) for command in commands))
+    """What a text's own report commands give: for each row, its norm, whether its KL is off, and its figures."""
+    rows = defaultdict(list)
+    for command in re.findall(r"^mnorm report (results/.*?)(?: --output \S+)?$", text, re.MULTILINE):
+        if "--validation" not in command:
+            mnorm("report", *map(Path, shlex.split(command)), "--output report.md")
+            for table in re.findall(r"^\| Norm .*?\n\n", Path("report.md").read_text(), re.MULTILINE | re.DOTALL):
+                header, _, *lines = table.strip().splitlines()
+                for line in lines:
+                    settings = {
+                        key: value for key, value in zip(cells(header), cells(line), strict=True) if "n = " not in key
+                    }
+                    name = tuple(value for key, value in settings.items() if key not in ("Mean", "Rank"))
+                    rows[name[0].split()[0], settings.get("kl_weight") == "0", name, command] += figures(line)
+    return [(norm, has_no_kl, own) for (norm, has_no_kl, *_), own in rows.items()]
+
+
+def unsupported(rows, text):
+    """The lines of `text` whose figures are not, in their order, those of one reported row of the norm they name."""
+
+    def is_supported(line):
+        if not line.startswith("| `"):
+            return set(figures(line)) <= {figure for *_, own in rows for figure in own}
+        name = (line.split("`")[1], "no KL" in cells(line)[0])
+        candidates = [iter(own) for *theirs, own in rows if tuple(theirs) == name]
+        return any(all(figure in own for figure in figures(line)) for own in candidates)
+
+    return [line for line in text.splitlines() if figures(line) and not is_supported(line)]
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +66,19 @@ def _records_at_hand(mnorm):
 
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.partition("\n")[0])
 def test_each_figure_is_what_the_records_give(mnorm, section):
-    assert figures(section)
-    assert figures(section) - reported(mnorm, section) == set()
+    rows = reported(mnorm, section)
+    assert unsupported(rows, section) == []
+    names, rests = zip(
+        *(line.split(" | ", 1) for line in section.splitlines() if line[:3] == "| `" and figures(line)), strict=True
+    )
+    swapped = [f"{name} | {rest}" for name, rest in zip(names[1:] + names[:1], rests, strict=True)]
+    assert unsupported(rows, "\n".join(swapped))
 
 
 def test_the_readme_only_repeats_figures():
-    repeated = figures((ROOT / "README.md").read_text())
+    repeated = set(figures((ROOT / "README.md").read_text()))
     assert repeated
-    assert repeated - figures("".join(SECTIONS)) == set()
+    assert repeated - set(figures("".join(SECTIONS))) == set()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import unicodedata
 from pathlib import Path
 
 from data_modules.errors import DataError, truncated_list
@@ -27,8 +28,7 @@ def read_csv(table: Path) -> list[ImageFile]:
     for line, cells in _rows(table):
         if empty := [name for name, value in cells.items() if not value]:
             raise DataError(f"Line {line} of {table} has no {empty[0]}. Fill it in, or delete the line.")
-        path = Path(os.path.abspath(table.parent / Path(cells["path"].replace("\\", "/")).expanduser()))
-        if not path.is_file():
+        if (path := _file(table.parent, cells["path"])) is None:
             missing.append(f"{cells['path']} (line {line})")
             continue
         split = split_called(cells.get("split", ""))
@@ -45,7 +45,29 @@ def read_csv(table: Path) -> list[ImageFile]:
         )
     if not rows:
         raise DataError(f"{table} lists no images. Add a line of path and label for each.")
+    _check_spellings(table, list(rows.values()))
     return as_image_files([rows[path][1] for path in sorted(rows)])
+
+
+def _file(folder: Path, text: str) -> Path | None:
+    """macOS writes an accent as a character of its own, and other systems do not."""
+    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+    paths = (Path(os.path.abspath(folder / os.path.expanduser(form.replace("\\", "/")))) for form in forms)
+    return next(filter(Path.is_file, paths), None)
+
+
+def _check_spellings(table: Path, rows: list[tuple[int, TableRow]]) -> None:
+    """`Cat` beside `cat` may be a slip, which would make a class of its own."""
+    seen: dict[tuple[str, str], tuple[int, str]] = {}
+    for line, row in rows:
+        for column in ("label", "domain"):
+            name = unicodedata.normalize("NFC", getattr(row, column))
+            first_line, first = seen.setdefault((column, name.casefold()), (line, name))
+            if first != name:
+                raise DataError(
+                    f"{table} has the {column} {first!r} in line {first_line} and {name!r} in line {line}. Spell "
+                    "them alike, or if they are meant to differ, make them differ by more than letter case."
+                )
 
 
 def _rows(table: Path) -> list[tuple[int, dict[str, str]]]:

@@ -11,11 +11,11 @@ from torch.nn.functional import normalize, one_hot
 from mnorm.analysis.intervals import wilson_interval
 from mnorm.backbones.factory import choose_architecture, create_backbone
 
-# All four were chosen by `python -m benchmarks.photos`, on other images than those of the reported accuracy.
+# The first three were chosen by `python -m benchmarks.photos`, on other images than those of the reported accuracy.
 DEFAULT_WEIGHTS = "timm/vit_small_patch14_dinov2.lvd142m"
-DEFAULT_IMAGE_SIZE = 168
-SCALE = 20  # from cosines to logits
-DOUBTFUL = 0.5  # an example looks mislabelled if the others give one other class this probability
+DEFAULT_IMAGE_SIZE = 224
+SCALE = 30  # from cosines to logits
+DOUBTFUL = 0.8  # an example looks mislabelled if the others give one other class this probability
 
 
 class Doubtful(NamedTuple):

@@ -87,6 +87,7 @@ def test_a_csv_file_gives_the_folders_splits(folder, save):
         ("path,label\nimages/photo/dog/0.png,dog\nimages/photo/dog/0.png,cat", "Lines 2 and 3 .* disagree"),
         ("path,label\nimages/photo/dog/0.png,dog, small", "Quote a name"),
         ("path,label,split\nimages/photo/dog/0.png,dog,later", "Write train, val or test"),
+        ("path,label\nimages/photo/dog/0.png,dog\nimages/photo/dog/1.png,Dog", "'dog' in line 2 and 'Dog' in line 3"),
         ("path,label", "lists no images"),
     ],
 )
@@ -94,6 +95,13 @@ def test_an_unclear_csv_file_is_refused_by_its_line(folder, text, message):
     (table := folder.with_name("list.csv")).write_text(text)
     with pytest.raises(DataError, match=message):
         contents(FolderClasses(root=str(table)))
+
+
+def test_a_csv_file_from_a_mac_finds_files_with_accents(tmp_path):
+    folder = trees.tree(tmp_path / "images", ["sketch", "d\u00eda"])
+    text = "\n".join(["path,label,domain", *lines_of(folder)]).replace("\u00ed", "i\u0301")
+    (table := folder.with_name("list.csv")).write_text(text)
+    assert domains(table) == domains(folder)
 
 
 @pytest.mark.parametrize("label_names", [True, False])
