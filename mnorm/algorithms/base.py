@@ -46,7 +46,8 @@ class Algorithm(CheckpointedModule):
         filters: The number of channels in each layer of the conv networks, at most 2048.
         lr: The learning rate. Under a schedule, its peak.
         head_lr: The learning rate of all layers after the backbone. By default `lr`.
-        hypernet_lr: The learning rate of MetaNorm's hypernetworks. By default `lr`, or a tenth of it under MAML.
+        hypernet_lr: The learning rate of MetaNorm's hypernetworks and InstCal's shares. By default `lr`, or a tenth
+            of it under MAML.
         weight_decay: Weight decay, which AdamW decouples. Biases and the norms' own weights are exempt.
         schedule: How the learning rates change over trainer.max_steps.
         halve_every: The number of updates between halvings, under the halving schedule.
