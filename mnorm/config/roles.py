@@ -38,7 +38,7 @@ SETTINGS = {
     "save_minutes": Setting(Role.MACHINE),
     "model.compile": Setting(Role.MACHINE),
     "model.kl_weight": Setting(Role.EXPERIMENT, needs_kl=True),
-    "model.hypernet_lr": Setting(Role.EXPERIMENT, needs_kl=True),
+    "model.hypernet_lr": Setting(Role.EXPERIMENT, needs_kl=True),  # or InstCal's shares
     "model.optimizer": Setting(Role.EXPERIMENT, same_as_unset=("adamw",)),
     "model.momentum": Setting(Role.EXPERIMENT, same_as_unset=(0.9,)),
     "model.equal_head": Setting(Role.EXPERIMENT, same_as_unset=(False,)),

@@ -163,10 +163,11 @@ def _settings(result: Result) -> dict[str, Any]:
     if result.val_accuracy is None or result.of_unfinished_run:  # not the weights that a finished run chose
         settings["weights_of_step"] = result.step
     has_kl = _may_have_kl(result.config.norm)
+    used_anyway = ["model.hypernet_lr"] * (result.config.norm == "instcal")
     return {
         key: value
         for key, value in settings.items()
-        if value not in setting(key).same_as_unset and (has_kl or not setting(key).needs_kl)
+        if value not in setting(key).same_as_unset and (has_kl or key in used_anyway or not setting(key).needs_kl)
     }
 
 

@@ -122,6 +122,15 @@ def test_a_default_that_is_spelled_out_is_no_other_setting(mnorm, few_shot_run, 
     assert "(2 seeds" in table(mnorm)["metanorm"][0]
 
 
+@pytest.mark.parametrize(("norm", "rows"), [("instcal", 2), ("frozen", 1)])
+def test_the_hypernetworks_learning_rate_makes_a_row_only_where_it_acts(mnorm, domain_run, norm, rows):
+    for seed, rate in enumerate([0.1, 0.2]):
+        domain_run(
+            str(seed), [1, 0], config__model__norm=norm, config__model__hypernet_lr=rate, config__seed_everything=seed
+        )
+    assert len(lines(mnorm)) == rows
+
+
 def test_a_setting_that_goes_with_the_column_is_in_its_title(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], config__model__lr=0.1)
     few_shot_run("b", [3, 4], config__model__lr=0.2, protocol__shots=5)
