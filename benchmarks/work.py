@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from benchmarks.measuring import Contestant
 
-PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
+PROTONET = "miniimagenet_protonet_short.yaml --model.cosine_scale null --data.shots 5"
+PAPERS_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 VERSA = "omniglot_versa.yaml"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
@@ -57,6 +58,12 @@ GROUPS = {
             "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm": "≥ 2.5"}
         ),
         _against_norm("ProtoNets", PROTONET, "metanorm", "metabn", "≤ 1.3"),
+        Comparison(
+            "The same, in the paper's form",
+            _training(PAPERS_PROTONET, "metanorm"),
+            _training(PROTONET, "metabn"),
+            "≤ 1.3",
+        ),
         _against_norm("ProtoNets", PROTONET, "tasknorm_i", "metabn", "≤ 1.15"),
     ],
     "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, {"tbn": "≥ 3", "metanorm": "≥ 2"}),
