@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 TINY_SWEEP = """
 config: generated_fewshot.yaml
-data: {classes: 20, images_per_class: 15, val_episodes: 1, test_episodes: 2}
+data: {classes: 25, images_per_class: 15, val_episodes: 1, test_episodes: 2}
 trainer: {max_steps: 1}
 grid: {seed_everything: [0]}
 """

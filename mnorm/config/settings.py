@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from data_modules.storage.hub import is_hub_name
 from mnorm.config.roles import Role, setting
 from mnorm.errors import ConfigError
 
@@ -88,6 +87,8 @@ class Config:
 
 
 def is_at_hand(data_path: str) -> bool:
+    from data_modules.storage.hub import is_hub_name  # it imports torch, which --help must not wait for
+
     return is_hub_name(data_path) or Path(data_path).exists()
 
 
