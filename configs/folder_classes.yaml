@@ -1,19 +1,19 @@
-# An ordinary classifier of your own <class>/<image> folders, from a pretrained ResNet-18. Set --data.root.
+# An ordinary classifier of your own <class>/<image> folders, from DINOv2. Set --data.root.
 # With few images, try first what needs no training: mnorm predict --support FOLDER
 algorithm: domain_generalization
 dataset: folder_classes
 seed_everything: 0
 model:
-  norm: frozen
-  pretrained: timm/resnet18.tv_in1k
+  norm: native  # another norm needs a network with batch norm: see docs/results.md
+  pretrained: timm/vit_small_patch14_dinov2.lvd142m
   probe_images: 600
-  lr: 5.0e-5
-  head_lr: 1.0e-3
+  lr: 5.0e-6
+  head_lr: 1.0e-4
 data:
   root: data
   image_size: 112  # with a GPU, 224 suits the pretrained weights better
   batch_size: 32
 trainer:
-  max_steps: 200
+  max_steps: 100
   val_check_interval: 50
   gradient_clip_val: 5.0

@@ -84,7 +84,7 @@ def test_the_readme_only_repeats_figures():
 @pytest.mark.parametrize(
     ("sweep", "folder"),
     [
-        ("measured_pacs.yaml", "pacs_112px/lr_1.0e-3"),
+        ("measured_pacs.yaml", "pacs_112px/paper_form"),
         ("measured_omniglot_protonet.yaml", "omniglot_protonet"),
         ("measured_omniglot_maml.yaml", "omniglot_maml"),
         ("measured_office31.yaml", "office31/cosine"),

@@ -58,7 +58,7 @@ def test_a_domain_run(mnorm):
     wilson = stats.binomtest(int(sum(scores("run"))), 21).proportion_ci(method="wilson")
     assert result["interval"] == pytest.approx(list(wilson))
     assert "n = 21 images); metanorm, inductive, target paint" in out
-    assert events("run").Tags()["images"] == ["train/batch"]
+    assert events("run").Tags()["images"] == ["train/batch", "test/mistakes", "test/confusion"]
 
     model = DomainGeneralization.load_from_checkpoint("run/checkpoints/best.ckpt").eval()
     (batch,) = GeneratedDomains(target="paint", classes=3, images_per_class=7, image_size=16).test_dataloader()
