@@ -1,8 +1,7 @@
 # Domain generalization on your own <domain>/<class>/<image> folders. Set --data.root and --data.target.
-extends: pacs_metanorm.yaml
+# With --data.target none it trains on all domains, for deployment.
+extends: pacs_metanorm_short.yaml
 dataset: folder_domains
-model:
-  average_decay: 0.99
 data:
   target: null
   image_size: 112  # with a GPU, 224 suits the pretrained weights better

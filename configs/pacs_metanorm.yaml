@@ -1,5 +1,5 @@
 # MetaNorm on PACS: a pretrained ResNet-18 at 224 px, tested on the domain that data.target holds out.
-# It has not been run at this length. pacs_metanorm_short.yaml is the recipe that was measured.
+# It has not been run at this size and length. pacs_metanorm_short.yaml is the recipe that was measured.
 algorithm: domain_generalization
 dataset: pacs
 seed_everything: 0

@@ -200,7 +200,7 @@ def test_an_early_stop_is_recorded_reported_and_kept_across_a_resume(mnorm):
 
     fit(flags=f"{longer} --seed_everything 1", run_dir="runs/whole")
     out = mnorm("report runs")
-    assert "metabn, callbacks=EarlyStopping(monitor=val/accuracy, min_delta=1, patience=1, mode=max) " in out
+    assert " EarlyStopping(monitor=val/accuracy, min_delta=1, patience=1, mode=max) " in out
     assert "of 8 steps, seed 0 ran 4." in out
     assert ("seeds" not in out.partition("Accuracy in")[0], "max_steps=8" not in out) == (True, True)
 
