@@ -45,7 +45,7 @@ if __name__ == "__main__":
     result = mnorm.fit(
         "folder_domains.yaml",
         dataset=shapes,
-        model={"backbone": network, "norm": "metanorm", "lr": 1e-2, "head_lr": 1e-2},
+        model={"backbone": network, "norm": "metanorm", "lr": 1e-2, "head_lr": 1e-2, "hypernet_lr": 1e-3},
         data={"target": "night", "image_size": 32},
         trainer={"max_steps": 200},
         flags=sys.argv[1:],
