@@ -1,7 +1,7 @@
 # What `mnorm list` prints. It is kept apart from the classes so that the command need not import torch.
 # A test checks the names and the bracketed traits against the classes.
 start:
-  generated_fewshot.yaml: The demo, on synthetic images. No download; a minute or two on a CPU.
+  generated_fewshot.yaml: The demo, on synthetic images. No download; about a minute on a CPU.
   pacs_metanorm.yaml: Domain generalization on PACS. On a CPU, take pacs_metanorm_short.yaml.
   omniglot_protonet_short.yaml: Few-shot learning on Omniglot, short enough for a CPU.
   folder_classes.yaml: An ordinary classifier of your own <class>/<image> folders.

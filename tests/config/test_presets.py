@@ -103,7 +103,11 @@ def test_a_preset_runs(mnorm, request, resnet_weights, preset):
     assert gradients
     assert [name for name, gradient in gradients.items() if not 0 < gradient.norm() < np.inf] == []
     assert checkpoint("run")["hyper_parameters"]["spec"]["classes"]
-    assert result["protocol"]["pretraining_saw_test_classes"] == preset.startswith("metadataset") == ("may have seen" in out)
+    assert (
+        result["protocol"]["pretraining_saw_test_classes"]
+        == preset.startswith("metadataset")
+        == ("may have seen" in out)
+    )
     if preset.startswith("metadataset"):
         assert [source["n"] for source in result["sources"].values()] == [2] * 13
         assert f"  cifar100: {result['sources']['cifar100']['accuracy']:.2%}" in out

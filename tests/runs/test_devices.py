@@ -71,9 +71,9 @@ def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mno
     ids=["episodes", "gated domains", "domains"],
 )
 def test_two_ranks_compile_to_one_graph(mnorm, command):
-    mnorm(command, "--run_dir one")
-    run_process(command, "--run_dir two --trainer.devices 2", fault("OneGraph"))
-    assert_close_runs("two", "one")
+    run_process(command, "--run_dir eager --trainer.devices 2")  # from scratch, running moments depend on the ranks
+    run_process(command, "--run_dir compiled --trainer.devices 2", fault("OneGraph"))
+    assert_close_runs("compiled", "eager")
 
 
 @slow
