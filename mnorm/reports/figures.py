@@ -109,8 +109,8 @@ def _by_target_set(table: Table) -> Iterator[Panel]:
 def _by_shots(table: Table) -> Iterator[Panel]:
     records = [record for record in table.records if record.protocol.shots is not None]
 
-    def trained_shots(record: Record) -> int:
-        return int(record.settings.get("data.train_shots", record.protocol.shots))
+    def trained_shots(record: Record) -> int | None:
+        return record.settings.get("data.train_shots", record.protocol.shots)
 
     is_retested = any("data.train_shots" in record.settings for record in records)
     is_mixed = is_retested and len(set(map(trained_shots, records))) > 1
