@@ -49,7 +49,7 @@ def accuracy_figure(tables: list[Table]) -> bytes:
 
 def _accuracies(table: Table) -> Iterator[Panel]:
     grid = accuracies(table)
-    for place, title in enumerate([*table.columns, *["Mean"] * table.has_mean]):
+    for place, title in enumerate(table.columns_and_mean):
         cells = {marked(table, row): summaries[place] for row, summaries in grid.items()}
         points = {name: Point(100 * own.mean, 100 * (own.ci95 or 0)) for name, own in cells.items() if own}
         yield Panel(title, "accuracy, %", points=points)

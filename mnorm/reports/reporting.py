@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from data_modules.errors import truncated_list
@@ -16,7 +17,7 @@ from mnorm.reports.page import Section, as_html, as_html_page
 from mnorm.reports.records import find_records
 from mnorm.reports.rows import Row, rows_as_csv, rows_of
 from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
-from mnorm.reports.summary import contents_of
+from mnorm.reports.summary import Contents, contents_of
 from mnorm.reports.tables import Table, build_tables
 from mnorm.runs.printing import show
 from mnorm.runs.results import Result
@@ -52,11 +53,16 @@ class Report:
             (table, [validation_sheet(table)] if validation else _sheets(table, row)) for table, row in pairs
         ]
         self._sheets = [sheet for _, sheets in self._sections for sheet in sheets]
-        self._contents = [] if validation else [contents_of(*pair) for pair in pairs]
+        self._baselines = pairs
         self._validation = validation
 
     def __repr__(self) -> str:
         return f"<Report of {len(self._sections)} table(s), with {len(self.rows)} rows>"
+
+    @cached_property
+    def _contents(self) -> list[Contents]:
+        """Only HTML and Markdown have them."""
+        return [contents_of(*pair) for pair in self._baselines]
 
     def _repr_html_(self) -> str:
         if self._validation:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mnorm.analysis.comparison import Summary
 from mnorm.analysis.ranks import tied_with_best
 from mnorm.reports.sheets import accuracies, differences, marked
 from mnorm.reports.tables import Table
@@ -21,15 +22,15 @@ class Contents(NamedTuple):
 def contents_of(table: Table, baseline: str | None) -> Contents:
     """Judges by the mean where a table has one for all rows, and otherwise column by column."""
     grid = accuracies(table)
-    titles = [*table.columns, *["Mean"] * table.has_mean]
+    titles = table.columns_and_mean
     by_mean = table.has_mean and all(own[-1] for own in grid.values())
     findings = []
     for place in [len(titles) - 1] if by_mean else range(len(table.columns)):
-        if rows := [row for row in table.rows if grid[row][place]]:
-            if baseline in rows and len(rows) > 1:
-                finding = _against(table, rows, place, str(baseline))
+        if column := {row: own for row in table.rows if (own := grid[row][place])}:
+            if baseline in column and len(column) > 1:
+                finding = _against(table, list(column), place, str(baseline))
             else:
-                finding = _best(table, rows, place)
+                finding = _best(table, column)
             findings.append(f"{titles[place]}. {finding}")
     return Contents(table.title, findings)
 
@@ -45,9 +46,9 @@ def _against(table: Table, rows: Sequence[str], place: int, baseline: str) -> st
     return " ".join(f"{word}: {'; '.join(verdicts[sign])}." for sign, word in words.items() if verdicts[sign])
 
 
-def _best(table: Table, rows: Sequence[str], place: int) -> str:
-    grid = accuracies(table)
-    figures = {n: (own.mean, own.margin) for n, row in enumerate(rows) if (own := grid[row][place])}
+def _best(table: Table, column: dict[str, Summary]) -> str:
+    rows = list(column)
+    figures = {number: (own.mean, own.margin) for number, own in enumerate(column.values())}
     tied = sorted(tied_with_best(figures), key=lambda number: -figures[number][0])
     first, *others = (f"{marked(table, rows[number])} ({figures[number][0]:.1%})" for number in tied)
     return f"{'Best' if len(rows) > 1 else 'Only'}: {first}." + f" Tied with it: {'; '.join(others)}." * bool(others)

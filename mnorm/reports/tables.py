@@ -39,6 +39,10 @@ class Table:
     def records(self) -> list[Record]:
         return [record for cell in self.cells.values() for record in cell]
 
+    @property
+    def columns_and_mean(self) -> list[str]:
+        return [*self.columns, *["Mean"] * self.has_mean]
+
     def in_row(self, row: str) -> list[Record]:
         return [record for column in self.columns for record in self.cells.get((row, column), [])]
 
