@@ -27,9 +27,12 @@ class AverageWeights(pl.Callback):
         if not self._average:
             self._average = _copy_of_state(model)
         share = max(1 - decay, 1 / trainer.global_step)
-        for name, value in model.state_dict().items():
-            average = self._average[name].to(value)
-            self._average[name] = average.lerp_(value, share) if value.is_floating_point() else value.clone()
+        state = model.state_dict()
+        self._average = {name: self._average[name].to(value) for name, value in state.items()}
+        floats = [name for name, value in state.items() if value.is_floating_point()]
+        # All at once, since a GPU's step is bound by the number of kernels that it launches.
+        torch._foreach_lerp_([self._average[name] for name in floats], [state[name] for name in floats], share)
+        self._average |= {name: value.clone() for name, value in state.items() if not value.is_floating_point()}
 
     def _load_average(self, trainer: pl.Trainer, pl_module: Any) -> None:
         if self._average and not self._trained and trainer.state.fn == "fit":
