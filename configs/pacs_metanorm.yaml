@@ -1,5 +1,5 @@
 # MetaNorm on PACS: a pretrained ResNet-18 at 224 px, tested on the domain that data.target holds out.
-# It has not been run at this size and length. pacs_metanorm_short.yaml is the recipe that was measured.
+# docs/results.md says how the recipe was chosen. On a CPU, take pacs_metanorm_short.yaml.
 algorithm: domain_generalization
 dataset: pacs
 seed_everything: 0
@@ -7,11 +7,11 @@ model:
   norm: metanorm
   norm_options: {gated: true, layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
   kl_weight: 0.1
-  pretrained: timm/resnet18.tv_in1k
-  lr: 5.0e-5
+  pretrained: timm/resnet18.a1_in1k
+  lr: 5.0e-4
   head_lr: 1.0e-3
-  hypernet_lr: 1.0e-3
-  average_decay: 0.998
+  hypernet_lr: 2.0e-4  # at 1e-3, one run in four diverged
+  average_decay: 0.996
 data:
   root: data
   target: sketch
@@ -19,6 +19,6 @@ data:
   batch_size: null  # 16 images from each source domain
   augment: styles
 trainer:
-  max_steps: 2000
+  max_steps: 1200
   val_check_interval: 100
   gradient_clip_val: 5.0

@@ -2,9 +2,7 @@
 # On a CPU with bfloat16 units, add: --trainer.precision bf16-mixed
 extends: pacs_metanorm.yaml
 model:  # at this size and length, no other recipe did better on held-out source domains
-  pretrained: timm/resnet18.a1_in1k
   lr: 1.0e-3
-  hypernet_lr: 2.0e-4
   schedule: one_cycle
   average_decay: null
 data:

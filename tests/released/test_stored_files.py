@@ -14,6 +14,7 @@ import mnorm as library
 from mnorm.algorithms import ALGORITHMS
 from mnorm.config.presets import SUPERSEDED, as_released, presets, written_settings
 from tests.command import checkpoint, curve, results
+from tests.data_modules import trees
 
 PLACES = {"domains": "--data.root photos", "fewshot_domains": "--data.root photos"}
 pytestmark = pytest.mark.usefixtures("released")
@@ -142,3 +143,13 @@ def test_the_command_of_a_run_whose_preset_has_changed_keeps_the_runs_recipe(mno
     message = mnorm.refused("fit", command, "--run_dir cut/domains --model.head_lr 0.5")
     assert "model.head_lr" in message
     assert "model.lr" not in message
+
+
+def test_a_run_of_the_second_release_keeps_its_recipe_too(mnorm):
+    trees.pacs(Path("pacs"))
+    small = "--model.pretrained null --model.backbone conv4 --model.filters 4 --data.image_size 16 --data.root pacs"
+    mnorm("fit --config", SUPERSEDED / "2" / "pacs_metanorm.yaml", small, "--trainer.max_steps 1 --run_dir begun")
+    for run in ("begun", "new"):
+        mnorm("fit --config pacs_metanorm.yaml", small, f"--trainer.max_steps 2 --run_dir {run}")
+    assert results("begun")["steps_trained"] == 2
+    assert [results(run)["config"]["model"]["lr"] for run in ("begun", "new")] == [5e-5, 5e-4]

@@ -1,0 +1,10 @@
+# ProtoNets with MetaNorm on miniImageNet, with the recipe that validated best. It is not the paper's.
+extends: miniimagenet_protonet_short.yaml
+model:
+  backbone: conv4_no_last_relu
+data:
+  train_ways: 20
+  train_queries: 5
+  val_episodes: 400
+trainer:
+  max_steps: 6000

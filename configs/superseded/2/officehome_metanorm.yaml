@@ -1,0 +1,4 @@
+extends: pacs_metanorm.yaml
+dataset: officehome
+data:
+  target: clipart
