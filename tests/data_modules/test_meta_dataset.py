@@ -1,5 +1,9 @@
 import io
 import json
+import subprocess
+import sys
+from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -137,3 +141,23 @@ def test_a_sources_episodes_do_not_depend_on_the_others_and_no_pixels_are_cached
     pairs = {(found[image.numpy().tobytes()], label) for image, label in zip(images, labels, strict=True)}
     assert len(pairs) == episode.ways
     assert min(pairs)[0] >= 33 + 7  # test classes
+
+
+@pytest.mark.slow
+def test_records_of_the_real_omniglot_give_its_drawings(real_data, tmp_path):
+    spec = real_data / "lists" / "meta_dataset" / "omniglot_dataset_spec.json"
+    archives = [real_data / f"omniglot_images_{part}.zip" for part in ("background", "evaluation")]
+    command = [sys.executable, "-m", "benchmarks.omniglot_records", spec, tmp_path, *archives]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+    numbers = {name: number for number, name in json.loads(spec.read_text())["class_names"].items()}
+    (stored,) = RecordFile(tmp_path / "omniglot" / f"{numbers['Angelic-character01']}.tfrecords", 20, tmp_path).read(
+        [2]
+    )
+    with ZipFile(archives[1]) as archive:
+        paper = np.array(Image.open(archive.open("images_evaluation/Angelic/character01/0965_03.png")))
+    assert np.array_equal(np.array(Image.open(io.BytesIO(stored)).convert("L")) > 127, ~paper)  # white strokes
+
+    sources = {f"{split}_sources": ["omniglot"] for split in SPLITS}
+    (episode,) = MetaDataset(tmp_path, image_size=28, cache_dir=tmp_path, **sources).evaluation_batches("test")[0]
+    assert 0.02 < episode.query_images.float().mean() / 255 < 0.2
