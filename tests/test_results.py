@@ -17,7 +17,8 @@ SECTIONS = [
     for text in re.split(r"^## ", (ROOT / "docs" / "results.md").read_text(), flags=re.MULTILINE)
     if "\nmnorm report" in text
 ]
-MEASURED = r"[+-]?\d+\.\d\d ± \d+\.\d\d"  # as a report prints it. Published figures have one decimal or no interval
+# As a report prints a figure, and its interval over seeds. Published figures have one decimal or no interval.
+MEASURED = r"(?:[+-]?\d+\.\d\d|seeds:) ± \d+\.\d\d"
 
 
 def figures(text):
@@ -85,6 +86,7 @@ def test_the_readme_only_repeats_figures():
     ("sweep", "folder"),
     [
         ("measured_pacs.yaml", "pacs_112px/paper_form"),
+        ("measured_pacs_seeds.yaml", "pacs_112px/seeds"),
         ("measured_omniglot_protonet.yaml", "omniglot_protonet"),
         ("measured_omniglot_maml.yaml", "omniglot_maml"),
         ("measured_office31.yaml", "office31/cosine"),
