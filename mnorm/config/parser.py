@@ -18,6 +18,7 @@ from data_modules.storage.hub import is_hub_name
 from mnorm.config.components import TORCH_DATA_MODULES, Components
 from mnorm.config.files import NAME_KEYS, QUOTE_IT, refuse_unquoted_names
 from mnorm.config.plugins import Plugins, is_plugin
+from mnorm.config.preset_norm import settle_presets_norm
 from mnorm.config.request import Layer, Request, plain
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import Config, flatten
@@ -106,38 +107,33 @@ def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
             settings = _keeping(settings, "model", vars(values.model).keys())
         if settings:
             parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
-            values = _apply(parse_layer, values, layer.source, request.plugins)
+            values = _apply(parse_layer, values, layer.source, request.plugins, keeps_options=bool(layer.preset))
     values = _apply(partial(parser.parse_args, request.flags), values, "the command line", request.plugins)
-    _settle_presets_norm(values.model, layers, request)
+    settle_presets_norm(values.model, layers, request)
     return ParsedConfig(_as_config(keys["algorithm"], keys["dataset"], _dump(parser, values)), components, request)
 
 
-def _apply(parse_into: Callable[[Namespace], Namespace], before: Namespace, source: str, plugins: Plugins) -> Namespace:
-    """Applies a layer. If it changes the norm, it drops the inherited options that the new norm does not have."""
+def _apply(
+    parse_into: Callable[[Namespace], Namespace],
+    before: Namespace,
+    source: str,
+    plugins: Plugins,
+    keeps_options: bool = False,
+) -> Namespace:
+    """Applies a layer. If it changes the norm, it drops the inherited options that the new norm does not have.
+
+    A preset `keeps_options`, until `settle_presets_norm` knows which norm is wanted.
+    """
     try:
         after = parse_into(before.clone())
     except ArgumentError as error:
         raise ConfigError(f"In {source}: {_summary(error)} `mnorm fit --help_all` shows all options.") from error
     old, new = before.model, after.model
-    if new.norm != old.norm and old.get("norm_options"):
+    if new.norm != old.norm and old.get("norm_options") and not keeps_options:
         known = option_names(plugins.load("model.norm", new.norm))
         options = (new.norm_options or {}).items()
         new.norm_options = {k: v for k, v in options if k in known or old.norm_options.get(k) != v} or None
     return after
-
-
-def _settle_presets_norm(model: Namespace, layers: list[Layer], request: Request) -> None:
-    """A preset whose norm is frozen also holds MetaNorm's settings. Changing one of those chooses MetaNorm."""
-    of_preset = {key: value for layer in layers if layer.preset for key, value in flatten(layer.settings).items()}
-    if of_preset.get("model.norm") != "frozen" or model.norm != "frozen":
-        return
-    given = [key for layer in layers if not layer.preset for key in flatten(layer.settings)]
-    given += [flag.removeprefix("--").partition("=")[0] for flag in request.flags if flag.startswith("--")]
-    if "model.norm" not in given and any(setting(k).needs_kl or k.startswith("model.norm_options") for k in given):
-        model.norm = "metanorm"
-    else:
-        options = (model.norm_options or {}).items()
-        model.norm_options = {k: v for k, v in options if of_preset.get(f"model.norm_options.{k}") != v} or None
 
 
 def _keeping(settings: dict[str, Any], section: str, keys: Collection[str]) -> dict[str, Any]:

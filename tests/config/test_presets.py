@@ -87,6 +87,28 @@ def test_a_preset_with_a_new_norm_and_classifier_takes_the_flags_that_it_took(fl
     assert (parsed.config.norm, parsed.config.model["norm_options"]) == (norm, options)
 
 
+GATED = {"gated": True, "layers": 10, "hidden": 32, "kl_target": "computed"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", ("instcal", None, 1e-3)),
+        ("--model.norm instcal", ("instcal", None, 1e-3)),
+        ("--model.hypernet_lr 0.5 --model.norm_options.base cbn", ("instcal", {"base": "cbn"}, 0.5)),
+        ("--model.norm frozen", ("frozen", None, 1e-3)),
+        ("--model.norm metanorm", ("metanorm", GATED, 2e-4)),
+        ("--model.kl_weight 0", ("metanorm", GATED, 2e-4)),
+        ("--model.norm_options.hidden 4 --model.hypernet_lr 0.5", ("metanorm", GATED | {"hidden": 4}, 0.5)),
+        ("--model.norm_options null", ("metanorm", None, 2e-4)),
+    ],
+)
+def test_the_preset_for_domains_has_instcal_and_keeps_metanorms_recipe(flags, expected):
+    parsed = parse(Request.of("folder_domains.yaml", {}, ["--data.target", "night", *flags.split()], []))
+    parsed.check()
+    assert tuple(parsed.config.model[key] for key in ("norm", "norm_options", "hypernet_lr")) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_runs(mnorm, request, resnet_weights, preset):

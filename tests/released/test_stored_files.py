@@ -145,11 +145,16 @@ def test_the_command_of_a_run_whose_preset_has_changed_keeps_the_runs_recipe(mno
     assert "model.lr" not in message
 
 
-def test_a_run_of_the_second_release_keeps_its_recipe_too(mnorm):
+@pytest.mark.parametrize(
+    ("preset", "key", "then", "now"),
+    [("pacs_metanorm.yaml", "lr", 5e-5, 5e-4), ("folder_domains.yaml", "norm", "metanorm", "instcal")],
+)
+def test_a_run_of_the_second_release_keeps_its_recipe_too(mnorm, preset, key, then, now):
     trees.pacs(Path("pacs"))
-    small = "--model.pretrained null --model.backbone conv4 --model.filters 4 --data.image_size 16 --data.root pacs"
-    mnorm("fit --config", SUPERSEDED / "2" / "pacs_metanorm.yaml", small, "--trainer.max_steps 1 --run_dir begun")
+    small = "--model.pretrained null --model.backbone conv4 --model.filters 4 --data.image_size 16"
+    small += " --data.root pacs --data.target sketch"
+    mnorm("fit --config", SUPERSEDED / "2" / preset, small, "--trainer.max_steps 1 --run_dir begun")
     for run in ("begun", "new"):
-        mnorm("fit --config pacs_metanorm.yaml", small, f"--trainer.max_steps 2 --run_dir {run}")
+        mnorm("fit --config", preset, small, f"--trainer.max_steps 2 --run_dir {run}")
     assert results("begun")["steps_trained"] == 2
-    assert [results(run)["config"]["model"]["lr"] for run in ("begun", "new")] == [5e-5, 5e-4]
+    assert [results(run)["config"]["model"][key] for run in ("begun", "new")] == [then, now]
