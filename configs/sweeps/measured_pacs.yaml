@@ -1,4 +1,4 @@
-# The PACS table of docs/results.md. Give the official lists with --data.lists.
+# The one-seed PACS table of docs/results.md. Give the official lists with --data.lists.
 config: pacs_metanorm_short.yaml
 trainer: {precision: bf16-mixed}
 grid:
