@@ -2,7 +2,7 @@
 # It has not been run at this length. Its _short form was measured, and its _tuned form validates best.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
-# For --model.norm metanorm_direct, see docs/results.md: these settings do not train it.
+# For --model.norm metanorm_direct, see docs/tuning.md: these settings do not train it.
 algorithm: maml
 dataset: omniglot
 seed_everything: 0

@@ -1,5 +1,5 @@
 # MetaNorm on PACS: a pretrained ResNet-18 at 224 px, tested on the domain that data.target holds out.
-# docs/results.md says how the recipe was chosen. On a CPU, take pacs_metanorm_short.yaml.
+# docs/tuning.md says how the recipe was chosen. On a CPU, take pacs_metanorm_short.yaml.
 algorithm: domain_generalization
 dataset: pacs
 seed_everything: 0
