@@ -86,6 +86,7 @@ def test_the_readme_only_repeats_figures():
     ("sweep", "folder"),
     [
         ("measured_pacs.yaml", "pacs_112px/paper_form"),
+        ("measured_pacs_224px.yaml", "pacs_224px"),
         ("measured_pacs_seeds.yaml", "pacs_112px/seeds"),
         ("measured_omniglot_protonet.yaml", "omniglot_protonet"),
         ("measured_omniglot_maml.yaml", "omniglot_maml"),

@@ -1,6 +1,7 @@
-# The PACS table at 224 px of docs/results.md. Give the official lists with --data.lists.
+# The PACS table at 224 px of docs/results.md, which has seed 0 of frozen and metanorm.
+# Give the official lists with --data.lists.
 config: pacs_metanorm.yaml
-model: {average_decay: 0.988}  # averages over the same share of the run as the preset
+model: {average_decay: 0.988}  # averages over about the same share of the run as the preset
 data: {batch_size: 32}
 trainer: {max_steps: 400, val_check_interval: 200}
 grid:
