@@ -1,5 +1,5 @@
 # ProtoNets with MetaNorm on miniImageNet, as in Appendix D of the MetaNorm paper.
-# It has not been run at this length. Its _short form was measured, and its _tuned form validates best.
+# It has not been run at this length. miniimagenet_protonet_tuned.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 algorithm: protonet
 dataset: miniimagenet

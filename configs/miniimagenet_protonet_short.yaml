@@ -1,4 +1,4 @@
-# ProtoNets with MetaNorm on miniImageNet, short enough for a CPU. docs/results.md measures it.
+# ProtoNets with MetaNorm on miniImageNet, short enough for a CPU. Its _tuned form takes longer, and learns far more.
 extends: miniimagenet_protonet.yaml
 model:
   norm_options: {gated: true, hidden: 32, kl_target: computed}  # validates above the paper's form, and costs less

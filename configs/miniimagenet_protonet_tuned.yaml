@@ -1,4 +1,5 @@
 # ProtoNets with MetaNorm on miniImageNet, with the recipe that validated best. It is not the paper's.
+# docs/results.md measures it.
 extends: miniimagenet_protonet_short.yaml
 model:
   backbone: conv4_no_last_relu

@@ -1,5 +1,5 @@
 # First-order MAML with MetaNorm on Omniglot, as in Appendix D of the MetaNorm paper.
-# It has not been run at this length. Its _short form was measured, and its _tuned form validates best.
+# It has not been run at this length. omniglot_maml_tuned.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
 # For --model.norm metanorm_direct, see docs/tuning.md: these settings do not train it.

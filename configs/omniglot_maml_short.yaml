@@ -1,4 +1,4 @@
-# First-order MAML with MetaNorm on Omniglot, short enough for a CPU. docs/results.md measures it.
+# First-order MAML with MetaNorm on Omniglot, short enough for a CPU. Its _tuned form takes longer, and learns far more.
 extends: omniglot_maml.yaml
 model:
   lr: 1.0e-2

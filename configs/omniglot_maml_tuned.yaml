@@ -1,4 +1,5 @@
 # Second-order MAML with MetaNorm on Omniglot, with the recipe that validated best. It is not the paper's.
+# docs/results.md measures it.
 extends: omniglot_maml_short.yaml
 model:
   norm_options: {hidden: 32}

@@ -89,9 +89,9 @@ def test_the_readme_only_repeats_figures():
         ("measured_pacs_224px.yaml", "pacs_224px"),
         ("measured_pacs_seeds.yaml", "pacs_112px/seeds"),
         ("measured_omniglot_protonet.yaml", "omniglot_protonet"),
-        ("measured_omniglot_maml.yaml", "omniglot_maml"),
-        ("measured_office31.yaml", "office31/cosine"),
-        ("measured_miniimagenet.yaml", "miniimagenet/cosine"),
+        ("measured_omniglot_maml_tuned.yaml", "omniglot_maml"),
+        ("measured_office31_targets.yaml", "office31/targets"),
+        ("measured_miniimagenet_tuned.yaml", "miniimagenet"),
         ("measured_omniglot_versa.yaml", "omniglot_versa"),
     ],
 )

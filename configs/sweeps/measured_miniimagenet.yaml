@@ -1,4 +1,4 @@
-# The miniImageNet table of docs/results.md: each norm is trained once with 1 shot, and tested with 1 and 5.
+# A quicker form of measured_miniimagenet_tuned.yaml, with the short recipe.
 config: miniimagenet_protonet_short.yaml
 tests:
   data.shots: [1, 5]

@@ -1,4 +1,4 @@
-# The Office-31 table of docs/results.md. Set --data.root.
+# The Office-31 table of docs/tuning.md: two learning rates for each norm. Set --data.root.
 config: folder_fewshot_domains_cosine.yaml
 data: {image_size: 84, val_episodes: 200}
 trainer: {precision: bf16-mixed, val_check_interval: 200}

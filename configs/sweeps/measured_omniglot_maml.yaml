@@ -1,4 +1,4 @@
-# The MAML table of docs/results.md.
+# A quicker form of measured_omniglot_maml_tuned.yaml, with the short recipe and more norms.
 config: omniglot_maml_short.yaml
 grid:
   seed_everything: [0]
