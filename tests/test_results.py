@@ -92,6 +92,7 @@ def test_the_readme_only_repeats_figures():
         ("measured_omniglot_maml_tuned.yaml", "omniglot_maml"),
         ("measured_office31_targets.yaml", "office31/targets"),
         ("measured_miniimagenet_tuned.yaml", "miniimagenet"),
+        ("measured_miniimagenet_learning.yaml", "miniimagenet_learning"),
         ("measured_omniglot_versa.yaml", "omniglot_versa"),
     ],
 )
