@@ -55,7 +55,13 @@ def run_sweep(options: Namespace, flags: list[str]) -> None:
 
 
 def run_report(options: Namespace, flags: list[str]) -> None:
-    mnorm.report(*options.folders, baseline=options.baseline, output=options.output, validation=options.validation)
+    mnorm.report(
+        *options.folders,
+        baseline=options.baseline,
+        output=options.output,
+        validation=options.validation,
+        pool_precisions=options.pool_precisions,
+    )
 
 
 def run_predict(options: Namespace, flags: list[str]) -> None:

@@ -148,6 +148,7 @@ def _report(parser: Parser) -> None:
     formats = "also write a .md, .tex, .html, .svg or .csv file; repeatable"
     parser.add_argument("--output", action="append", default=[], metavar="FILE", help=formats)
     parser.add_argument("--validation", action="store_true", help="show only validation accuracy, for tuning")
+    parser.add_argument("--pool_precisions", action="store_true", help="pool seeds that ran in different precisions")
 
 
 def _add_classifier_options(parser: Parser, output_help: str) -> None:

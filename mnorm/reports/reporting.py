@@ -91,6 +91,7 @@ def report(
     baseline: str | type | None = None,
     output: PathLike | Iterable[PathLike] | None = None,
     validation: bool = False,
+    pool_precisions: bool = False,
 ) -> Report:
     """Prints the tables of all finished runs.
 
@@ -99,6 +100,7 @@ def report(
         baseline: A row's name, such as frozen, or a norm's class. Adds each row's paired difference from it.
         output: One file or several to write: .md, .tex, .html, .svg or .csv.
         validation: Show only validation accuracy, and no test score. Use it to choose settings.
+        pool_precisions: Put runs that differ only in seed and `trainer.precision` into one row, with a note.
 
     Example:
         >>> report("lightning_logs", baseline="frozen", output="report.html").rows[0].accuracy
@@ -117,7 +119,7 @@ def report(
         why = f"{len(unfinished)} run(s) there are unfinished" if unfinished else "There is no results.json there"
         raise ConfigError(f"No results in {truncated_list(folders) or 'no folder'}. {why}: run `mnorm fit`.")
 
-    made = Report(build_tables(records), baseline, validation, unfinished)
+    made = Report(build_tables(records, pool_precisions), baseline, validation, unfinished)
     print_sheets(made._sheets)
     if unfinished:
         show(f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list(unfinished)}", file=sys.stderr)

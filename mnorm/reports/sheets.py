@@ -7,14 +7,14 @@ from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_diffe
 from mnorm.analysis.ranks import average_ranks, tied_with_best
 from mnorm.reports.published import Published, published_for
 from mnorm.reports.records import Record
-from mnorm.reports.tables import Table, setting_text, value_text
+from mnorm.reports.tables import PRECISION, Table, grouped, setting_text, value_text
 
 MISSING = "–"
 MARKS = {
     "†": "† Transductive: a prediction depends on the other test images.",
     "‡": "‡ The pretrained weights may have seen the test classes.",
 }
-RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", "trainer.precision", "callbacks")
+RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", PRECISION, "callbacks")
 
 
 class Entry(NamedTuple):
@@ -222,7 +222,23 @@ def _notes_on_runs(table: Table) -> list[str]:
                 most = cell[0].result.config.max_steps
                 name = table.short_names[row]
                 notes.append(f"Stopped early, in {name}, {column}: of {most} steps, {', '.join(lengths)}.")
-    return [*notes, _recipe(table)]
+    return [*notes, *_pooled_precisions(table), _recipe(table)]
+
+
+def _pooled_precisions(table: Table) -> list[str]:
+    """A note on the precisions of the runs, if neither the rows nor the columns show them."""
+
+    def by_precision(records: list[Record]) -> dict[str, list[Record]]:
+        return grouped(table.runs(records), lambda run: str(run.settings.get(PRECISION, "32-true")))
+
+    columns = [[record for cell in table.in_column(column).values() for record in cell] for column in table.columns]
+    if PRECISION in table.row_keys or all(len(by_precision(records)) == 1 for records in columns):
+        return []
+    parts = [
+        f"{len(runs)} run(s) in {precision}, with seed(s) {', '.join(map(str, sorted({run.seed for run in runs})))}"
+        for precision, runs in sorted(by_precision(table.records).items())
+    ]
+    return [f"Precisions are pooled: {'; '.join(parts)}."]
 
 
 def _recipe(table: Table) -> str:

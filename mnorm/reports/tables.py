@@ -16,6 +16,7 @@ from mnorm.reports.records import Record
 
 Key = TypeVar("Key", bound=Hashable)
 LONGEST_NAME = 32  # characters
+PRECISION = "trainer.precision"
 
 
 @dataclass
@@ -99,11 +100,11 @@ def setting_text(key: str, value: Any) -> str:
     return f"{key.rpartition('.')[2]}={value_text(value)}"
 
 
-def build_tables(records: list[Record]) -> list[Table]:
+def build_tables(records: list[Record], pool_precisions: bool = False) -> list[Table]:
     by_data = grouped(records, lambda record: (_title(record), record.protocol.fingerprint))
     titles = [title for title, _ in by_data]
     return [
-        _table(title if titles.count(title) == 1 else f"{title}, data {fingerprint[:8]}", of_data)
+        _table(title if titles.count(title) == 1 else f"{title}, data {fingerprint[:8]}", of_data, pool_precisions)
         for (title, fingerprint), of_data in sorted(by_data.items())
     ]
 
@@ -114,14 +115,14 @@ def _title(record: Record) -> str:
     return title if split == "test" else f"{title}, validation split"
 
 
-def _table(title: str, records: list[Record]) -> Table:
+def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:
     test_sets = [part for own in grouped(records, lambda record: record.test_set).values() for part in _by_images(own)]
     test_sets.sort(key=lambda own: _column_order(own[0]))
     varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
     varying = [key for key in varying if key != "model.norm"]
     # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
     column_keys = [key for key in varying if all(len(_values(own, key)) <= 1 for own in test_sets)]
-    row_keys = [key for key in varying if key not in column_keys]
+    row_keys = [key for key in varying if key not in column_keys and not (pool_precisions and key == PRECISION)]
     column_settings = [
         [setting_text(key, json.loads(value)) for key in column_keys for value in _values(own, key) if value != "null"]
         for own in test_sets

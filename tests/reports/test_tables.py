@@ -112,6 +112,21 @@ def test_other_data_protocols_and_settings_are_never_pooled(mnorm, few_shot_run,
     assert [key for key in ("table", "row", "column") if one[key] != other[key]] == [differs]
 
 
+def test_precisions_are_pooled_on_request_and_the_note_says_so(mnorm, few_shot_run):
+    half = {"config__trainer__precision": "bf16-mixed"}
+    few_shot_run("a", [5, 5])
+    few_shot_run("b", [6, 6], config__seed_everything=1, **half)
+    few_shot_run("c", [7, 7], config__seed_everything=2, **half)
+    few_shot_run("other_rate", [1, 1], config__seed_everything=1, config__model__lr=0.5, **half)
+    assert "pooled" not in mnorm("report .")
+    pooled = [(line["seeds"], float(line["accuracy"])) for line in lines(mnorm, "--pool_precisions")]
+    assert pooled == [("3", 0.6), ("1", 0.1)]
+    mnorm("report . --pool_precisions --output table.md")
+    note = "pooled: 1 run(s) in 32-true, with seed(s) 0; 3 run(s) in bf16-mixed, with seed(s) 1, 2."
+    assert note in Path("table.md").read_text()
+    assert mnorm("report b c --pool_precisions") == mnorm("report b c")
+
+
 @pytest.mark.parametrize(
     ("key", "default"),
     [("precision", 32), ("precision", "32-true"), ("accumulate_grad_batches", 1), ("gradient_clip_algorithm", "norm")],
