@@ -4,7 +4,7 @@ algorithm: domain_generalization
 dataset: folder_classes
 seed_everything: 0
 model:
-  norm: native  # another norm needs a network with batch norm: see docs/results.md
+  norm: native  # another norm needs a network with batch norm: see docs/tuning.md
   pretrained: timm/vit_small_patch14_dinov2.lvd142m
   probe_images: 600
   lr: 5.0e-6

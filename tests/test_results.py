@@ -14,8 +14,9 @@ ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "results"
 SECTIONS = [
     text
-    for text in re.split(r"^## ", (ROOT / "docs" / "results.md").read_text(), flags=re.MULTILINE)
-    if "\nmnorm report" in text
+    for page in ("results.md", "tuning.md")
+    for text in re.split(r"^## ", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
+    if "\nmnorm report results/" in text
 ]
 # As a report prints a figure, and its interval over seeds. Published figures have one decimal or no interval.
 MEASURED = r"(?:[+-]?\d+\.\d\d|seeds:) ± \d+\.\d\d"
@@ -93,6 +94,8 @@ def test_the_readme_only_repeats_figures():
         ("measured_office31_targets.yaml", "office31/targets"),
         ("measured_miniimagenet_tuned.yaml", "miniimagenet"),
         ("measured_miniimagenet_learning.yaml", "miniimagenet_learning"),
+        ("measured_cnaps_learning.yaml", "cnaps_learning"),
+        ("measured_office31_maml_learning.yaml", "office31/maml_learning"),
         ("measured_omniglot_versa.yaml", "omniglot_versa"),
     ],
 )
