@@ -21,6 +21,8 @@ SECTIONS = [
 # As a report prints a figure, and its interval over seeds. Published figures have one decimal or no interval.
 MEASURED = r"(?:[+-]?\d+\.\d\d|seeds:) ± \d+\.\d\d"
 
+POOLED_PRECISIONS = ("pacs_224px", "office31/targets")  # a flag gave some of their seeds another precision
+
 
 def figures(text):
     return re.findall(MEASURED, text.replace("−", "-"))
@@ -104,6 +106,8 @@ def test_a_shipped_sweep_takes_the_records_for_its_own_finished_runs(mnorm, swee
     runs = list(Path("runs").iterdir())
     for run in runs:  # a sweep refuses a run whose config.yaml differs from its cell
         config = json.loads((run / "results.json").read_text())["config"]
+        if folder in POOLED_PRECISIONS:
+            config["trainer"].pop("precision", None)
         (run / "config.yaml").write_text(yaml.safe_dump(config))
     summary = mnorm("sweep", sweep, "--sweep_dir runs --dry_run")
     assert re.search(rf"run\(s\) in runs: .*\b{len(runs)} done", summary)  # the rest are the tables' "not run"

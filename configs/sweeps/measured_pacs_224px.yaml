@@ -1,4 +1,4 @@
-# The PACS table at 224 px of docs/results.md, which has seed 0 of frozen and metanorm.
+# The PACS table at 224 px of docs/results.md, which says which of these cells have run.
 # Give the official lists with --data.lists.
 config: pacs_metanorm.yaml
 model: {average_decay: 0.988}  # averages over about the same share of the run as the preset
