@@ -109,5 +109,7 @@ def test_a_shipped_sweep_takes_the_records_for_its_own_finished_runs(mnorm, swee
         if folder in POOLED_PRECISIONS:
             config["trainer"].pop("precision", None)
         (run / "config.yaml").write_text(yaml.safe_dump(config))
-    summary = mnorm("sweep", sweep, "--sweep_dir runs --dry_run")
+    summary = mnorm(
+        "sweep", sweep, "--sweep_dir runs --dry_run", "--seed_everything [0,1]" * (folder in POOLED_PRECISIONS)
+    )
     assert re.search(rf"run\(s\) in runs: .*\b{len(runs)} done", summary)  # the rest are the tables' "not run"
