@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,12 +25,13 @@ def hash_of_files(files: Sequence[str | Path], stamp: str, cache_dir: Path) -> s
     """One hash of the files' contents, in order. The cache remembers it under `stamp`, which changes when they do."""
     note = cache_dir / "hashes" / stamp[:24]
     with suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", remembered := note.read_text()):
+        remembered, repeated = note.read_text().split()  # twice, since a damaged hash can still look like one
+        if remembered == repeated:
             return remembered
     content = digest(map(file_hash, tqdm(files, desc="Hashing", unit=" files", leave=False, delay=1)))
     with suppress(OSError):  # with a read-only cache, the files are hashed each time
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(content)
+        note.write_text(f"{content} {content}")
     return content
 
 

@@ -184,6 +184,14 @@ def test_a_damaged_cache_of_the_right_size_is_built_again(tmp_path, pattern, dam
     assert np.array_equal(first_pixels(archive, cache), trees.picture("class 00/0.png"))
 
 
+def test_a_remembered_hash_that_is_damaged_into_another_hash_is_not_believed(tmp_path):
+    root, cache = trees.tree(tmp_path / "mine", classes=2, images=1), tmp_path / "cache"
+    first_pixels(root, cache)
+    (note,) = cache.glob("hashes/*")
+    note.write_text("0" * 8 + note.read_text()[8:])
+    assert np.array_equal(first_pixels(root, cache), trees.picture("class 00/0.png"))
+
+
 def test_files_that_vanish_from_an_unpacked_archive_are_unpacked_again(tmp_path):
     archive, cache = trees.zipped(trees.tree(tmp_path / "mine")), tmp_path / "cache"
     os.unlink(FolderFewShot(archive, cache_dir=cache).scanned.sources[0])
