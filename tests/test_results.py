@@ -88,9 +88,8 @@ def test_the_readme_only_repeats_figures():
 @pytest.mark.parametrize(
     ("sweep", "folder"),
     [
-        ("measured_pacs.yaml", "pacs_112px/paper_form"),
         ("measured_pacs_224px.yaml", "pacs_224px"),
-        ("measured_pacs_seeds.yaml", "pacs_112px/seeds"),
+        ("measured_pacs_seeds.yaml", "pacs_112px"),
         ("measured_omniglot_protonet.yaml", "omniglot_protonet"),
         ("measured_omniglot_maml_tuned.yaml", "omniglot_maml"),
         ("measured_office31_targets.yaml", "office31/targets"),

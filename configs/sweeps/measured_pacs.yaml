@@ -1,4 +1,4 @@
-# The one-seed PACS table of docs/results.md. Give the official lists with --data.lists.
+# Five norms on PACS at 112 px, with one seed: see docs/tuning.md. Give the official lists with --data.lists.
 config: pacs_metanorm_short.yaml
 trainer: {precision: bf16-mixed}
 grid:

@@ -1,4 +1,4 @@
-# The three-seed PACS table of docs/results.md, which lacks metanorm_no_kl. Give the official lists with --data.lists.
+# The three-seed PACS table of docs/tuning.md, which lacks metanorm_no_kl. Give the official lists with --data.lists.
 config: pacs_metanorm_short.yaml
 grid:
   seed_everything: [0, 1, 2]
