@@ -51,6 +51,13 @@ def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:
     return Summary(estimate.mean, estimate.ci95, by_seed)
 
 
+def difference_margin(difference: Summary, first: Summary, second: Summary) -> float:
+    """The margin of `first` minus `second`. If seeds cannot be paired, each side's own spread over them counts."""
+    if difference.by_seed:
+        return difference.margin
+    return math.hypot(difference.margin, first.seed_ci95 or 0, second.seed_ci95 or 0)
+
+
 def mean_over_test_sets(summaries: Sequence[Summary | None]) -> Summary | None:
     """The unweighted mean over test sets, or None unless every seed has been run on every test set."""
     present = [summary for summary in summaries if summary is not None]

@@ -101,12 +101,16 @@ def accuracy_sheet(table: Table) -> Sheet:
 
 
 def difference_sheet(table: Table, baseline: str) -> Sheet:
-    rows = []
+    rows, unpaired = [], []
     for row in table.rows:
         if row != baseline:
             gains = differences(table, row, baseline)
+            if any(gain and not gain.by_seed for gain in gains):
+                unpaired.append(table.short_names[row])
             rows.append([*_row_start(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
     notes = [f"Points of accuracy, paired on identical {table.records[0].result.unit}s, {_intervals(table)}"]
+    if unpaired:
+        notes.append(f"These have other seeds than the baseline, so seeds are not paired: {'; '.join(unpaired)}.")
     return Sheet(f"{table.title}: difference from {table.short_names[baseline]}", _header(table), rows, notes)
 
 

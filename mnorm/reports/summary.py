@@ -1,15 +1,17 @@
 """The opening of a report: its contents, with what beats the baseline in each table."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from mnorm.analysis.comparison import Summary
+from mnorm.analysis.comparison import Summary, difference_margin
 from mnorm.analysis.ranks import tied_with_best
 from mnorm.reports.sheets import accuracies, differences, marked
 from mnorm.reports.tables import Table
 
-METHOD = "Better or worse means by more than the 95% intervals over test items and over seeds, taken together."
+METHOD = (
+    "Better or worse means by more than the 95% intervals over test items and over seeds, taken together. "
+    "A row with one seed has only the first, so another seed may change its verdict."
+)
 
 
 class Contents(NamedTuple):
@@ -28,18 +30,19 @@ def contents_of(table: Table, baseline: str | None) -> Contents:
     for place in [len(titles) - 1] if by_mean else range(len(table.columns)):
         if column := {row: own for row in table.rows if (own := grid[row][place])}:
             if baseline in column and len(column) > 1:
-                finding = _against(table, list(column), place, str(baseline))
+                finding = _against(table, column, place, str(baseline))
             else:
                 finding = _best(table, column)
             findings.append(f"{titles[place]}. {finding}")
     return Contents(table.title, findings)
 
 
-def _against(table: Table, rows: Sequence[str], place: int, baseline: str) -> str:
+def _against(table: Table, column: dict[str, Summary], place: int, baseline: str) -> str:
     verdicts = defaultdict(list)
-    for row in rows:
+    for row, own in column.items():
         if gain := differences(table, row, baseline)[place]:
-            sign = 0 if abs(gain.mean) <= gain.margin else 1 if gain.mean > 0 else -1
+            margin = difference_margin(gain, own, column[baseline])
+            sign = 0 if abs(gain.mean) <= margin else 1 if gain.mean > 0 else -1
             verdicts[sign].append(f"{marked(table, row)} ({100 * gain.mean:+.1f})")
     words = {1: f"Better than {marked(table, baseline)}", 0: "No clear difference", -1: "Worse"}
     verdicts[1] = verdicts[1] or ["none"]

@@ -106,6 +106,27 @@ def test_the_summary_says_what_beats_the_baseline_and_links_to_the_table(mnorm, 
     assert "paint. Best: gn (80.0%)." in Page("r.html").text
 
 
+@pytest.mark.parametrize(
+    ("frozen", "gn", "finding"),
+    [
+        ({0: 30, 1: 50}, {0: 50, 1: 70}, "Better than frozen: gn (+20.0)."),  # 20 points with each seed
+        ({0: 30, 1: 50}, {0: 50, 2: 70}, "No clear difference: gn (+20.0)."),
+        ({0: 30, 1: 50}, {1: 60}, "No clear difference: gn (+20.0)."),
+        ({1: 40}, {0: 50, 1: 70}, "No clear difference: gn (+20.0)."),
+        ({0: 40, 1: 40}, {2: 60, 3: 60}, "Better than frozen: gn (+20.0)."),
+    ],
+)
+def test_the_summary_counts_the_spread_of_seeds_that_cannot_be_paired(mnorm, domain_run, frozen, gn, finding):
+    for norm, by_seed in [("frozen", frozen), ("gn", gn)]:
+        for seed, right in by_seed.items():
+            scores = [1] * right + [0] * (100 - right)
+            domain_run(f"{norm}{seed}", scores, config__model__norm=norm, config__seed_everything=seed)
+    mnorm("report . --baseline frozen --output r.md")
+    text = Path("r.md").read_text()
+    assert finding in text
+    assert ("seeds are not paired: gn." in text) == (frozen.keys() != gn.keys())
+
+
 def test_each_differing_setting_has_a_column_and_long_names_become_numbers(mnorm, domain_run):
     for number, (norm, rate, decay) in enumerate([("gn", 0.1, 0.125), ("gn", 0.25, 0.5), ("ln", 0.1, 0.5)]):
         settings = {"config__model__norm": norm, "config__model__lr": rate, "config__model__weight_decay": decay}
