@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from collections import defaultdict
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,8 @@ def reported(mnorm, text):
     rows = defaultdict(list)
     for command in re.findall(r"^mnorm report (results/.*?)(?: --output \S+)?$", text, re.MULTILINE):
         if "--validation" not in command:
-            mnorm("report", *map(Path, shlex.split(command)), "--output report.md")
+            words = [found for word in shlex.split(command) for found in sorted(glob(word)) or [word]]
+            mnorm("report", *map(Path, words), "--output report.md")
             for table in re.findall(r"^\| Norm .*?\n\n", Path("report.md").read_text(), re.MULTILINE | re.DOTALL):
                 header, _, *lines = table.strip().splitlines()
                 for line in lines:
@@ -102,13 +104,12 @@ def test_the_readme_only_repeats_figures():
 )
 def test_a_shipped_sweep_takes_the_records_for_its_own_finished_runs(mnorm, sweep, folder):
     shutil.copytree(RECORDS / folder, "runs")
-    runs = list(Path("runs").iterdir())
+    runs, seeds = list(Path("runs").iterdir()), set()
     for run in runs:  # a sweep refuses a run whose config.yaml differs from its cell
         config = json.loads((run / "results.json").read_text())["config"]
+        seeds.add(str(config["seed_everything"]))
         if folder in POOLED_PRECISIONS:
             config["trainer"].pop("precision", None)
         (run / "config.yaml").write_text(yaml.safe_dump(config))
-    summary = mnorm(
-        "sweep", sweep, "--sweep_dir runs --dry_run", "--seed_everything [0,1]" * (folder in POOLED_PRECISIONS)
-    )
+    summary = mnorm("sweep", sweep, f"--sweep_dir runs --dry_run --seed_everything [{','.join(sorted(seeds))}]")
     assert re.search(rf"run\(s\) in runs: .*\b{len(runs)} done", summary)  # the rest are the tables' "not run"
