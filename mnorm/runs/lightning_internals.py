@@ -75,6 +75,8 @@ def lightning_contained() -> Iterator[None]:
         with warnings.catch_warnings(), _without_tips():
             disable_possible_user_warnings()
             warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's own use of an old torch name
+            # DDP compares even the unused stride of an axis of size 1, such as the channels of grey images.
+            warnings.filterwarnings("ignore", message=r"(?s)Grad strides do not match.*grad\.sizes\(\) = [^]]*\b1\b")
             yield
     except MisconfigurationException as error:
         raise ConfigError(one_line(error)) from error

@@ -50,6 +50,13 @@ def test_two_ranks_give_the_weights_of_one(mnorm, command):
 
 
 @slow
+def test_two_ranks_train_on_grey_images_without_a_warning(mnorm, real_data):
+    command = f"fit --config omniglot_protonet.yaml --data.root {real_data} --data.val_episodes 2"
+    command += " --data.test_episodes 2 --data.batch_size 2 --trainer.max_steps 2 --trainer.accelerator cpu"
+    assert "Warning" not in run_process(command, "--trainer.devices 2")
+
+
+@slow
 def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mnorm, resnet_weights):
     command = [f"fit {DOMAINS} {EXACT} --data.batch_size 6 --data.augment true --model.norm_options.hidden 4"]
     command += ["--trainer.val_check_interval 4 --model.backbone resnet18 --model.pretrained", resnet_weights]
