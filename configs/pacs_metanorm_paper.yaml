@@ -1,5 +1,6 @@
-# MetaNorm on PACS in the paper's form: hypernetworks that the channels share, in every layer, and a KL between
-# inferred moments. The paper gives no recipe. This one was measured with --data.image_size 112 --trainer.max_steps 200.
+# MetaNorm on PACS in the paper's form.
+# It has hypernetworks that the channels share, in every layer, and a KL between inferred moments.
+# The paper gives no recipe. This one was measured with --data.image_size 112 --trainer.max_steps 200.
 extends: pacs_metanorm_short.yaml
 model:
   norm_options: null

@@ -43,5 +43,6 @@ def check_at_most(maximum: int, **settings: int | None) -> None:
 def truncated_list(names: Iterable[object], limit: int = 6) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]
-    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + more
+    if len(listed) <= limit + 1:  # the last name says more than "and 1 more"
+        return ", ".join(listed)
+    return f"{', '.join(listed[:limit])} and {len(listed) - limit:,} more"

@@ -77,7 +77,7 @@ def _print_plan(jobs: list[Job], folder: Path) -> None:
     states = [job.state() for job in jobs]
     show(f"{len(jobs)} run(s) in {folder}: {_counted(states)}")
     for job, state in zip(jobs, states, strict=True):
-        more = f": {job.refusal}" if job.refusal else f" (+ {len(job.tests)} tests)" if job.tests else ""
+        more = f": {job.refusal}" if job.refusal else f" + {len(job.tests)} test(s)" if job.tests else ""
         show(f"{job.index:4}  {state:7}  {job.cell.name}{more}")
 
 

@@ -34,6 +34,7 @@ def test_the_list_leads_with_a_few_presets_and_names_everything(mnorm):
     assert len(first) <= 6
     assert set(first) < set(presets())
     assert all(f"\n  {name} " in text for name in [*presets(), *presets(SWEEPS)])
+    assert not [line for line in text.splitlines() if line.startswith("  ") and line[-1] not in ".]"]  # none is cut off
 
     catalog = yaml.safe_load(Path(listing.__file__).with_name("catalog.yaml").read_text())
     assert [list(catalog[key]) for key in ("norms", "algorithms", "datasets")] == [
