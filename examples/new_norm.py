@@ -1,7 +1,7 @@
 """A new norm, checked and then compared with two baselines on the same episodes of synthetic glyphs.
 
-    python new_norm.py                            # about two minutes on 2 cores
-    python new_norm.py --seed_everything [0,1,2]  # any flag of `mnorm sweep`
+    python new_norm.py                              # about two minutes on 2 cores
+    python new_norm.py --seed_everything '[0,1,2]'  # any flag of `mnorm sweep`
 
 The class works from the command too: mnorm fit --config generated_fewshot.yaml --model.norm new_norm.MixNorm
 """

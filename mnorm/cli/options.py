@@ -134,7 +134,7 @@ def _data(parser: Parser) -> None:
 def _sweep(parser: Parser) -> None:
     parser.epilog = (
         "Any other flag, such as --data.root PATH, is set in every run. One that names an\n"
-        "axis chooses its values: --seed_everything 0, or --model.norm [cbn,tbn]."
+        "axis chooses its values: --seed_everything 0, or --model.norm '[cbn,tbn]'."
     )
     parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list`)")
     parser.add_argument("--sweep_dir", type=_path, metavar="DIR", help="by default lightning_logs/<sweep's name>")
