@@ -1,4 +1,4 @@
-# The miniImageNet table of docs/results.md: each norm is trained once with 1 shot, and tested with 1 and 5.
+# The miniImageNet table of docs/results.md: each norm is trained with 1 shot, and tested with 1 and 5.
 config: miniimagenet_protonet_tuned.yaml
 tests:
   data.shots: [1, 5]
