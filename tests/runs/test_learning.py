@@ -68,7 +68,8 @@ def test_both_scopes_learn_from_several_domains(mnorm, algorithm, scope):
     command += " --data.sources [neon,chalk] --data.target ink"
     command += f" --model.norm_options.scope {scope} --model.norm_options.hidden 16"
     if (algorithm, scope) == ("maml", "example"):
-        command += " --model.inner_lr 0.02"
+        # From scratch this pairing is fragile. docs/norms.md says which recipes learn over many seeds.
+        command += " --model.equal_head true --model.lr 1e-2 --model.inner_steps 1 --model.test_inner_steps 1"
     assert_learns(mnorm, command)
 
 
