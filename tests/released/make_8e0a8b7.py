@@ -1,6 +1,6 @@
 """Makes the files that the tests of a release open. Run it with that release installed, never with later code:
 
-    python make_files.py CHECKOUT_OF_THE_RELEASE tests/released/v1.zip
+    python make_8e0a8b7.py CHECKOUT_OF_THE_RELEASE tests/released/v1.zip
 
 Paths and the host's name end up in the files, so use a neutral working directory.
 """
