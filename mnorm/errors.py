@@ -58,3 +58,19 @@ def first_line(error: BaseException) -> str:
 def one_line(error: BaseException | str) -> str:
     """A library's whole message, for those that put the fix in a later line."""
     return " ".join(str(error).split())[:600] or type(error).__name__
+
+
+# Ceilings on settings, so that a typing error gets a message and does not exhaust the memory.
+LIMITS = {
+    "characters in a config": 250_000,
+    "levels of nesting in a config": 32,
+    "hidden units": 4096,
+    "filters": 2048,
+    "source domains": 10_000,
+    "runs and tests in a sweep": 100_000,
+}
+
+
+def check_limit(key: str, value: float, limit: str) -> None:
+    if value > LIMITS[limit]:
+        raise ConfigError(f"{key} exceeds the limit of {LIMITS[limit]:,} {limit}. Make it smaller.")
