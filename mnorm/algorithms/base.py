@@ -69,7 +69,7 @@ class Algorithm(CheckpointedModule):
         self,
         spec: DataSpec,
         norm: NormLike = "metanorm",
-        norm_options: dict[str, bool | int | float | str] | None = None,
+        norm_options: dict[str, bool | int | float | str | list[str]] | None = None,
         kl_weight: float = 1e-3,
         backbone: BackboneLike | None = None,
         pretrained: str | None = None,
@@ -149,6 +149,11 @@ class Algorithm(CheckpointedModule):
     def transductive(self) -> bool:
         """Whether, in the latest test, an image's logits depended on the other test images."""
         return self.dependence > DEPENDENCE_TOLERANCE
+
+    @property
+    def depends_on_ranks(self) -> bool:
+        """Whether training on another number of ranks gives other weights."""
+        return any(layer.tracks_statistics and not layer.has_kl for layer in self.network.layers().values())
 
     def losses(self, batch: Any) -> Losses:
         """The terms of the loss on a training batch."""

@@ -3,17 +3,19 @@
 from mnorm.norms import aliases  # noqa: F401
 from mnorm.norms.core.base import Norm
 from mnorm.norms.core.conversion import convert
-from mnorm.norms.core.factory import NORMS, NormFactory
+from mnorm.norms.core.factory import CHOICES, NORMS, NormFactory, NormLike, option_names
 from mnorm.norms.core.frame import Context, Output, Role
 from mnorm.norms.core.moments import Moments, batch_moments, instance_moments, layer_moments
 from mnorm.norms.core.network import NormalizedNetwork
 
 __all__ = [
+    "CHOICES",
     "NORMS",
     "Context",
     "Moments",
     "Norm",
     "NormFactory",
+    "NormLike",
     "NormalizedNetwork",
     "Output",
     "Role",
@@ -21,4 +23,5 @@ __all__ = [
     "convert",
     "instance_moments",
     "layer_moments",
+    "option_names",
 ]

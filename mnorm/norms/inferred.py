@@ -28,6 +28,8 @@ class InferredNorm(Norm):
     """
 
     moments_hold_eps = True
+    has_kl = True
+    hypernet_parts = ("f_mu", "f_sigma")
 
     def __init__(
         self,

@@ -14,6 +14,8 @@ INITIAL_SHARE = 0.1
 class InstCal(RunningNorm):
     """The base moments mixed with each image's own, by a learned share for each channel's mean and variance."""
 
+    hypernet_parts = ("mean_share", "var_share")
+
     def __init__(self, batch_norm: nn.BatchNorm2d, base: Base = "frozen") -> None:
         super().__init__(batch_norm, base)
         self.mean_share = nn.Parameter(torch.full((self.num_features,), INITIAL_SHARE))

@@ -183,3 +183,19 @@ class MetaNorm(InferredNorm):
         var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)
         anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)
         return Anchored.of(anchor, cells.first - offset, cells.second - offset * (2 * cells.first - offset))
+
+
+class GatedMetaNorm(MetaNorm):
+    """MetaNorm with one hypernetwork for all of a layer's channels, and a learned gate for each."""
+
+    hypernet_parts = ("hypernetwork",)
+
+    def __init__(
+        self,
+        batch_norm: nn.BatchNorm2d,
+        scope: Scope = "support",
+        hidden: int = 128,
+        kl_target: KLTarget = "inferred",
+        layers: int | None = None,
+    ) -> None:
+        super().__init__(batch_norm, scope, hidden, kl_target, True, layers)

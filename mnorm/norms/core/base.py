@@ -38,6 +38,10 @@ class Norm(nn.Module):
     """Whether the norm needs a support set, and so works only through the network's `support` and `query`."""
     needs_domains: ClassVar[bool] = False
     """Whether the norm has a branch for each source domain, and so is trained through the network's `domains`."""
+    has_kl: ClassVar[bool] = False
+    """Whether the norm adds a KL term to the loss, so that `kl_weight` matters."""
+    hypernet_parts: ClassVar[tuple[str, ...]] = ()
+    """The names of the parameters and submodules that learn at `hypernet_lr`."""
     moments_hold_eps: ClassVar[bool] = False
     """Whether the variance that `moments` returns already includes ε."""
     tracks_statistics: bool = False

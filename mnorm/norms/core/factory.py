@@ -41,6 +41,7 @@ NORMS: dict[str, type[Norm]] = {
     "tasknorm_l": tasknorm.TaskNormL,
     "tasknorm_r": tasknorm.TaskNormR,
     "metanorm": metanorm.MetaNorm,
+    "metanorm_gated": metanorm.GatedMetaNorm,
     "metanorm_direct": metanorm_direct.DirectMetaNorm,
     "ibn_a": ibn.IBNa,
     "ibn_b": ibn.IBNb,
@@ -104,7 +105,7 @@ class NormFactory:
 
         known = option_names(self.kind)
         for option in options:
-            if option not in known and not (option == "domains" and self.kind.needs_domains):
+            if option not in [*known, "layers"] and not (option == "domains" and self.kind.needs_domains):
                 offer = f"Its options are: {', '.join(known)}." if known else "It has no options."
                 raise ConfigError(f"The norm {self.name} has no option {option!r}. {offer}")
 
