@@ -7,7 +7,7 @@ from mnorm.errors import ConfigError
 CONFIG_FORMAT = 1  # configs and sweeps
 RESULTS_FORMAT = 1  # results.json and scores.csv
 EXPORT_FORMAT = 1  # the description inside an exported model
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 CHECKPOINT_FORMAT_KEY = "mnorm_format_version"
 
 

@@ -16,7 +16,7 @@ from data_modules.storage.decoding import Preprocessing
 from mnorm.config.request import is_plain
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.formats import CHECKPOINT_FORMAT, CHECKPOINT_FORMAT_KEY, check_format
+from mnorm.migrations import CHECKPOINT_FORMAT_KEY, migrate_checkpoint
 from mnorm.writing import atomic_write
 
 RECORD_KEY = "mnorm_run"
@@ -96,8 +96,8 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
     foreign = ConfigError(f"{path} was not written by `mnorm fit`. Give a checkpoint from a run folder.")
     if not isinstance(content, dict) or CHECKPOINT_FORMAT_KEY not in content:
         raise foreign
-    check_format(path, content[CHECKPOINT_FORMAT_KEY], CHECKPOINT_FORMAT)
     try:
+        content = migrate_checkpoint(content, path)
         record = RunRecord.from_dict(content[RECORD_KEY])
         spec = content["hyper_parameters"]["spec"]
         Preprocessing(**spec["preprocessing"])
@@ -108,6 +108,8 @@ def read_checkpoint(path: Path) -> SavedCheckpoint:
             and is_plain(record.config.as_dict())
             and bool(record.config.norm and record.config.max_steps)
         )
+    except ConfigError:
+        raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         is_valid = False
     if not is_valid:
@@ -164,6 +166,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self._refuse_reserved(Path(path))
         write_checkpoint(Path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path)).content
 
     def remove_checkpoint(self, path: Any) -> None:
         self._refuse_reserved(Path(path))

@@ -9,7 +9,7 @@ from data_modules.protocol import Protocol
 from mnorm.analysis.accuracy import Evaluation, Unit
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.formats import RESULTS_FORMAT, check_format
+from mnorm.migrations import FORMAT, migrate_results
 from mnorm.runs.folder import RunFolder
 from mnorm.writing import atomic_write
 
@@ -96,7 +96,7 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
     atomic_write(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
 
     # No path is stored, so that the folder can be moved.
-    stored = {"format_version": RESULTS_FORMAT} | {k: v for k, v in vars(result).items() if k != "run_dir"}
+    stored = {"format_version": FORMAT} | {k: v for k, v in vars(result).items() if k != "run_dir"}
     stored["checkpoint"] = {key: stored.pop(key) for key in _CHECKPOINT_FIELDS}
     stored |= {"protocol": result.protocol.as_dict(), "config": result.config.as_dict()}
     if not result.sources:
@@ -106,8 +106,7 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
 
 def read_results(folder: RunFolder) -> Result | None:
     try:
-        stored = json.loads(folder.results.read_bytes())
-        check_format(folder.results, stored["format_version"], RESULTS_FORMAT)
+        stored = migrate_results(json.loads(folder.results.read_bytes()), folder.results)
         values = {key: value for key, value in (stored | stored["checkpoint"]).items() if key in Result.__annotations__}
         values |= {
             "run_dir": folder.path,
