@@ -1,5 +1,5 @@
 # First-order MAML with MetaNorm on Few-shot DomainNet, with the settings of miniImageNet.
-# For the paper's Eq. 11 add: --model.norm_options.scope example --model.inner_lr 0.02
+# For the paper's Eq. 11, take domainnet_protonet.yaml: MAML from scratch is fragile in the example scope.
 extends: miniimagenet_maml.yaml
 dataset: domainnet
 data:

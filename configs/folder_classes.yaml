@@ -4,13 +4,14 @@ algorithm: domain_generalization
 dataset: folder_classes
 seed_everything: 0
 model:
-  norm: native  # another norm needs a network with batch norm: see docs/tuning.md
+  norm: native  # another norm needs a network with batch norm, such as timm/resnet18.a1_in1k
   pretrained: timm/vit_small_patch14_dinov2.lvd142m
   probe_images: 600
   lr: 5.0e-6
   head_lr: 1.0e-4
 data:
   root: data
+  target: none  # a test set is held out, and no domain
   image_size: 112  # with a GPU, 224 suits the pretrained weights better
   batch_size: 32
 trainer:

@@ -3,8 +3,7 @@
 extends: pacs_metanorm_short.yaml
 dataset: folder_domains
 model:
-  norm: instcal  # it led on PACS. --model.norm metanorm takes the settings of the preset above
-  hypernet_lr: 1.0e-3
+  norm: instcal  # it led on PACS at this size
 data:
   target: null
   image_size: 112  # with a GPU, 224 suits the pretrained weights better

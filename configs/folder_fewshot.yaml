@@ -4,13 +4,15 @@ algorithm: protonet
 dataset: folder_fewshot
 seed_everything: 0
 model:
-  norm: frozen  # it led on Office-31
-  norm_options: {scope: example}  # for --model.norm metanorm, so that it starts as the pretrained network
-  kl_weight: 1.0e-3
+  norm: frozen  # the pretrained moments are better than those of a few images
   pretrained: timm/resnet18.a1_in1k
   cosine_scale: 10  # the squared distance trains pretrained features badly
   lr: 1.0e-4
   schedule: one_cycle
+by_norm:  # in the example scope, MetaNorm starts as the pretrained network
+  metanorm: {norm_options: {scope: example}}
+  metanorm_direct: {norm_options: {scope: example}}
+  metanorm_gated: {norm_options: {scope: example}}
 data:
   root: data
   image_size: 112  # with a GPU, 224 suits the pretrained weights better

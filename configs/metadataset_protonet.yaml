@@ -4,7 +4,6 @@ extends: metadataset_cnaps.yaml
 algorithm: protonet
 model:
   norm: metanorm
-  kl_weight: 1.0e-3
   lr: 1.0e-4
 trainer:
   max_steps: 5000  # 80,000 tasks

@@ -5,7 +5,6 @@ dataset: miniimagenet
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-3
   filters: 32
   lr: 1.0e-3
   inner_lr: 0.05  # on the mean cross-entropy: Finn's 0.01 × 5 ways

@@ -6,9 +6,12 @@ dataset: miniimagenet
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-4
   filters: 32
   lr: 1.0e-3
+by_norm:
+  metanorm: {kl_weight: 1.0e-4}
+  metanorm_direct: {kl_weight: 1.0e-4}
+  metanorm_gated: {kl_weight: 1.0e-4}
 data:
   root: data
   ways: 5

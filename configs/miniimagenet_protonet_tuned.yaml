@@ -1,4 +1,4 @@
-# ProtoNets with MetaNorm on miniImageNet, with the recipe that validated best. It is not the paper's.
+# ProtoNets with gated MetaNorm on miniImageNet, with the recipe that validated best. It is not the paper's.
 # docs/results.md measures it.
 extends: miniimagenet_protonet_short.yaml
 model:

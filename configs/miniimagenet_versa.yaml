@@ -5,11 +5,14 @@ dataset: miniimagenet
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-2
   backbone: conv5_versa
   filters: 64
   lr: 2.5e-4
   samples: 10
+by_norm:
+  metanorm: {kl_weight: 1.0e-2}
+  metanorm_direct: {kl_weight: 1.0e-2}
+  metanorm_gated: {kl_weight: 1.0e-2}
 data:
   root: data
   ways: 5

@@ -1,4 +1,4 @@
-# MetaNorm on Office-Home, with the recipe of pacs_metanorm.yaml.
+# Gated MetaNorm on Office-Home, with the recipe of pacs_metanorm.yaml.
 extends: pacs_metanorm.yaml
 dataset: officehome
 data:

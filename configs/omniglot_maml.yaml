@@ -2,13 +2,12 @@
 # It has not been run at this length. omniglot_maml_tuned.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
-# For --model.norm metanorm_direct, see docs/tuning.md: these settings do not train it.
+# These settings do not train metanorm_direct: see docs/metanorm.md.
 algorithm: maml
 dataset: omniglot
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-3
   filters: 32
   lr: 1.0e-3
   inner_lr: 0.4  # on the mean cross-entropy

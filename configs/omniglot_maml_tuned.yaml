@@ -2,7 +2,6 @@
 # docs/results.md measures it.
 extends: omniglot_maml_short.yaml
 model:
-  norm_options: {hidden: 32}
   filters: 64
   lr: 3.0e-3
   first_order: false
@@ -10,6 +9,8 @@ model:
   test_inner_steps: 1
   equal_head: true
   learn_inner_lr: true
+by_norm:
+  metanorm: {norm_options: {hidden: 32}}
 data:
   batch_size: 16
 trainer:

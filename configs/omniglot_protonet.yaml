@@ -5,11 +5,14 @@ dataset: omniglot
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-4
   filters: 32  # as in the MetaNorm paper; Snell et al. have 64
   lr: 1.0e-3
   schedule: halving
   halve_every: 2000
+by_norm:
+  metanorm: {kl_weight: 1.0e-4}
+  metanorm_direct: {kl_weight: 1.0e-4}
+  metanorm_gated: {kl_weight: 1.0e-4}
 data:
   root: data
   ways: 5

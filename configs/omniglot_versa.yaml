@@ -8,7 +8,6 @@ dataset: omniglot
 seed_everything: 0
 model:
   norm: metanorm
-  kl_weight: 1.0e-3
   backbone: conv4_versa
   filters: 64
   lr: 1.0e-4

@@ -1,17 +1,20 @@
-# MetaNorm on PACS: a pretrained ResNet-18 at 224 px, tested on the domain that data.target holds out.
-# docs/tuning.md says how the recipe was chosen. On a CPU, take pacs_metanorm_short.yaml.
+# Gated MetaNorm on PACS: a pretrained ResNet-18 at 224 px, tested on the domain that data.target holds out.
+# docs/results.md says how the recipe was chosen. On a CPU, take pacs_metanorm_short.yaml.
 algorithm: domain_generalization
 dataset: pacs
 seed_everything: 0
 model:
-  norm: metanorm
-  norm_options: {gated: true, layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
-  kl_weight: 0.1
+  norm: metanorm_gated
   pretrained: timm/resnet18.a1_in1k
   lr: 5.0e-4
   head_lr: 1.0e-3
-  hypernet_lr: 2.0e-4  # at 1e-3, one run in four diverged
   average_decay: 0.996
+by_norm:
+  metanorm_gated:
+    norm_options: {layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
+    kl_weight: 0.1
+    hypernet_lr: 2.0e-4  # a higher rate can diverge
+  instcal: {hypernet_lr: 1.0e-3}
 data:
   root: data
   target: sketch

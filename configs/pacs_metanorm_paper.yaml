@@ -1,11 +1,8 @@
-# MetaNorm on PACS in the paper's form.
-# It has hypernetworks that the channels share, in every layer, and a KL between inferred moments.
-# The paper gives no recipe. This one was measured with --data.image_size 112 --trainer.max_steps 200.
+# The paper's own MetaNorm, metanorm_direct, on PACS.
+# The paper gives no recipe, so this is that of pacs_metanorm_short.yaml, larger and longer. It has not been measured.
 extends: pacs_metanorm_short.yaml
 model:
-  norm_options: null
-  kl_weight: 1.0e-3
-  hypernet_lr: 1.0e-3
+  norm: metanorm_direct
 data:
   image_size: 224
 trainer:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mnorm.runs.results import Result as Result
     from mnorm.sweeps.running import sweep as sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "Classifier": "mnorm.inference.classifier",

@@ -92,7 +92,7 @@ def test_errors_have_their_types(keywords, error, message):
 def test_keywords_join_a_presets_norm_options_and_flags_come_last():
     config = library.load_config(
         "folder_fewshot.yaml",
-        model={"norm_options": {"hidden": 8}, "lr": 1},
+        model={"norm": "metanorm", "norm_options": {"hidden": 8}, "lr": 1},
         data={"root": Path("a")},
         flags=["--model.lr=2"],
     )

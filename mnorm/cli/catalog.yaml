@@ -1,12 +1,12 @@
 # What `mnorm list` prints. It is kept apart from the classes so that the command need not import torch.
 # A test checks the names and the bracketed traits against the classes.
 start:
-  generated_fewshot.yaml: The demo, on synthetic images. No download; about a minute on a CPU.
-  pacs_metanorm.yaml: Domain generalization on PACS. On a CPU, take pacs_metanorm_short.yaml.
-  omniglot_protonet_short.yaml: Few-shot learning on Omniglot, short enough for a CPU.
-  folder_classes.yaml: An ordinary classifier of your own <class>/<image> folders.
-  folder_fewshot.yaml: Few-shot learning on your own <class>/<image> folders.
-  folder_domains.yaml: Domain generalization on your own <domain>/<class>/<image> folders.
+  generated_fewshot.yaml: "The demo: synthetic images, a minute on a CPU."
+  pacs_metanorm.yaml: PACS. On a CPU, take pacs_metanorm_short.yaml.
+  omniglot_protonet_short.yaml: Few-shot learning on Omniglot, for a CPU.
+  folder_classes.yaml: A classifier of your <class>/<image> folders.
+  folder_fewshot.yaml: Few-shot learning on the same folders.
+  folder_domains.yaml: Your <domain>/<class>/<image>, for a new domain.
 norms:
   none: No normalization, only a scale and a shift.
   cbn: Conventional batch norm, with running moments at test.
@@ -22,7 +22,8 @@ norms:
   tasknorm_l: TaskNorm with layer moments. [few-shot only]
   tasknorm_r: TaskNorm with running moments. [few-shot only]
   metanorm: MetaNorm, whose hypernetworks infer a correction to the moments.
-  metanorm_direct: MetaNorm as its paper prints it. Tied to one image size.
+  metanorm_direct: MetaNorm in the paper's form. Tied to one image size.
+  metanorm_gated: MetaNorm with a gate for each channel. The cheapest form.
   ibn_a: IBN-a, with instance norm on half the channels in a ResNet's first stages.
   ibn_b: IBN-b, with instance norm in a ResNet's stem and after two residual sums.
   dsbn: A batch norm for each source domain. [domains only]

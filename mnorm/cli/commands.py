@@ -6,13 +6,14 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import mnorm
 from mnorm.cli.listing import listing
 from mnorm.config.files import dump_config
 from mnorm.errors import Stopped
-from mnorm.runs.printing import encodable, show
+from mnorm.text import encodable, show
 
 DOUBTFUL_SHOWN = 20
 
@@ -103,7 +104,7 @@ def run_data(options: Namespace, flags: list[str]) -> None:
 
 
 def run_list(options: Namespace, flags: list[str]) -> None:
-    show(listing())
+    show(listing(options.topic))
 
 
 def _classifier(options: Namespace, device: str) -> "mnorm.Classifier":
@@ -146,8 +147,7 @@ def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bo
         print("These are the settings of generated_fewshot.yaml. Add --config to see those of another.\n")
     destination = Destination.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
     parsed = destination.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
-    text = parsed.help() if options.help_all else dump_config(parsed.config)
-    if not options.help_all and not (sys.stdout.encoding or "utf-8").lower().startswith("utf"):
-        text = dump_config(parsed.config, allow_unicode=False)  # so that a file made of it reads the same as UTF-8
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")  # else a file made of it needs escapes
+    text = parsed.help() if options.help_all else dump_config(replace(parsed.config, preset=None), is_unicode)
     print(encodable(text, sys.stdout), end="")
     return True

@@ -5,8 +5,8 @@ import sys
 
 from mnorm.cli import commands, options
 from mnorm.errors import ConfigError, RunError, Stopped
-from mnorm.runs.printing import show
 from mnorm.runs.process import claim_process
+from mnorm.text import show
 
 OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import mnorm
-from mnorm.config.presets import find_config, written_settings
+from mnorm.cli.listing import TOPICS
+from mnorm.config.files import find_config, written_settings
 from mnorm.errors import ConfigError
 
 SUMMARIES = {
@@ -18,12 +19,12 @@ SUMMARIES = {
     "predict": "label images, by a few examples or by a checkpoint",
     "export": "write a classifier as ONNX or torch.export",
     "data": "download a data set, or check a copy of it",
-    "list": "show the presets, sweeps, norms, algorithms and data sets",
+    "list": "show where to start, or all presets, sweeps, norms or data sets",
 }
 TAKE_SETTINGS = ("fit", "test", "validate", "sweep", "data")
 
 FIT_SETTINGS = """common settings, which override the config:
-  --model.norm NAME       metanorm, frozen, cbn, ..., or mine.MyNorm
+  --model.norm NAME       metanorm_gated, frozen, ..., or mine.MyNorm
   --model.backbone NAME   conv4, resnet18, ..., or mine.MyNetwork
   --model.pretrained NAME timm/<name>, a file of weights, or null
   --model.lr RATE         the learning rate
@@ -91,7 +92,7 @@ def _settings_of_configs(args: list[str]) -> str:
     parser.add_argument("--config", action="append", default=[])
     names = parser.parse_known_args(args)[0].config
     keys = dict.fromkeys(key for name in names for key in written_settings(find_config(name)))
-    others = [f"--{key}" for key in keys if f"--{key} " not in FIT_SETTINGS]
+    others = [f"--{key}" for key in keys if f"--{key} " not in FIT_SETTINGS and not key.startswith("by_norm")]
     lines = [", ".join(others[start : start + 3]) for start in range(0, len(others), 3)]
     return "\nthis config also sets:\n  " + ",\n  ".join(lines) if lines else ""
 
@@ -124,7 +125,7 @@ def _data(parser: Parser) -> None:
     parser.usage = "mnorm data (NAME | --config FILE) [--download] [--data.KEY VALUE ...]"
     parser.epilog = (
         "It prints the counts, unreadable files and duplicates, and checks that the\n"
-        "episodes fit. `mnorm list` shows the names. --data.root says where the data is."
+        "episodes fit. `mnorm list datasets` shows the names, and --data.root gives the place."
     )
     parser.add_argument("--download", action="store_true", help="download it into --data.root if it is absent")
     parser.add_argument("--mirror", metavar="URL", help="download the same files from this address")
@@ -136,7 +137,7 @@ def _sweep(parser: Parser) -> None:
         "Any other flag, such as --data.root PATH, is set in every run. One that names an\n"
         "axis chooses its values: --seed_everything 0, or --model.norm '[cbn,tbn]'."
     )
-    parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list`)")
+    parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list sweeps`)")
     parser.add_argument("--sweep_dir", type=_path, metavar="DIR", help="by default lightning_logs/<sweep's name>")
     parser.add_argument("--index", type=int, metavar="N", help="run only this cell, counted from 0")
     parser.add_argument("--dry_run", action="store_true", help="show the cells and their states, and run nothing")
@@ -177,5 +178,5 @@ OPTIONS: dict[str, Callable[[Parser], None]] = {
     "predict": _predict,
     "export": lambda parser: _add_classifier_options(parser, "a .onnx file, or .pt2 for torch.export"),
     "data": _data,
-    "list": lambda parser: None,
+    "list": lambda parser: parser.add_argument("topic", nargs="?", choices=TOPICS, help="describe every one of these"),
 }

@@ -1,15 +1,19 @@
 """The classes and objects that a config's names stand for, and how they are built."""
 
 import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from pytorch_lightning import seed_everything
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import Dataset
 
 from data_modules import DataModule, DataSpec, TorchDomains, TorchFewShot, TorchFewShotDomains
 from mnorm.algorithms import Algorithm
 from mnorm.config.plugins import Plugins
-from mnorm.config.seeds import seeded_globally
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 
@@ -77,3 +81,19 @@ def build_model(algorithm: type[Algorithm], spec: DataSpec, config: Config, plug
         key: plugins.load(f"model.{key}", config.model[key]) for key in ("norm", "backbone") if key in config.model
     }
     return algorithm(spec, **config.model | loaded)
+
+
+@contextmanager
+def seeded_globally(seed: int) -> Iterator[None]:
+    """Seeds the global random number generators, and restores the caller's afterwards."""
+    before = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}  # Lightning sets these
+    try:
+        with isolate_rng(include_cuda=False):
+            seed_everything(seed, workers=True, verbose=False)
+            yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

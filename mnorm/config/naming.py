@@ -1,13 +1,16 @@
-"""The name under which a user's class or object is stored."""
+"""The name under which a user's class or object is stored. Objects that differ get different names."""
 
 import functools
 import hashlib
 import inspect
 import re
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,10 +20,11 @@ LAYER_ARGUMENTS = (
     *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode", "output_size"),
     *("p", "drop_prob", "eps", "momentum", "negative_slope", "mean", "std"),
 )
+FURTHER_ARGUMENTS = ("num_groups", "num_heads", "alpha", "approximate", "mode", "scale_factor", "dim", "dropout")
 
 
 def name_of_object(key: str, value: Any) -> str:
-    """Its import path, or else a description such as `<mine.Net 1a2b3c4d>`, whose hash tells variants apart."""
+    """Its import path, or else its class with hashes of its outline and its state: `<mine.Net 1a2b3c4d 5e6f7a8b>`."""
     definition = value.func if isinstance(value, functools.partial) else value
     definition = definition if isinstance(definition, type) or inspect.isfunction(definition) else type(definition)
     module, name = definition.__module__, definition.__qualname__
@@ -29,9 +33,62 @@ def name_of_object(key: str, value: Any) -> str:
         return path
     if key == "dataset":  # the fingerprint of its images tells it apart
         return f"<{path}>"
-    details = _layers(value) if key == "model.backbone" else [value, _captured(definition)]
-    text = re.sub(r" at 0x[0-9a-f]+", "", repr(details))
-    return f"<{path} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    if key == "model.backbone":  # not its weights, since a test or a Classifier takes a newly built network
+        with torch.random.fork_rng(devices=[]):
+            network = value if isinstance(value, nn.Module) else value()
+        outline, state = _layers(network, LAYER_ARGUMENTS), _layers(network, FURTHER_ARGUMENTS)
+    else:
+        outline, state = [value, _captured(definition)], _state(value, ())
+    return f"<{path} {_digest(outline)[:8]} {_digest(state)[:8]}>"
+
+
+def trained_weights_digest(backbone: Any) -> str | None:
+    """The hash of a network's weights. One whose batch norms have seen no data is a random start, and has none."""
+    if not isinstance(backbone, nn.Module):
+        return None
+    weights = {name: value for name, value in backbone.state_dict().items() if not nn.parameter.is_lazy(value)}
+    variances = [value for name, value in weights.items() if name.endswith("running_var")]
+    if variances and all((variance == 1).all() for variance in variances):
+        return None
+    return _digest(_state(weights, ()))
+
+
+def _digest(description: Any) -> str:
+    return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", repr(description)).encode()).hexdigest()
+
+
+def _state(value: Any, above: tuple[int, ...]) -> Any:
+    """All that a value holds, as nested lists that are the same in every process. `above` ends cycles."""
+
+    def of(*parts: Any) -> list[Any]:
+        return [_state(part, (*above, id(value))) for part in parts]
+
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if isinstance(value, torch.Tensor):
+        return [value.shape, hashlib.sha256(value.detach().cpu().flatten().view(torch.uint8).numpy().data).hexdigest()]
+    if isinstance(value, np.ndarray):
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if id(value) in above or isinstance(value, ModuleType):
+        return None
+    if isinstance(value, Mapping):
+        return of(*value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return of(*value) if isinstance(value, list | tuple) else sorted(of(*value), key=repr)
+    if isinstance(value, CodeType):
+        return of(value.co_code, value.co_consts, value.co_names)
+    if hasattr(value, "__qualname__") and not inspect.ismethod(value) and "<" not in value.__qualname__:
+        return value.__qualname__  # a class or function that can be imported
+    if isinstance(value, type):
+        return of(value.__bases__, {name: member for name, member in vars(value).items() if name != "_abc_impl"})
+    if inspect.isfunction(value):
+        used = inspect.getclosurevars(value)
+        return of(value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, used.globals)
+    try:
+        _, arguments, *rest = value.__reduce_ex__(4)  # what pickle would save
+    except (TypeError, ValueError):
+        return repr(value)
+    return of(type(value), arguments, *(list(part) if isinstance(part, Iterator) else part for part in rest))
 
 
 def script_name() -> str:
@@ -41,14 +98,12 @@ def script_name() -> str:
     return name if all(part.isidentifier() for part in name.split(".")) else "__main__"
 
 
-def _layers(backbone: Any) -> list[Any]:
+def _layers(network: Any, known: tuple[str, ...]) -> list[Any]:
     """Each layer's type, arguments and weight shapes."""
-    with torch.random.fork_rng(devices=[]):
-        network = backbone if isinstance(backbone, nn.Module) else backbone()
     layers = []
     for name, layer in network.named_modules() if isinstance(network, nn.Module) else ():
         is_from_library = type(layer).__module__.partition(".")[0] in LIBRARIES
-        arguments = {k: v for k, v in _plain_attributes(layer).items() if k in LAYER_ARGUMENTS or not is_from_library}
+        arguments = {k: v for k, v in _plain_attributes(layer).items() if k in known or not is_from_library}
         shapes = [list(w.shape) for w in layer.parameters(recurse=False) if not nn.parameter.is_lazy(w)]
         layers.append((name, type(layer).__name__, arguments, shapes))
     return layers

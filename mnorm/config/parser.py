@@ -1,11 +1,12 @@
 """Parses a request into a typed, checked config, with Lightning's parser for the classes that it names."""
 
+import difflib
 import inspect
 import os
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,15 @@ from pytorch_lightning.cli import LightningArgumentParser
 
 from data_modules.storage.hub import is_hub_name
 from mnorm.config.components import TORCH_DATA_MODULES, Components
-from mnorm.config.files import NAME_KEYS, QUOTE_IT, refuse_unquoted_names
-from mnorm.config.plugins import Plugins, is_plugin
-from mnorm.config.preset_norm import settle_presets_norm
-from mnorm.config.request import Layer, Request, plain
+from mnorm.config.files import check_yaml_size
+from mnorm.config.naming import trained_weights_digest
+from mnorm.config.plugins import is_plugin
+from mnorm.config.request import OPTIONS, Assignment, Layer, Request, argument_of, as_text, plain
 from mnorm.config.roles import Role, setting
-from mnorm.config.settings import Config, flatten
+from mnorm.config.settings import Config
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
-from mnorm.config.yaml_limits import check_texts_in
 from mnorm.errors import ConfigError, check_count, check_number, one_line
-from mnorm.norms import NormFactory
-from mnorm.norms.core.factory import CHOICES, option_names
-
-Options = dict[str, bool | int | float | str] | None
+from mnorm.norms import CHOICES, NormFactory
 
 # A class's default may be an Enum, as Timer's is, which jsonargparse's own dumper fails on.
 set_dumper("plain_yaml", lambda values: yaml.safe_dump(plain(values), sort_keys=False))
@@ -36,11 +33,16 @@ set_dumper("plain_yaml", lambda values: yaml.safe_dump(plain(values), sort_keys=
 
 @dataclass(frozen=True)
 class ParsedConfig:
-    """A config, with the classes that it names and the request that it came from."""
+    """A config, with the classes that it names and the request that it came from.
+
+    Attributes:
+        kept: The settings of a started run that a new run would get differently, since its preset has changed.
+    """
 
     config: Config
     components: Components
     request: Request
+    kept: dict[str, Any] = field(default_factory=dict)
 
     def check(self) -> None:
         """Refuses settings that could not work with any data, on any machine."""
@@ -57,7 +59,11 @@ class ParsedConfig:
         """A stored config, ready to compare with this one: checked, and with the defaults of keys added since."""
         if (saved.algorithm, saved.dataset) != (self.config.algorithm, self.config.dataset):
             return saved  # it differs anyway, and its classes need not be imported to say so
-        return parse(Request(self.request.plugins), Layer.stored(saved, source)).config
+        return parse_test(Request(self.request.plugins), saved, source).config
+
+    def weights_digest(self) -> str | None:
+        """The hash of the weights of a trained network that was passed in Python as the backbone."""
+        return trained_weights_digest(self.request.plugins.load("model.backbone", self.config.model["backbone"]))
 
     def trainer_arguments(self) -> dict[str, Any]:
         """The trainer's settings, with the callbacks, loggers and strategies that they name built."""
@@ -65,79 +71,109 @@ class ParsedConfig:
         try:
             built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
         except Exception as error:  # a constructor can fail in any way, most often for want of a package
-            other = f"One of the trainer's callbacks, loggers or other classes cannot be built: {_cause(error)}"
-            raise ConfigError(_problem_with_class(error) or other) from error
+            raise ConfigError(f"One of the trainer's classes cannot be built: {_cause(error)}") from error
         return dict(vars(built.trainer)) | self.request.trainer_objects
 
     def help(self) -> str:
         return _parser_for(self.components, for_help=True).format_help()
 
 
-def parse(request: Request, stored: Layer | None = None) -> ParsedConfig:
-    """Applies the stored settings, if there are any, then the request's layers, then its flags."""
-    layers = [stored, *request.layers] if stored else request.layers
-    check_texts_in(request.flags, "A flag's value")
-    for layer in layers:
-        check_texts_in(layer.settings, f"A value in {layer.source}")
-        refuse_unquoted_names(flatten(layer.settings), f"In {layer.source}: ")
-    keys = {key: value for layer in layers for key, value in flatten(layer.settings).items()}
+def parse(request: Request, stored: Any = None) -> ParsedConfig:
+    """The config of a new run: the defaults, then the request's merged settings."""
+    request = replace(request, layers=[stored, *request.layers]) if stored else request  # MOVED
+    latest = request.latest()
     for key in ("algorithm", "dataset"):
-        if keys.get(key) is None:
+        if latest.get(key) is None:
             raise ConfigError(f"No {key} is set. Start from a preset with --config; `mnorm list` shows them.")
-    has_target = "data.target" in keys or request.has_flag("data.target")
-    components = Components.load(keys["algorithm"], keys["dataset"], has_target, request.plugins)
-
+    components = Components.load(latest["algorithm"], latest["dataset"], "data.target" in latest, request.plugins)
     parser = _parser_for(components)
-    values = parser.get_defaults()
-    for name in ("norm", "backbone"):
-        if (default := _own_default(components.algorithm, name)) is not None:
-            values.model[name] = request.plugins.add(f"model.{name}", default)
-    has_own_backbone = is_plugin(request.backbone_flag or keys.get("model.backbone"))
-    has_other_algorithm = any(
-        layer.settings.get("algorithm", keys["algorithm"]) != keys["algorithm"] for layer in layers if layer.preset
-    )
-    for layer in layers:
-        settings = {key: value for key, value in layer.settings.items() if key not in ("algorithm", "dataset")}
-        # A preset's images and weights must not silently replace the user's own.
-        if layer.preset and is_plugin(keys["dataset"]):
-            settings = _keeping(settings, "data", vars(values.data).keys() - {"root"})
-        if layer.preset and has_own_backbone:
-            settings = _keeping(settings, "model", settings.get("model", {}).keys() - {"pretrained"})
-        if layer.preset and has_other_algorithm:  # such as ProtoNets' cosine_scale, which MAML does not take
-            settings = _keeping(settings, "model", vars(values.model).keys())
-        if settings:
-            parse_layer = partial(parser.parse_object, settings, defaults=False)  # they are in `values` already
-            values = _apply(parse_layer, values, layer.source, request.plugins, keeps_options=bool(layer.preset))
-    values = _apply(partial(parser.parse_args, request.flags), values, "the command line", request.plugins)
-    settle_presets_norm(values.model, layers, request)
-    return ParsedConfig(_as_config(keys["algorithm"], keys["dataset"], _dump(parser, values)), components, request)
+    takes = {"algorithm", "dataset", *map(argument_of, parser.get_defaults().keys())}
+
+    own_defaults = {f"model.{name}": _own_default(components.algorithm, name) for name in ("norm", "backbone")}
+    defaults = {key: request.plugins.add(key, value) for key, value in own_defaults.items()}
+    assignments = [Assignment(key, value, "the algorithm") for key, value in defaults.items()]
+    assignments += request.merge((defaults | latest)["model.norm"], takes)
+    _check_keys(assignments, takes)
+    _check_by_norm(request, takes)
+
+    values = _typed(parser, [a for a in assignments if argument_of(a.key) not in ("algorithm", "dataset", *OPTIONS)])
+    for key in takes.intersection(OPTIONS):
+        section, name = key.split(".")
+        values[section][name] = _options(key, values[section][name], assignments)
+    names = {"algorithm": latest["algorithm"], "dataset": latest["dataset"], "preset": request.preset()}
+    return ParsedConfig(_as_config(names | values), components, request)
 
 
-def _apply(
-    parse_into: Callable[[Namespace], Namespace],
-    before: Namespace,
-    source: str,
-    plugins: Plugins,
-    keeps_options: bool = False,
-) -> Namespace:
-    """Applies a layer. If it changes the norm, it drops the inherited options that the new norm does not have.
+def parse_test(request: Request, saved: Config, source: Path) -> ParsedConfig:
+    """A stored config with the request's changes."""
+    parsed = parse(replace(request, layers=[Layer.stored(saved, source), *request.layers]))
+    return replace(parsed, config=replace(parsed.config, preset=saved.preset), request=request)
 
-    A preset `keeps_options`, until `settle_presets_norm` knows which norm is wanted.
+
+def parse_resume(request: Request, saved: Config, source: Path) -> ParsedConfig:
+    """The config that a request asks of a started run. The caller refuses it if it differs from the stored one.
+
+    A preset is read once, when a run starts. If it or mnorm has changed since, the stored config stands in for it.
     """
+    latest = request.latest()
+    if not {"algorithm", "dataset"} <= latest.keys():
+        return parse_test(request, saved, source)
+    preset = request.preset()
+    is_same_kind = (latest["algorithm"], latest["dataset"]) == (saved.algorithm, saved.dataset)
+    is_same_preset = saved.preset is None or saved.preset.split()[0] == preset.split()[0]
+    if saved.preset == preset or not (is_same_kind and is_same_preset):
+        return parse(request)
+    parsed = parse_test(replace(request, layers=[own for own in request.layers if not own.preset]), saved, source)
+    today = parse(request).config.changes_from(parsed.config)
+    return replace(parsed, kept={key: stored for key, (stored, _) in today.items()})
+
+
+def _check_keys(assignments: Iterable[Assignment], takes: Collection[str]) -> None:
+    for key, _, source in assignments:
+        if argument_of(key) not in takes:
+            by_name = [known for known in takes if known.rpartition(".")[2] == key.rpartition(".")[2]]
+            close = by_name or difflib.get_close_matches(key, takes, n=1)
+            hint = f"Did you mean --{close[0]}? " if close else ""
+            raise ConfigError(f"In {source}: --{key} is no setting of this config. {hint}--help_all lists them.")
+
+
+def _check_by_norm(request: Request, takes: Collection[str]) -> None:
+    """Settings for the other norms are never used, so a typing error there would go unnoticed."""
+    model_keys = "|".join(
+        key.removeprefix("model.") for key in takes if key.startswith("model.") and key != "model.norm"
+    )
+    for layer in (layer for layer in request.layers if not layer.preset):
+        for key in (key for key, _ in layer.settings if key.startswith("by_norm.")):
+            found = re.fullmatch(rf"by_norm\.(.+?)\.({model_keys})(\..*)?", key)
+            if found is None or not (is_plugin(found[1]) or found[1] in CHOICES):
+                raise ConfigError(
+                    f"In {layer.source}: {key} is not of the form by_norm.NORM.MODEL_KEY. Check both names."
+                )
+
+
+def _typed(parser: LightningArgumentParser, assignments: list[Assignment]) -> dict[str, Any]:
+    for key, value, source in assignments:
+        check_yaml_size(as_text(value), f"{key} in {source}")  # jsonargparse reads it as YAML
     try:
-        after = parse_into(before.clone())
+        return _dump(parser, parser.parse_args([f"--{key}={as_text(value)}" for key, value, _ in assignments]))
     except ArgumentError as error:
-        raise ConfigError(f"In {source}: {_summary(error)} `mnorm fit --help_all` shows all options.") from error
-    old, new = before.model, after.model
-    if new.norm != old.norm and old.get("norm_options") and not keeps_options:
-        known = option_names(plugins.load("model.norm", new.norm))
-        options = (new.norm_options or {}).items()
-        new.norm_options = {k: v for k, v in options if k in known or old.norm_options.get(k) != v} or None
-    return after
+        named = [a for a in assignments if re.search(rf"{re.escape(argument_of(a.key))}\b", str(error))]
+        where = f"In {named[-1].source}: {argument_of(named[-1].key)}" if named else "A setting"
+        given = f" {as_text(named[-1].value)}" if named else " this value"
+        raise ConfigError(f"{where} cannot be{given}. {_cause(error)}. --help_all describes it.") from error
 
 
-def _keeping(settings: dict[str, Any], section: str, keys: Collection[str]) -> dict[str, Any]:
-    return settings | {section: {key: value for key, value in settings.get(section, {}).items() if key in keys}}
+def _options(key: str, default: dict[str, Any] | None, assignments: Iterable[Assignment]) -> dict[str, Any] | None:
+    """Options are merged one by one, and null clears those given before."""
+    options = dict(default or {})
+    for given, value, source in assignments:
+        if given.startswith(f"{key}."):
+            options[given.removeprefix(f"{key}.")] = value
+        elif given == key and value is None:
+            options.clear()
+        elif given == key:
+            raise ConfigError(f"In {source}: {key} takes names with values, as in --{key}.NAME VALUE, or null.")
+    return options or None
 
 
 def _own_default(algorithm: type, argument: str) -> Any:
@@ -147,7 +183,7 @@ def _own_default(algorithm: type, argument: str) -> Any:
     return None if default is inspect.Parameter.empty else default
 
 
-def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
+def _as_config(values: dict[str, Any]) -> Config:
     if values["seed_everything"] is True:  # as Lightning reads it
         values["seed_everything"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
     check_count("seed_everything", values["seed_everything"], minimum=0)
@@ -156,9 +192,11 @@ def _as_config(algorithm: str, dataset: str, values: dict[str, Any]) -> Config:
     for key, path in values["data"].items():
         if setting(f"data.{key}").is_data_path and path is not None and not is_hub_name(path):
             values["data"][key] = str(Path(path).expanduser().absolute())
+    if str(values["trainer"]["devices"]).isdigit():  # it may also be text, such as auto
+        values["trainer"]["devices"] = int(values["trainer"]["devices"])
     # Lightning's defaults are left out, since its arguments come and go between releases.
     values["trainer"] = {key: value for key, value in values["trainer"].items() if value != _lightning_defaults()[key]}
-    return Config.from_dict({"algorithm": algorithm, "dataset": dataset} | values)
+    return Config.from_dict(values)
 
 
 def _parser_for(components: Components, for_help: bool = False) -> LightningArgumentParser:
@@ -183,7 +221,9 @@ def _build_parser(
     if "root" in dataset_keys:
         parser.add_argument("--data.root", type=str | None, help="The argument `root` of your Dataset.")
     if "dataset_options" in dataset_keys:
-        parser.add_argument("--data.dataset_options", type=Options, help="The other arguments of your Dataset.")
+        parser.add_argument(
+            "--data.dataset_options", type=dict[str, Any] | None, help="The other arguments of your Dataset."
+        )
     given_by_run = {"seed", "transform", "dataset"} if data_module in TORCH_DATA_MODULES else {"seed", "transform"}
     if "data.augment" in parser.add_class_arguments(data_module, "data", skip=given_by_run, fail_untyped=False):
         parser.add_argument("--data.transform", type=str | None, help="The import path of your own augmentation.")
@@ -209,24 +249,9 @@ def _dump(parser: LightningArgumentParser, values: Namespace) -> dict[str, Any]:
     return dict(yaml.safe_load(parser.dump(values, format="plain_yaml", skip_unset=False, skip_validation=True)))
 
 
-def _summary(error: ArgumentError) -> str:
-    """jsonargparse's message on one line, without its list of the types that it tried."""
-    text = " ".join(line.strip() for line in str(error).splitlines())
-    if problem := _problem_with_class(error):
-        return f"{problem}. A class's arguments go under its init_args."
-    if found := re.search(r'"(trainer\.(?:callbacks|logger|plugins))".*Given value: (.*)', text):
-        return f"{found[1]} takes the name or import path of a class of that kind, which {found[2]} is not."
-    is_about_a_name = re.search(rf'"({"|".join(NAME_KEYS)})".*Given value: ', text)
-    hint = f" {QUOTE_IT}" if is_about_a_name else ""
-    return re.sub(r"Subtypes:.*(?=Given value:)", "", text).rstrip(". ") + "." + hint
-
-
 def _cause(error: Exception) -> str:
-    """jsonargparse lists an error for each type that it tried. A setting's class is the first of them."""
-    found = re.search(r"Errors:\s*- (.*?)\n\s*- ", str(error), re.DOTALL)
-    return one_line(found[1] if found else error)
-
-
-def _problem_with_class(error: Exception) -> str | None:
-    found = re.search(r"Problem with given class_path '(.*?)':(.*?)(?:\n\s*- |\Z)", str(error), re.DOTALL)
-    return None if found is None else f"{found[1]} cannot be built: {one_line(found[2]).rstrip('.')}"
+    """jsonargparse lists an error for each type that it tried. Only one about a class, or else the first, helps."""
+    reasons = re.split(r"\n\s*(?:- |Given value)", str(error).rpartition("Errors:")[2])
+    about_class = re.search(r"Problem with given class_path.*?(?=\n\s*- |\Z)", str(error), re.DOTALL)
+    reason = about_class[0] if about_class else next(filter(str.strip, reasons))
+    return re.sub(r'^(Parser key ".*?": )|\.? Got value: .*', "", one_line(reason)).rstrip(". ")

@@ -14,8 +14,7 @@ from data_modules import DATASETS, DataModule
 from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.config.naming import name_of_object, script_name
 from mnorm.errors import ConfigError, first_line
-from mnorm.norms import Norm
-from mnorm.norms.core.factory import CHOICES
+from mnorm.norms import CHOICES, Norm
 
 # The keys that take a plug-in, and what each expects.
 PLUGIN_KEYS = {

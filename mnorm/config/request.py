@@ -1,41 +1,49 @@
-"""What the user asked for: config files, keyword arguments and flags, as layers of which the later override."""
+"""What the user asked for: presets, files, keyword arguments and flags, and the one merge of them all.
 
-import argparse
+Every source becomes a list of flags, so a key in a file means what its flag means. The later flag wins.
+"""
+
 import functools
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mnorm.config.files import is_written_by_a_run, read_value
-from mnorm.config.plugins import PLUGIN_KEYS, Plugins
-from mnorm.config.presets import PRESETS, as_released, find_config, read_with_bases
+import mnorm
+from mnorm.config.files import PRESETS, TEXT_KEY, find_config, is_written_by_a_run, read_value, read_with_bases
+from mnorm.config.plugins import PLUGIN_KEYS, Plugins, is_plugin
 from mnorm.config.roles import Role, setting
 from mnorm.config.settings import SECTIONS, Config, flatten
-from mnorm.config.yaml_limits import MOST_CHARACTERS
-from mnorm.errors import ConfigError
+from mnorm.errors import ConfigError, check_limit
 
 PathLike = str | os.PathLike[str]
 ConfigLike = PathLike | Sequence[PathLike] | None
 
+# The settings that are dicts. Their entries are merged one by one.
+OPTIONS = ("model.norm_options", "data.dataset_options", "data.columns", "data.split_names")
+# A preset's weights and images are for built-in parts, and must not silently replace those of the user's own.
+FOR_BUILT_IN = {"model.pretrained": "model.backbone", "data.root": "dataset"}
+
+
+class Assignment(NamedTuple):
+    key: str
+    value: Any
+    source: str  # for messages
+
 
 @dataclass
 class Layer:
-    """The settings from one source. `source` names it in messages.
-
-    `preset` is the shipped preset that the user named, if this layer is that preset or one of its bases.
-    """
+    """The settings from one source, by dotted key. They are a list, since Lightning's `callbacks+` may be repeated."""
 
     source: str
-    settings: dict[str, Any]
-    is_config_file: bool = False
-    preset: str | None = None
+    settings: list[tuple[str, Any]]
+    preset: str | None = None  # its file name, if it is a shipped preset
 
     @classmethod
     def stored(cls, config: Config, source: Path) -> "Layer":
@@ -43,7 +51,7 @@ class Layer:
         settings = config.stored().as_dict()
         if "class_path" in repr(settings):  # jsonargparse would import it
             raise ConfigError(f"{source} names a class_path, which `mnorm fit` never stores. Do not use this file.")
-        return cls(str(source), settings)
+        return cls(str(source), list(_dotted(settings)))
 
 
 @dataclass
@@ -51,127 +59,121 @@ class Request:
     """The arguments of `fit` or `evaluate`, before they are parsed. Another process can run it.
 
     Attributes:
-        flags: Settings as on the command line. They override all layers.
         trainer_objects: Callbacks, loggers and the like that were passed in Python. They are not stored.
-        backbone_flag: The value of --model.backbone among the flags.
     """
 
     plugins: Plugins
     layers: list[Layer] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)
     trainer_objects: dict[str, Any] = field(default_factory=dict)
-    backbone_flag: str | None = None
 
     @classmethod
     def of(
         cls, config: ConfigLike, settings: Mapping[str, Any], flags: Sequence[str], trust: str | Iterable[str]
     ) -> "Request":
-        request = cls(Plugins(trust))
         if isinstance(config, Mapping | Config):
             raise ConfigError("config takes a preset or a file. Pass settings as keywords: fit(**settings).")
+        request = cls(Plugins(trust))
         for name in [config] if isinstance(config, str | os.PathLike) else config or []:
-            request._add_file(find_config(os.fspath(name)))
-        request._add_keywords(settings)
-        request._add_flags(flags)
+            for path, written in read_with_bases(find_config(os.fspath(name))).items():
+                # Import paths in a hand-written config are trusted. Those in a run's config.yaml need --trust.
+                given = _dotted(written) if is_written_by_a_run(path) else request._named(_dotted(written))
+                request.layers.append(
+                    Layer(str(path), list(given), path.name if path.parent.samefile(PRESETS) else None)
+                )
+        request.layers.append(Layer("the keyword arguments", list(request._named(_dotted(settings)))))
+        request.layers.append(Layer("the command line", list(request._named(_read_flags(flags)))))
         return request
 
-    @property
-    def has_config_file(self) -> bool:
-        return any(layer.is_config_file for layer in self.layers)
+    has_config_file = property(lambda self: len(self.layers) > 2)  # MOVED
 
-    def has_flag(self, key: str) -> bool:
-        return any(flag.partition("=")[0] == f"--{key}" for flag in self.flags)
+    def with_only(self, settings: Mapping[str, Any]) -> "Request":
+        """A request with the same plug-ins and objects, and no settings but these."""
+        return replace(self, layers=[Layer("the sweep", list(self._named(_dotted(settings))))])
 
-    def with_presets_of(self, release: Path) -> "Request":
-        """The same request, with the recipes that its presets had in an earlier release."""
-        layers = []
-        for preset, own in groupby(self.layers, lambda layer: layer.preset):
-            if preset is not None and (path := as_released(preset, release)):
-                layers += [Layer(str(file), keys, True, preset) for file, keys in read_with_bases(path).items()]
-            else:
-                layers += own
-        return replace(self, layers=layers)
-
-    def _add_file(self, path: Path) -> None:
-        files = read_with_bases(path)
-        shipped = [source for source in files if source.parent.samefile(PRESETS)]
-        for source, settings in files.items():
-            # A file that a user writes is that user's own word. One that a run wrote needs `trust`.
-            if not is_written_by_a_run(source):
-                for key, value in flatten(settings).items():
-                    if key in PLUGIN_KEYS and isinstance(value, str):
-                        self.plugins.add(key, value)
-            preset = shipped[-1].name if source in shipped else None
-            self.layers.append(Layer(str(source), settings, is_config_file=True, preset=preset))
-
-    def _add_keywords(self, keywords: Mapping[str, Any]) -> None:
-        for section in SECTIONS:
-            if not isinstance(keywords.get(section, {}), Mapping):
-                raise ConfigError(
-                    f'{section}= takes a dict of settings. Pass a network as model={{"backbone": network}}, and a '
-                    "Dataset as dataset=."
-                )
-        given = {key: value for key, value in keywords.items() if key not in SECTIONS}
-        given |= {f"{section}.{key}": value for section in SECTIONS for key, value in keywords.get(section, {}).items()}
-        # As flags, so that they join the preset's options and do not replace them.
-        self.flags += as_flags(_take_norm_options(given))
-
-        settings = {}
-        for key, value in given.items():
-            if key in PLUGIN_KEYS:
-                settings[key] = self.plugins.add(key, value)
+    def _named(self, settings: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Keeps the Python objects among the settings, and yields plain values."""
+        for key, value in settings:
+            if key == "model.norm" and isinstance(value, functools.partial):
+                yield from self._named(partial_norm_settings(value).items())
+            elif key in PLUGIN_KEYS:
+                yield key, self.plugins.add(key, value)
             elif is_plain(value := plain(value)):
-                settings[key] = value
+                yield key, value
             elif key.startswith("trainer.") and setting(key).role is Role.MACHINE:
                 self.trainer_objects[key.removeprefix("trainer.")] = value
             else:
                 raise ConfigError(f"{key} is stored with the run, so it takes numbers, text and lists, not {value!r}.")
-        self.layers.append(Layer("the keyword arguments", settings))
 
-    def _add_flags(self, flags: Sequence[str]) -> None:
-        """The algorithm and the data set are read first, since they decide which other flags there are."""
-        if isinstance(flags, str):
-            raise ConfigError(f"flags takes a list of words, such as {flags.split()}.")
-        flags = [as_text(plain(word)) for word in flags]
-        for key in PLUGIN_KEYS:
-            parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-            parser.add_argument(f"--{key}", dest="name", nargs="?", const="")
-            found, others = parser.parse_known_args(flags)
-            self.plugins.add(key, found.name)
-            if key == "model.backbone":
-                self.backbone_flag = found.name
-            if found.name is not None and key in ("algorithm", "dataset"):
-                self.layers.append(Layer("the command line", {key: found.name}))
-                flags = others
-        self.flags += flags
+    def latest(self) -> dict[str, Any]:
+        """The last value given for each key, before any check."""
+        return {key: value for layer in self.layers for key, value in layer.settings}
+
+    def preset(self) -> str:
+        """The presets' names, and a hash that changes when they or mnorm's defaults may have."""
+        layers = [layer for layer in self.layers if layer.preset]
+        digest = hashlib.sha256(repr([mnorm.__version__, *(layer.settings for layer in layers)]).encode()).hexdigest()
+        return f"{layers[-1].preset if layers else 'none'} {digest[:8]}"
+
+    def merge(self, norm: str, takes: Collection[str]) -> Iterator[Assignment]:
+        """All assignments that apply, in order.
+
+        Args:
+            norm: The chosen norm. Settings for another norm are left out.
+            takes: The keys of the chosen algorithm and data set. A preset's other keys are left out.
+        """
+        latest, for_norm = self.latest(), f"by_norm.{norm}."
+        for layer in self.layers:
+            own_norm = dict(layer.settings).get("model.norm", norm)
+            shared = [(key, value) for key, value in layer.settings if not key.startswith("by_norm.")]
+            if own_norm != norm:
+                shared = [(key, value) for key, value in shared if argument_of(key) != "model.norm_options"]
+            special = [(k.replace(for_norm, "model.", 1), v) for k, v in layer.settings if k.startswith(for_norm)]
+            for key, value in [*shared, *special]:
+                is_replaced = argument_of(key) not in takes or is_plugin(latest.get(FOR_BUILT_IN.get(key, "")))
+                if not (layer.preset and is_replaced):
+                    yield Assignment(key, value, layer.source)
 
 
-def _take_norm_options(settings: dict[str, Any]) -> dict[str, Any]:
-    """Removes the norm's options from `settings`, those of a partial too, and returns them by dotted key."""
-    options = {}
-    if isinstance(norm := settings.get("model.norm"), functools.partial):
-        options = partial_norm_settings(norm)
-        settings["model.norm"] = options.pop("model.norm")
-    for key in [key for key in settings if key.startswith("model.norm_options")]:
-        if key != "model.norm_options" or isinstance(settings[key], Mapping):
-            options |= flatten({key: plain(settings.pop(key))})
-    for key, value in options.items():
-        if not isinstance(value, str | int | float) or (isinstance(value, str) and not _stays_text(value)):
+def argument_of(key: str) -> str:
+    """`trainer.callbacks.patience` and `trainer.callbacks+` -> `trainer.callbacks`."""
+    return ".".join(key.split(".")[:2]).removesuffix("+")
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `flatten`, but each of the trainer's arguments stays whole, since it may describe a class."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and not key.startswith("trainer."):
+            yield from _dotted(value, f"{key}.")
+        elif key in SECTIONS:
             raise ConfigError(
-                f"{key} is {value!r}. Options are stored as YAML, so each must be a number, a bool, or text that YAML "
-                "does not read as something else. Make any other value a default in your class."
+                f'{key} takes a dict of settings. In Python, pass a network as model={{"backbone": network}}, and a '
+                "Dataset as dataset=."
             )
-    return options
+        elif key != "preset":  # a run's note of what it began with
+            yield key, value
+
+
+def _read_flags(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """`--key value` and `--key=value`. Most values stay text, until the parser knows their type."""
+    if isinstance(flags, str):
+        raise ConfigError(f"flags takes a list of words, such as {flags.split()}.")
+    words = (as_text(plain(word)) for word in flags)
+    for word in words:
+        key, has_value, text = word.removeprefix("--").partition("=")
+        if not word.startswith("--") or not key:
+            raise ConfigError(f"{word} is not a flag. Write a setting as --KEY VALUE, and quote a value with spaces.")
+        if not has_value and (text := next(words, "--")).startswith("--"):
+            raise ConfigError(f"--{key} has no value. Write it as --{key} VALUE; --help shows the flags.")
+        has_no_type = key.startswith((*OPTIONS, "by_norm")) or text == "null" or text.startswith("{")
+        is_list_of_names = text.startswith("[") and TEXT_KEY.fullmatch(key)
+        yield from _dotted({key: read_value(text, key) if has_no_type or is_list_of_names else text})
 
 
 def partial_norm_settings(norm: functools.partial[Any]) -> dict[str, Any]:
     if norm.args:
         raise ConfigError(f"The partial of the norm has the positional arguments {norm.args}. Give them as keywords.")
     return {"model.norm": norm.func} | flatten({"model.norm_options": plain(norm.keywords)})
-
-
-def _stays_text(text: str) -> bool:
-    return bool(text) and read_value(text) == text
 
 
 def as_path(path: PathLike | None) -> Path | None:
@@ -182,8 +184,8 @@ def plain(value: Any) -> Any:
     """Paths, tuples, Enums and NumPy's numbers as the values that YAML would give."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, range) and len(value) > MOST_CHARACTERS:
-        raise ConfigError(f"{value} has too many values for a setting or an axis. Give fewer.")
+    if isinstance(value, range):
+        check_limit(str(value), len(value), "characters in a config")
     if isinstance(value, list | tuple | range | np.ndarray):
         return [plain(item) for item in value]
     if isinstance(value, Enum):

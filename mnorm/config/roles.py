@@ -21,7 +21,6 @@ class Setting:
         is_data_path: Whether it says where the data is. The data's fingerprint shows if the images changed too.
         chooses_test_set: Whether it decides which episodes or images are scored, and so a report's column.
         shapes_training: Whether a report shows its value in training, when a test has changed it.
-        needs_kl: Whether it has no effect on a norm without a KL term.
         same_as_unset: The values that mean the same as leaving it out.
     """
 
@@ -30,7 +29,7 @@ class Setting:
     is_data_path: bool = False
     chooses_test_set: bool = False
     shapes_training: bool = False
-    needs_kl: bool = False
+    needs_kl: bool = False  # MOVED
     same_as_unset: tuple[Any, ...] = ()
 
 
@@ -73,6 +72,8 @@ SETTINGS = {
     "trainer.precision": Setting(Role.TEST, shapes_training=True, same_as_unset=(32, "32", "32-true")),
     "trainer.limit_val_batches": Setting(Role.TEST),
     "trainer.limit_test_batches": Setting(Role.TEST, chooses_test_set=True),
+    "trainer.deterministic": Setting(Role.FREE),  # stored, since exact resuming on a GPU depends on it
+    "trainer.benchmark": Setting(Role.FREE),
     "trainer.log_every_n_steps": Setting(Role.FREE),
 }
 

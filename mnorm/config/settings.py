@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Config:
     """All settings of a run, as plain values. A plug-in appears by its name.
 
     Attributes:
+        preset: The preset that the run began with, and a hash of it. It is a note, and no setting.
         save_minutes: None in the config of a checkpoint or result, which leaves out the machine's settings.
         model: The arguments of the algorithm.
         data: The arguments of the data module.
@@ -25,6 +26,7 @@ class Config:
 
     algorithm: str
     dataset: str
+    preset: str | None = field(default=None, compare=False)
     seed_everything: int
     save_minutes: float | None = None
     model: dict[str, Any]
@@ -36,6 +38,7 @@ class Config:
         return cls(
             algorithm=settings["algorithm"],
             dataset=settings["dataset"],
+            preset=settings.get("preset"),
             seed_everything=settings["seed_everything"],
             save_minutes=settings.get("save_minutes"),
             **{section: dict(settings.get(section, {})) for section in SECTIONS},
@@ -46,7 +49,7 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """The settings by dotted key, such as `data.shots`."""
-        return flatten(self.as_dict())
+        return flatten(replace(self, preset=None).as_dict())
 
     @property
     def norm(self) -> str:
@@ -68,11 +71,11 @@ class Config:
     def changes_from(self, saved: "Config") -> dict[str, tuple[Any, Any]]:
         """The old and new value of each setting that makes this another experiment than `saved`.
 
-        Both must have been parsed by this release, so that a key added since has its default in each.
+        Both must have been parsed, so that a key that is not stored has its default in each.
         """
         before, after = saved.stored().flat(), self.stored().flat()
         pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-        return {key: (old, new) for key, (old, new) in pairs.items() if old != new and setting(key).role != Role.FREE}
+        return {key: pair for key, pair in pairs.items() if not agree(*pair) and setting(key).role != Role.FREE}
 
     def refuse_changes_from(self, saved: "Config", is_allowed: Callable[[str], bool], advice: str) -> None:
         changes = self.changes_from(saved).items()
@@ -84,6 +87,12 @@ class Config:
         before = saved.flat()
         paths = {key: path for key, path in self.flat().items() if setting(key).is_data_path and path is not None}
         return any(path != before.get(key) and is_at_hand(path) for key, path in paths.items())
+
+
+def agree(stored: Any, given: Any) -> bool:
+    """Whether two values are equal. An object's name, `<path hash hash>`, is compared as far as it was stored."""
+    is_object = isinstance(stored, str) and isinstance(given, str) and stored.startswith("<")
+    return stored == given or (is_object and given.startswith(f"{stored[:-1]} "))
 
 
 def is_at_hand(data_path: str) -> bool:

@@ -1,6 +1,5 @@
 """Which of Lightning's trainer settings a run supports, and their defaults."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from mnorm.errors import ConfigError, check_count, check_number
@@ -35,7 +34,3 @@ def check_trainer_settings(settings: dict[str, Any]) -> None:
     for key in ("limit_val_batches", "limit_test_batches"):
         if settings.get(key) == 0:
             raise ConfigError(f"trainer.{key} cannot be 0: a run chooses a checkpoint and tests it. Try 1.")
-    profiler = settings.get("profiler")
-    name = str(profiler.get("class_path") if isinstance(profiler, dict) else profiler).rpartition(".")[2].lower()
-    if name in ("xla", "xlaprofiler") and not find_spec("torch_xla"):  # Lightning's own refusal ends in a traceback
-        raise ConfigError("The XLA profiler needs the package torch_xla. Install it, or use --trainer.profiler simple.")

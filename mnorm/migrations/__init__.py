@@ -1,5 +1,6 @@
 """Brings stored files to the current format when they are read. No other module knows of earlier formats."""
 
+import re
 from typing import Any
 
 from mnorm.errors import ConfigError
@@ -36,5 +37,54 @@ def migrate_results(results: Stored, what: object) -> Stored:
     return results | {"format_version": FORMAT}
 
 
+def migrate_config(config: Stored, what: object) -> Stored:
+    """A config or a sweep. One that was written by hand may name no format, and then may be of either."""
+    if is_format_1(what, config.pop("format_version", 1)):
+        _name_the_form(config)
+        for axis in config["grid"].values() if isinstance(config.get("grid"), dict) else ():
+            for option in axis.values() if isinstance(axis, dict) else ():
+                if isinstance(option, dict):
+                    _name_the_form(option)
+    return config
+
+
+def migrate_run_config(config: Stored, what: object) -> Stored:
+    """The config.yaml of a started run, which also keeps its own way to read and split the data."""
+    if is_format_1(what, config.pop("format_version", 1)):
+        _migrate_run(config, None)
+    return config
+
+
 def _migrate_run(config: Stored, protocol: Stored | None) -> None:
+    _name_the_form(config)
     migrate_data(config, protocol)
+
+
+def _name_the_form(config: Stored) -> None:
+    """Format 1 chose MetaNorm's gated form by an option, and MetaNorm for one's own episodes by a preset."""
+    for key in ("extends", "config"):
+        if isinstance(name := config.get(key), str) and re.fullmatch(r"folder_fewshot\w*_cosine(\.yaml)?", name):
+            config[key] = name.replace("_cosine", "")
+            _put(config, "model.norm", _take(config, "model.norm") or "metanorm")
+    if (gated := _take(config, "model.norm_options.gated")) is not None:
+        norm = _take(config, "model.norm") or "metanorm"
+        _put(config, "model.norm", "metanorm_gated" if gated and norm == "metanorm" else norm)
+
+
+def _take(settings: Stored, key: str) -> Any:
+    """Removes a dotted key, however it is nested, and returns its value."""
+    for name, value in settings.items():
+        if name == key:
+            return settings.pop(name)
+        is_above = key.startswith(f"{name}.") and isinstance(value, dict)
+        if is_above and (found := _take(value, key.removeprefix(f"{name}."))) is not None:
+            return found
+    return None
+
+
+def _put(settings: Stored, key: str, value: Any) -> None:
+    section, name = key.split(".")
+    if isinstance(settings.get(section), dict):
+        settings[section] = {name: value} | settings[section]
+    else:
+        settings[key] = value

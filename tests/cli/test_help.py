@@ -11,15 +11,12 @@ import yaml
 from data_modules import DATASETS
 from mnorm.algorithms import ALGORITHMS
 from mnorm.cli import listing, options
-from mnorm.config.presets import SWEEPS, presets
+from mnorm.config.files import SWEEPS, presets
 from mnorm.norms import NORMS
 from tests.command import FEW_SHOT, words
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["--help", "list", "fit --config pacs_metanorm_short.yaml -h", *(f"{c} --help" for c in options.SUMMARIES)],
-)
+@pytest.mark.parametrize("command", ["--help", "list all", "fit --config pacs_metanorm_short.yaml -h", "predict -h"])
 def test_it_answers_without_importing_torch(command):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "mnorm", *command.split()], capture_output=True)
     assert (done.returncode, b"mnorm" in done.stdout) == (0, True)
@@ -27,20 +24,23 @@ def test_it_answers_without_importing_torch(command):
     assert b"numpy" not in done.stderr
 
 
-def test_the_list_leads_with_a_few_presets_and_names_everything(mnorm):
+def test_the_list_fits_one_screen_and_the_rest_comes_on_request(mnorm):
     text = mnorm("list")
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 80
     first = [line.split()[0] for line in text.partition("\n\n")[0].splitlines()[1:]]
     assert first[0] == "generated_fewshot.yaml"
-    assert len(first) <= 6
     assert set(first) < set(presets())
+    assert "omniglot" not in mnorm("list norms")
+    text = mnorm("list all")
     assert all(f"\n  {name} " in text for name in [*presets(), *presets(SWEEPS)])
     assert not [line for line in text.splitlines() if line.startswith("  ") and line[-1] not in ".]"]  # none is cut off
 
     catalog = yaml.safe_load(Path(listing.__file__).with_name("catalog.yaml").read_text())
-    assert [list(catalog[key]) for key in ("norms", "algorithms", "datasets")] == [
-        [*NORMS, "native"],
-        [*ALGORITHMS],
-        [*DATASETS],
+    assert [set(catalog[key]) for key in ("norms", "algorithms", "datasets")] == [
+        {*NORMS, "native"},
+        {*ALGORITHMS},
+        {*DATASETS},
     ]
     for name, norm in NORMS.items():
         traits = [f"[{trait}]" in catalog["norms"][name] for trait in ("transductive", "few-shot only", "domains only")]

@@ -13,8 +13,6 @@ from torch.testing import assert_close
 
 import mnorm as library
 from mnorm.config.plugins import name_of
-from mnorm.sweeps.grid import read_sweep
-from mnorm.sweeps.jobs import Job
 from tests.command import assert_same_run, checkpoint, curve, results
 from tests.data_modules import trees
 from tests.runs.faults import fault
@@ -243,18 +241,48 @@ def test_objects_that_differ_get_different_names(mine):
     assert name_of("model.norm", norm(1)) == name_of("model.norm", norm(1)) != name_of("model.norm", norm(2))
 
 
-@pytest.mark.parametrize("value", [torch.tanh, (2, 3), None, "off", "010"])
-def test_a_norm_option_that_yaml_would_change_is_refused(mine, value):
-    for model in ({"norm": functools.partial(mine.MixNorm, start=value)}, {"norm_options.start": value}):
-        with pytest.raises(library.ConfigError, match="Options are stored as YAML"):
-            library.load_config("generated_fewshot.yaml", model=model)
+class Noise:
+    def __init__(self, amount):
+        self.amount, self.names = amount, {"a", "b", "c"}
+
+    def __call__(self, image):
+        return image + self.amount
 
 
-def test_partials_of_a_norm_are_an_axis(mine):
+def test_transforms_that_differ_in_state_or_code_get_different_names():
+    def transforms():
+        large = torch.zeros(10_000)
+        return [
+            *(Noise(amount) for amount in (1, 900, large, large.index_fill(0, torch.tensor(5_000), 1))),
+            *(Noise(amount).__call__ for amount in (1, 2)),
+            *(torchvision.transforms.Compose([Noise(amount)]) for amount in (1, 2)),
+            *(torchvision.transforms.Lambda(Noise(amount)) for amount in (1, 2)),
+            *(functools.partial(torch.add, other=amount) for amount in (1, 2)),
+            *((lambda image, amount=amount: image + amount) for amount in (1, 2)),
+            *(lambda image: image, lambda image: 255 - image, lambda image: 254 - image),
+        ]
+
+    names = [name_of("data.transform", transform) for transform in transforms()]
+    assert len(set(names)) == len(names)
+    assert names == [name_of("data.transform", transform) for transform in transforms()]
+
+
+def test_a_norms_options_are_stored_as_they_are_or_refused(mine):
+    def options(start):
+        norm = functools.partial(mine.MixNorm, start=start)
+        return library.load_config("generated_fewshot.yaml", model={"norm": norm}).model["norm_options"]
+
+    assert [options(value)["start"] for value in ("off", "010", None, [2, 3])] == ["off", "010", None, [2, 3]]
+    with pytest.raises(library.ConfigError, match="model.norm_options.start"):
+        options(torch.tanh)
+
+
+def test_partials_of_a_norm_are_an_axis(mine, sweeps_in_process):
     grid = {"model.norm": [functools.partial(mine.MixNorm, start=start) for start in (1, 2)]}
-    _, cells = read_sweep("generated_fewshot.yaml", {"grid": grid}, [])
-    jobs = [Job(0, cell, Path(), [], None, set()) for cell in cells]
-    assert [job.config.model["norm_options"] for job in jobs] == [{"start": 1}, {"start": 2}]
+    done = library.sweep(
+        "folder_domains.yaml", grid=grid, dataset=mine.Patterns, model={"backbone": mine.Net}, **DOMAINS
+    )
+    assert [result.config.model["norm_options"] for result in done] == [{"start": 1}, {"start": 2}]
 
 
 def test_a_notebooks_class_can_move_to_a_file(mnorm):

@@ -1,13 +1,15 @@
 """Every preset is valid. The slow tests run each on real images, or else on generated ones under the real names."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import mnorm as library
+from mnorm.config.files import PRESETS, presets, written_settings
 from mnorm.config.parser import parse
-from mnorm.config.presets import presets, written_settings
 from mnorm.config.request import Request
 from tests.command import checkpoint, first_gradients, results
 from tests.data_modules import trees
@@ -47,13 +49,10 @@ def flags_for(preset, request):
     return ["--data.root", real, EPISODES, SMALL_IMAGES if dataset == "miniimagenet" else ""]
 
 
-@pytest.mark.parametrize("preset", presets())
-def test_a_preset_is_valid_whatever_lies_in_the_working_directory(mnorm, preset):
-    expected = mnorm(f"fit --config {preset} --print_config")
-    for name in presets().keys() - {preset}:
-        Path(name).write_text("data: {image_size: 1}")  # a user's file of the same name as a base
-    assert mnorm(f"fit --config {preset} --print_config") == expected
-    parse(Request.of(preset, {}, [], [])).check()
+def test_a_users_file_does_not_replace_the_base_of_a_preset(mnorm):
+    expected = library.load_config("pacs_metanorm_short.yaml")
+    Path("pacs_metanorm.yaml").write_text("data: {batch_size: 1}")
+    assert library.load_config("pacs_metanorm_short.yaml") == expected
 
 
 def test_a_users_config_extends_a_preset_or_a_file_beside_it(mnorm):
@@ -69,51 +68,25 @@ def test_a_users_config_extends_a_preset_or_a_file_beside_it(mnorm):
     assert "c.yaml extends absent.yaml" in mnorm.refused("fit --config c.yaml")
 
 
-@pytest.mark.parametrize(
-    ("flags", "norm", "options"),
-    [
-        ("", "frozen", None),
-        ("--model.norm frozen --model.kl_weight 0", "frozen", None),
-        ("--model.norm tbn", "tbn", None),
-        ("--model.norm metanorm", "metanorm", {"scope": "example"}),
-        ("--model.kl_weight 0", "metanorm", {"scope": "example"}),
-        ("--model.norm_options.hidden 4", "metanorm", {"scope": "example", "hidden": 4}),
-        ("--algorithm maml --model.norm metanorm", "metanorm", {"scope": "example"}),
-    ],
-)
-def test_a_preset_with_a_new_norm_and_classifier_takes_the_flags_that_it_took(flags, norm, options):
-    parsed = parse(Request.of("folder_fewshot.yaml", {}, flags.split(), []))
-    parsed.check()
-    assert (parsed.config.norm, parsed.config.model["norm_options"]) == (norm, options)
+def test_every_key_of_a_preset_is_a_setting(mnorm):
+    """A preset's unknown keys are left out, so that it serves another algorithm. A user's copy of it is checked."""
+    shutil.copytree(PRESETS, "copies")
+    for preset in presets():
+        parsed = parse(Request.of(preset, {}, [], []))
+        parsed.check()
+        assert library.load_config(f"copies/{preset}") == parsed.config
 
 
-GATED = {"gated": True, "layers": 10, "hidden": 32, "kl_target": "computed"}
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ("", ("instcal", None, 1e-3)),
-        ("--model.norm instcal", ("instcal", None, 1e-3)),
-        ("--model.hypernet_lr 0.5 --model.norm_options.base cbn", ("instcal", {"base": "cbn"}, 0.5)),
-        ("--model.norm frozen", ("frozen", None, 1e-3)),
-        ("--model.norm metanorm", ("metanorm", GATED, 2e-4)),
-        ("--model.kl_weight 0", ("metanorm", GATED, 2e-4)),
-        ("--model.norm_options.hidden 4 --model.hypernet_lr 0.5", ("metanorm", GATED | {"hidden": 4}, 0.5)),
-        ("--model.norm_options null", ("metanorm", None, 2e-4)),
-    ],
-)
-def test_the_preset_for_domains_has_instcal_and_keeps_metanorms_recipe(flags, expected):
-    parsed = parse(Request.of("folder_domains.yaml", {}, ["--data.target", "night", *flags.split()], []))
-    parsed.check()
-    assert tuple(parsed.config.model[key] for key in ("norm", "norm_options", "hypernet_lr")) == expected
+def test_the_preset_of_the_paper_runs_the_papers_form_in_every_layer():
+    model = library.load_config("pacs_metanorm_paper.yaml").model
+    assert (model["norm"], model["norm_options"]) == ("metanorm_direct", None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_runs(mnorm, request, resnet_weights, preset):
     settings = written_settings(presets()[preset])
-    flags = [*flags_for(preset, request), ONE_STEP if settings["model.norm"] == "metanorm" else "--trainer.max_steps 1"]
+    flags = [*flags_for(preset, request), ONE_STEP if "metanorm" in settings["model.norm"] else "--trainer.max_steps 1"]
     if "model.pretrained" in settings:
         flags += ["--model.pretrained", resnet_weights]
     out = mnorm(f"fit --config {preset} --run_dir run", *flags)

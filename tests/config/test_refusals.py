@@ -23,7 +23,9 @@ REFUSALS = [
     (f"{DOMAINS} --data.sources [paint,ink]", "other than the target"),
     (f"{DOMAINS} --data.batch_size 4", "two images from each"),
     (f"{DOMAINS} --trainer.accumulate_grad_batches 4", "Set it to 24 or more"),
-    (f"{DOMAINS} --data.sources [2021,2022]", "Put quotes around"),
+    (f"{FEW_SHOT} --data.shots", "--data.shots has no value"),
+    (f"{FEW_SHOT} --lr 1", "Did you mean --model.lr"),
+    (f"{FEW_SHOT} stray", "stray is not a flag"),
     (f"{DOMAINS} --model.norm dsbn --model.norm_options.domains 9", "Leave out the norm option domains"),
     (f"{DOMAINS} --model.backbone inception_v3", "cannot take images of 16 px"),
     (f"{FEW_SHOT} --trainer.min_steps 10", "trainer.min_steps"),
@@ -67,7 +69,14 @@ def test_a_batch_that_the_devices_cannot_share(mnorm, monkeypatch, in_worker):
 CONFIG = "algorithm: protonet\ndataset: generated_fewshot\nmodel:\n  lr: 1e-3\ntrainer:\n  max_steps: 2\n"
 
 
-@pytest.mark.parametrize("encoded", [CONFIG.replace("\n", "\r\n").encode("utf-8-sig"), (CONFIG + "data:\n").encode()])
+@pytest.mark.parametrize(
+    "encoded",
+    [
+        *(f"# Größe, café\n{CONFIG}".replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
+        (CONFIG + "data:\n").encode(),
+    ],
+    ids=["bom", "utf-16", "cp1252", "empty section"],
+)
 def test_configs_as_people_save_them(mnorm, encoded):
     Path("saved.yaml").write_bytes(encoded)
     Path("clean.yaml").write_text(CONFIG.replace("1e-3", "0.001"))
@@ -81,7 +90,7 @@ def test_configs_as_people_save_them(mnorm, encoded):
         (CONFIG.replace("1e-3", ".nan"), "model.lr"),
         (CONFIG + "model:\n  norm: cbn\n", "line 7: model is set twice"),
         (CONFIG.replace("  lr", "\tlr"), "line 4"),
-        (CONFIG + "format_version: 2\n", "Upgrade"),
+        (CONFIG + "format_version: 3\n", "Upgrade"),
         (CONFIG.replace("protonet", "os.system"), "Choose one of: protonet"),
         (CONFIG + "data:\n  - shots: 2\n", "data must hold"),
         ("", "holds no settings"),
@@ -94,9 +103,9 @@ def test_bad_configs(mnorm, text, message):
 
 ALIASES = "[&n0 [x], " + ", ".join(f"&n{n} [{', '.join([f'*n{n - 1}'] * 10)}]" for n in range(1, 10)) + "]"
 TOO_MUCH = {
-    "aliases": (ALIASES, "more than 250,000 characters"),
-    "deep": ("[" * 2000 + "]" * 2000, "more than 32 levels"),
-    "deep by aliases": ("[&n0 [x], " + ", ".join(f"&n{n + 1} [*n{n}]" for n in range(50)) + "]", "more than 32 levels"),
+    "aliases": (ALIASES, "250,000 characters"),
+    "deep": ("[" * 2000 + "]" * 2000, "32 levels"),
+    "deep by aliases": ("[&n0 [x], " + ", ".join(f"&n{n + 1} [*n{n}]" for n in range(50)) + "]", "32 levels"),
     "inside itself": ("&a [*a]", "inside what it stands for"),
 }
 
@@ -120,16 +129,3 @@ def test_yaml_beyond_the_limits_is_refused_wherever_it_is_read(mnorm, value, mes
 def test_ordinary_aliases_are_read(mnorm):
     Path("alias.yaml").write_text(f"{CONFIG}data: {{ways: &few 3, shots: *few}}")
     assert yaml.safe_load(mnorm("fit --config alias.yaml --print_config"))["data"]["shots"] == 3
-
-
-@pytest.mark.parametrize("name", ["no", "Off", "2019", "1.5", "2020-01-02"])
-def test_a_target_that_yaml_reads_as_no_text_is_kept_or_gets_advice_that_works(mnorm, name):
-    def read(written):
-        Path("mine.yaml").write_text(f"extends: folder_domains.yaml\ndata:\n  target: {written}")
-        return mnorm.run("fit --config mine.yaml --print_config")
-
-    outcome = read(name)
-    if outcome.status:
-        assert "Put quotes around" in outcome.err
-        outcome = read(f"'{name}'")
-    assert yaml.safe_load(outcome.out)["data"]["target"] == name

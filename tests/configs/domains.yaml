@@ -1,3 +1,5 @@
 extends: generated_domains.yaml
-model:
-  norm_options: {hidden: 4}  # in a file, so that a test which changes the norm drops it
+by_norm:
+  metanorm: {norm_options: {hidden: 4}}
+  metanorm_direct: {norm_options: {hidden: 4}}
+  metanorm_gated: {norm_options: {hidden: 4}}

@@ -1,6 +1,8 @@
 extends: generated_fewshot.yaml
 model:
-  norm_options: {hidden: 4}  # in a file, so that a test which changes the norm drops it
-  kl_weight: 1.0e-3
+  norm: metanorm
   lr: 3.0e-3
-  hypernet_lr: null
+by_norm:
+  metanorm: {norm_options: {hidden: 4}, hypernet_lr: null}
+  metanorm_direct: {norm_options: {hidden: 4}, hypernet_lr: null}
+  metanorm_gated: {norm_options: {hidden: 4}}

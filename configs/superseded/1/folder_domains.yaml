@@ -1,7 +1,0 @@
-extends: pacs_metanorm.yaml
-dataset: folder_domains
-data:
-  target: null
-  image_size: 112
-trainer:
-  max_steps: 500

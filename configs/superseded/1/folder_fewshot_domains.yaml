@@ -1,4 +1,0 @@
-extends: folder_fewshot.yaml
-dataset: folder_fewshot_domains
-data:
-  target: null

@@ -1,4 +1,0 @@
-extends: pacs_metanorm.yaml
-dataset: officehome
-data:
-  target: clipart
