@@ -67,6 +67,9 @@ LIMITS = {
     "hidden units": 4096,
     "filters": 2048,
     "source domains": 10_000,
+    "samples": 100_000,
+    "inner steps": 10_000,
+    "probe images": 1_000_000,
     "runs and tests in a sweep": 100_000,
 }
 
