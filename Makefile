@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cuda
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: setup demo test test-slow test-gpu lint format
+.PHONY: setup demo test test-slow test-gpu lint format docs
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11, 4) and 'mnorm needs Python 3.11.4 or later. Name one: make PYTHON=python3.12')"
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@

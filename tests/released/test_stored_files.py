@@ -1,8 +1,9 @@
-"""What commit 8e0a8b7 stored (version 1 of every format) opens, scores the same, resumes and reports."""
+"""What released commits stored still opens, scores the same, resumes and reports. make_*.py made the archives."""
 
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,84 +13,126 @@ from torch.testing import assert_close
 
 import mnorm as library
 from mnorm.algorithms import ALGORITHMS
-from mnorm.config.presets import SUPERSEDED, as_released, presets, written_settings
+from mnorm.config.settings import flatten
 from tests.command import checkpoint, curve, results
-from tests.data_modules import trees
 
-PLACES = {"domains": "--data.root photos", "fewshot_domains": "--data.root photos"}
-pytestmark = pytest.mark.usefixtures("released")
+FINISHED = {
+    "v1": ["protonet", "maml", "domains", "fewshot_domains"],
+    "d9cd579": ["gated", "frozen", "gated_scratch", "instcal", "gated_tasks", "anchored", "direct", "copies"],
+}
+CUT = {"v1": ["protonet", "maml", "domains"], "d9cd579": ["gated", "gated_scratch", "instcal", "gated_tasks", "copies"]}
+# Their commands name a preset that is gone, or call the gated form `metanorm`. They resume from the folder alone.
+WITHOUT_COMMAND = ("fewshot_domains", "gated_scratch")
+pytestmark = pytest.mark.usefixtures("mnorm")
+
+
+def each(runs):
+    return pytest.mark.parametrize(("archive", "name"), [(key, name) for key, names in runs.items() for name in names])
+
+
+def unpack(archive):
+    shutil.unpack_archive(Path(__file__).with_name(f"{archive}.zip"))
+    return json.loads(Path("commands.json").read_text())
+
+
+def root_of(name):
+    """The data has moved since, so the flag that finds it."""
+    root = results(f"runs/{name}")["config"]["data"].get("root")
+    return f"--data.root {Path(root).name}" if root else ""
 
 
 def table(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
-def assert_same_scores(run, other):
-    ours, theirs = table(f"{run}/scores.csv"), table(f"{other}/scores.csv")
+def assert_same_scores(run, stored):
+    ours, theirs = table(f"{run}/scores.csv"), table(f"{stored}/scores.csv")
     assert [float(row.pop("cross_entropy")) for row in ours] == pytest.approx(
         [float(row.pop("cross_entropy")) for row in theirs], rel=1e-4
     )
-    assert ours == theirs
-    for key in ("accuracy", "ci95", "n", "unit", "transductive", "checkpoint"):
-        assert results(run)[key] == results(other)[key], key
-    added = {"split_fingerprint": None}  # a new run has it, and the release's has not
-    assert results(run)["protocol"] | added == results(other)["protocol"] | added
+    assert [{key: row[key] for key in theirs[0]} for row in ours] == theirs
+    for key in ("accuracy", "ci95", "n", "unit", "transductive"):
+        assert results(run)[key] == results(stored)[key], key
+    for key in ("checkpoint", "protocol"):
+        assert results(run)[key] | results(stored)[key] == results(run)[key]
 
 
-def assert_same_training(run, other):
-    assert_same_scores(run, other)
+def assert_same_training(run, stored):
+    assert_same_scores(run, stored)
+    kind = ALGORITHMS[results(stored)["config"]["algorithm"]]
     for name in ("best", "last"):
-        states = [checkpoint(folder, name)["state_dict"] for folder in (run, other)]
-        assert_close(*states, rtol=1e-5, atol=1e-6, check_dtype=False)  # the release saved `from_scratch` as a bool
+        models = [kind.load_from_checkpoint(f"{folder}/checkpoints/{name}.ckpt") for folder in (run, stored)]
+        assert_close(*(model.state_dict() for model in models), rtol=1e-5, atol=1e-6)
     for tag in ("train/loss", "val/accuracy", "lr/backbone"):
-        assert dict(curve(run, tag)) == pytest.approx(dict(curve(other, tag)), rel=1e-5)
+        assert dict(curve(run, tag)) == pytest.approx(dict(curve(stored, tag)), rel=1e-5)
 
 
-def command_of(name):
-    return json.loads(Path("commands.json").read_text())["runs"][name]
-
-
-@pytest.mark.parametrize("name", ["protonet", "maml", "domains", "fewshot_domains"])
-def test_a_finished_run_tests_to_the_same_scores_and_its_command_reports_it(mnorm, name):
+@each(FINISHED)
+def test_a_finished_run_tests_to_the_same_scores_and_its_command_reports_it(mnorm, archive, name):
+    command = command_of(unpack(archive)["runs"][name], name)
     run, before = f"runs/{name}", results(f"runs/{name}")
-    mnorm(f"test --ckpt_path {run}/checkpoints/best.ckpt --run_dir again", PLACES.get(name, ""))
+    mnorm(f"test --ckpt_path {run}/checkpoints/best.ckpt --run_dir again", root_of(name))
     assert_same_scores("again", run)
-    assert f"Test accuracy: {before['accuracy']:.2%}" in mnorm("fit", command_of(name), f"--run_dir {run}")
+    assert f"Test accuracy: {before['accuracy']:.2%}" in mnorm("fit", command, f"--run_dir {run}")
     assert results(run) == before
-    model = ALGORITHMS[before["config"]["algorithm"]].load_from_checkpoint(f"{run}/checkpoints/best.ckpt")
-    assert model.state_dict().keys() == checkpoint(run)["state_dict"].keys()
 
 
-@pytest.mark.parametrize(("name", "with_command"), [("protonet", True), ("maml", False), ("domains", True)])
-def test_a_cut_run_resumes_to_the_end_that_the_release_reached(mnorm, name, with_command):
-    assert "resumed at step" in mnorm("fit", command_of(name) * with_command, f"--run_dir cut/{name}")
+def command_of(command, name):
+    return root_of(name) if name in WITHOUT_COMMAND else command
+
+
+@each(CUT)
+def test_a_cut_run_resumes_to_the_end_that_the_release_reached(mnorm, archive, name):
+    command = command_of(unpack(archive)["runs"][name], name)
+    assert "resumed at step" in mnorm("fit", command, f"--run_dir cut/{name}")
+    assert checkpoint(f"cut/{name}")["mnorm_format_version"] == 2
     assert_same_training(f"cut/{name}", f"runs/{name}")
 
 
-def test_a_stored_config_repeats_its_run_and_stores_the_same_keys(mnorm):
-    mnorm("fit --config runs/fewshot_domains/config.yaml --data.root photos --run_dir again")
-    assert_same_training("again", "runs/fewshot_domains")
-    assert results("again").keys() >= results("runs/fewshot_domains").keys()
+@each({"v1": ["fewshot_domains"], "d9cd579": ["gated", "anchored"]})
+def test_a_stored_config_repeats_its_run(mnorm, archive, name):
+    unpack(archive)
+    mnorm(f"fit --config runs/{name}/config.yaml --run_dir again", root_of(name))
+    assert_same_training("again", f"runs/{name}")
+    assert results("again").keys() >= results(f"runs/{name}").keys()
 
 
-def test_a_finished_run_can_be_extended(mnorm):
-    mnorm("fit --run_dir runs/protonet --trainer.max_steps 5")
-    assert results("runs/protonet")["extensions"] == [{"step": 4, "from": 4, "to": 5}]
+@each({"v1": ["protonet"], "d9cd579": ["gated"]})
+def test_a_finished_run_can_be_extended(mnorm, archive, name):
+    unpack(archive)
+    mnorm(f"fit --run_dir runs/{name} --trainer.max_steps 5", root_of(name))
+    assert results(f"runs/{name}")["extensions"] == [{"step": 4, "from": 4, "to": 5}]
 
 
-def test_half_a_sweep_is_finished_and_gives_the_releases_report(mnorm, sweeps_in_process):
-    assert "1 done, 1 new" in mnorm(
-        "sweep", json.loads(Path("commands.json").read_text())["sweep"], "--sweep_dir sweep"
-    )
+def figures(report):
+    """The numbers of a report's rows."""
+    keys = ("accuracy", "ci95", "n", "difference", "difference_ci95", "val_accuracy")
+    return sorted([row[key] for key in keys if key in row] for row in table(report))
+
+
+def test_half_a_sweep_of_the_first_release(mnorm, sweeps_in_process):
+    assert "1 done, 1 new" in mnorm("sweep", unpack("v1")["sweep"], "--sweep_dir sweep")
     mnorm("report runs sweep --baseline metabn --output again.csv")
-    ours, theirs = table("again.csv"), table("report.csv")
-    assert [{key: row[key] for key in theirs[0]} for row in ours] == theirs
+    assert figures("again.csv") == figures("report.csv")
 
 
-def test_predictions_and_the_exported_program(mnorm):
-    expected = table("predictions.csv")
-    best = "runs/float32/checkpoints/best.ckpt"
-    mnorm(f"predict --ckpt_path {best} --support photos/day --output predictions.csv photos/night")
+def test_half_a_sweep_whose_metanorm_was_gated_and_the_reports(mnorm, sweeps_in_process):
+    assert "1 done, 1 new" in mnorm("sweep", unpack("d9cd579")["sweep"], "--sweep_dir sweep")
+    assert results("sweep/norm=metanorm")["config"]["model"]["norm"] == "metanorm_gated"
+    assert_same_training("sweep/norm=metanorm", "whole_sweep/norm=metanorm")
+    for folders, stored in (("sweep --baseline metabn", "sweep_report.csv"), ("runs", "report.csv")):
+        mnorm("report", folders, "--output again.csv")
+        assert figures("again.csv") == figures(stored)
+        assert table("again.csv")[0].keys() >= table(stored)[0].keys()
+
+
+@pytest.mark.parametrize(("archive", "support"), [("v1", "photos/day"), ("d9cd579", None)])
+def test_predictions_and_the_exported_program(mnorm, archive, support):
+    unpack(archive)
+    expected, best = table("predictions.csv"), "runs/float32/checkpoints/best.ckpt"
+    mnorm(
+        f"predict --ckpt_path {best} --output predictions.csv photos/night", f"--support {support}" if support else ""
+    )
     ours = table("predictions.csv")
     assert [row["path"] for row in ours] == [row["path"] for row in expected]
     assert [float(row["probability"]) for row in ours] == pytest.approx(
@@ -98,63 +141,54 @@ def test_predictions_and_the_exported_program(mnorm):
 
     images, about = torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8), {"mnorm": ""}
     before = torch.export.load("model.pt2", extra_files=about).module()(images)
-    classifier = library.Classifier(best, "photos/day")
+    classifier = library.Classifier(best, support)
     assert json.loads(about["mnorm"])["classes"] == classifier.classes
     classifier.export("model.pt2")  # it is known for an export, and so may be replaced
     assert_close(torch.export.load("model.pt2").module()(images), before, rtol=0, atol=1e-3)
 
 
 @pytest.mark.slow
-def test_the_onnx_export(mnorm):
+@pytest.mark.parametrize(("archive", "support"), [("v1", "--support photos/day"), ("d9cd579", "")])
+def test_the_onnx_export(mnorm, archive, support):
     import onnxruntime
 
+    unpack(archive)
     images = {"images": torch.randint(256, (3, 3, 16, 16), dtype=torch.uint8).numpy()}
     (before,) = onnxruntime.InferenceSession("model.onnx").run(None, images)
-    mnorm("export --ckpt_path runs/float32/checkpoints/best.ckpt --support photos/day --output model.onnx")
+    mnorm("export --ckpt_path runs/float32/checkpoints/best.ckpt --output model.onnx", support)
     assert onnxruntime.InferenceSession("model.onnx").run(None, images)[0] == pytest.approx(before, abs=1e-3)
 
 
-def test_a_converted_network_that_was_saved_whole():
-    saved = torch.load("network.pt", weights_only=False)
-    assert_close(saved["network"](saved["images"]), saved["output"])
+def assert_has_the_settings_of(config, printed):
+    expected = flatten(yaml.safe_load(Path(printed).read_text()))
+    if expected.pop("model.norm_options.gated", False):
+        expected["model.norm"] = "metanorm_gated"
+    del expected["format_version"]
+    assert {key: config.flat().get(key) for key in expected} == expected, printed
 
 
-def test_every_preset_keeps_its_name_its_keys_and_its_released_recipe(mnorm):
-    """A preset that has a better recipe now keeps the released one in configs/superseded/1."""
-    for preset in Path("presets").iterdir():
-        before = yaml.safe_load(re.sub(r"root: .*", f"root: {Path('data').absolute()}", preset.read_text()))
-        kept = as_released(preset.name, SUPERSEDED / "1")
-        today = yaml.safe_load(mnorm(f"fit --config {preset.name} --print_config"))
-        released = yaml.safe_load(mnorm("fit --print_config --config", kept)) if kept else today
-        for section in ("model", "data"):
-            assert today[section].keys() >= before[section].keys(), preset.name
-            released[section] = {key: released[section][key] for key in before[section]}
-        assert {key: released[key] for key in before} == before, preset.name
+@pytest.mark.parametrize("archive", FINISHED)
+def test_printed_configs_keep_their_settings(archive):
+    unpack(archive)
+    for printed in Path("presets").iterdir():
+        assert_has_the_settings_of(library.load_config(printed), printed)
 
 
-def test_the_command_of_a_run_whose_preset_has_changed_keeps_the_runs_recipe(mnorm):
-    """In a new folder the same command takes today's recipe, and a changed flag is still refused."""
-    command = command_of("domains")
-    mnorm("fit", command, "--run_dir cut/domains")
-    mnorm("fit", command, "--run_dir today")
-    assert results("cut/domains")["config"]["model"]["lr"] == 3e-4
-    assert results("today")["config"]["model"]["lr"] == written_settings(presets()["folder_domains.yaml"])["model.lr"]
-    assert results("today")["config"]["model"]["lr"] != 3e-4
-    message = mnorm.refused("fit", command, "--run_dir cut/domains --model.head_lr 0.5")
-    assert "model.head_lr" in message
-    assert "model.lr" not in message
+def test_hand_written_configs_keep_their_model():
+    unpack("d9cd579")
+    assert_has_the_settings_of(library.load_config("mine.yaml"), "mine_printed.yaml")
+    Path("cosine.yaml").write_text("extends: folder_fewshot_cosine.yaml")
+    model = library.load_config("cosine.yaml").model
+    assert (model["norm"], model["norm_options"]) == ("metanorm", {"scope": "example"})
 
 
-@pytest.mark.parametrize(
-    ("preset", "key", "then", "now"),
-    [("pacs_metanorm.yaml", "lr", 5e-5, 5e-4), ("folder_domains.yaml", "norm", "metanorm", "instcal")],
-)
-def test_a_run_of_the_second_release_keeps_its_recipe_too(mnorm, preset, key, then, now):
-    trees.pacs(Path("pacs"))
-    small = "--model.pretrained null --model.backbone conv4 --model.filters 4 --data.image_size 16"
-    small += " --data.root pacs --data.target sketch"
-    mnorm("fit --config", SUPERSEDED / "2" / preset, small, "--trainer.max_steps 1 --run_dir begun")
-    for run in ("begun", "new"):
-        mnorm("fit --config", preset, small, f"--trainer.max_steps 2 --run_dir {run}")
-    assert results("begun")["steps_trained"] == 2
-    assert [results(run)["config"]["model"][key] for run in ("begun", "new")] == [then, now]
+def test_the_python_of_the_released_docs_runs():
+    unpack("d9cd579")
+    pages = "".join(Path("docs", name).read_text() for name in ("README.md", "library.md", "plugins.md"))
+    for code in re.findall(r"^```python\n(.*?)^```", pages, re.DOTALL | re.MULTILINE):
+        names = {"__name__": "example"}
+        exec(code, names)
+        if "report" in names:
+            assert pytest.approx(names["result"].accuracy) in [row.accuracy for row in names["report"].rows]
+        else:
+            assert names.get("logits", names.get("features")).isfinite().all()
