@@ -5,14 +5,14 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from torch import Tensor
 
 Split = Literal["train", "val", "test"]
-Setting = Literal["few_shot", "domains", "few_shot_domains"]
+Setting = str
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class DataSpec(TypedDict):
     """What an algorithm needs to know about the data to build its network. It is stored in checkpoints."""
 
-    setting: Setting
+    setting: str
     preprocessing: dict[str, Any]  # the fields of `Preprocessing`
     classes: list[str]  # the training classes; for domain generalization, in label order
     sources: list[str]  # the source domains, in the order of their ids

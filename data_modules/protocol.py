@@ -3,7 +3,12 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from data_modules.batches import Setting
+from data_modules.batches import Split
+
+_REMARKS = (
+    *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out"),
+    *("test_images_trained_on", "queries_copied_from_sources", "pretraining_saw_test_classes"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,20 +17,22 @@ class Protocol:
 
     Attributes:
         fingerprint: A hash of the images, their labels and domains, and the preprocessing.
-        training_split: A hash of the classes or images that are used for training and validation.
+        training_split: A hash of the classes or images that are assigned to training and validation.
         split_rule: How the data was split, in words.
         preprocessing: The fields of `Preprocessing`.
         classes: For episodes, the number of classes in each split.
         images: For domain generalization, the number of images in each split.
         left_out: The classes that have too few images for an episode.
         absent_classes: For each domain, the classes of which it has no images.
-        split_fingerprint: A hash of the contents of each split's images. None for a run of the first release.
-        test_images_trained_on: Test images with a copy among the training or validation images. None if there are none.
-        queries_copied_from_sources: Across domains, the test queries with a copy that the support set can draw.
+        split_fingerprint: A hash of the contents of each split's images, and of which are copies or of one group.
+        copies: For each split, its images that have a copy or share a group. None if there are none.
+        copies_left_out: For each split, those of them that left it because a later split has a copy or their group.
+        test_images_trained_on: The test images that were trained or validated on. The default settings leave none.
+        queries_copied_from_sources: The test queries with a copy that the support set could draw. Likewise.
         pretraining_saw_test_classes: Set by a run, which knows the pretrained weights.
     """
 
-    setting: Setting
+    setting: str
     fingerprint: str
     training_split: str
     split_rule: str
@@ -47,6 +54,8 @@ class Protocol:
     ignored_files: int | None = None
     skipped_images: list[str] | None = None
     split_fingerprint: str | None = None
+    copies: dict[str, int] | None = None
+    copies_left_out: dict[str, int] | None = None
     test_images_trained_on: int | None = None
     queries_copied_from_sources: int | None = None
     pretraining_saw_test_classes: bool | None = None
@@ -58,9 +67,15 @@ class Protocol:
     def from_dict(cls, stored: dict[str, Any]) -> "Protocol":
         return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
-    def test_set(self) -> dict[str, Any]:
-        """The fields that decide which episodes or images are scored. Scores can be paired only if these are equal."""
-        remarks = ("split_rule", "left_out", "ignored_files", "eval_batch_size", "pretraining_saw_test_classes")
-        # The first release did not store these, and its scores can still be paired with newer ones.
-        added = ("split_fingerprint", "test_images_trained_on", "queries_copied_from_sources")
-        return {key: value for key, value in self.as_dict().items() if key not in remarks + added}
+    @property
+    def has_fixed_classes(self) -> bool:
+        """Whether each image is scored, with the classes of training. If not, each episode is."""
+        return self.images is not None
+
+    def test_set(self, split: Split = "test") -> dict[str, Any]:
+        """The fields that decide what the ids of a split's scores stand for. Only scores with equal ones can be paired."""
+        deciding = {key: value for key, value in self.as_dict().items() if key not in _REMARKS}
+        if self.has_fixed_classes:  # an id is an image, whichever others were trained on
+            return {key: value for key, value in deciding.items() if key not in ("training_split", "images")}
+        del deciding["split_rule"]
+        return deciding | ({"copies": self.copies[split]} if self.copies and split in self.copies else {})
