@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run failed, for example because a file could not be written or the loss is not finite."""
 
 
+class Diverged(RunError):
+    """The loss, the weights or the outputs of a run are not finite."""
+
+
 class Stopped(Exception):
     """SIGTERM, Ctrl-C or `trainer.max_time` stopped the work. Calling the function again resumes it.
 

@@ -1,25 +1,42 @@
-"""`mnorm.evaluate`: scores a checkpoint, which brings its own settings."""
+"""Scores a model on a split, and records what is needed to trust the score. `mnorm.evaluate` does so for a file."""
 
+import math
+import os
+import platform
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
-from mnorm.config.parser import parse
-from mnorm.config.request import ConfigLike, Layer, PathLike, Request, as_path
-from mnorm.config.seeds import seeded_globally
-from mnorm.errors import ConfigError, check_choice
-from mnorm.runs.checkpoint_files import SavedCheckpoint, read_checkpoint
+import pytorch_lightning as pl
+import torch
+
+import mnorm
+from data_modules.batches import ImageBatch, Split
+from mnorm.algorithms.probes.layers import describe_layers
+from mnorm.analysis.accuracy import Evaluation
+from mnorm.analysis.intervals import student_interval
+from mnorm.config.components import seeded_globally
+from mnorm.config.parser import parse_test
+from mnorm.config.request import ConfigLike, PathLike, Request, as_path
+from mnorm.errors import ConfigError, Diverged, check_choice
+from mnorm.runs.checkpoints import RunRecord, SavedCheckpoint, read_checkpoint
+from mnorm.runs.curves import RunLogger
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
-from mnorm.runs.results import Result, read_results
-from mnorm.runs.scoring import save, score
-from mnorm.runs.workers import call_in_worker, needs_worker
+from mnorm.runs.mistakes import ImageResult, Mistakes
+from mnorm.runs.process import call_in_worker, needs_worker
+from mnorm.runs.results import Result, largest_share, read_results, write_results
 
 STAGES = {"test": "test", "val": "validate"}  # Lightning's name for each split's pass
+LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "timm", "numpy", "pillow")
 
 
 def evaluate(
@@ -55,19 +72,19 @@ def evaluate(
 @lightning_contained()
 def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "val"], run_dir: Path | None) -> Result:
     checkpoint = read_checkpoint(ckpt_path)
-    parsed = parse(request, Layer.stored(checkpoint.record.config, ckpt_path))
+    parsed = parse_test(request, checkpoint.record.config, ckpt_path)
     saved = parsed.with_defaults(checkpoint.record.config, ckpt_path)
     advice = f"They must stay as in training. `mnorm {STAGES[split]}` needs no --config."
     parsed.config.refuse_changes_from(saved, parsed.may_change_at_test, advice)
     folder = None if run_dir is None else RunFolder(run_dir)
-    if folder is not None and any(path.exists() for path in (folder.config, folder.results, folder.scores)):
-        raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
-    if needs_worker(parsed.config):
+    if folder is not None:
+        if folder.is_own(folder.config) or folder.is_own(folder.results):
+            raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
+        folder.refuse_foreign_files(parsed.components.data_module.setting == "domains")
+    if needs_worker(parsed.config.trainer.get("devices")):
         parsed.check()
         return call_in_worker(partial(run_evaluation, request, ckpt_path, split, run_dir))
 
-    its_run = RunFolder.of_checkpoint(ckpt_path)
-    its_result = read_results(its_run) if its_run else None
     with seeded_globally(parsed.config.seed_everything):
         experiment = Experiment(parsed, run_dir, trains=False)
         _prepare(experiment, split, checkpoint)
@@ -75,20 +92,17 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
         with folder.locked() if folder else nullcontext():
             with experiment.running():
                 scored = score(experiment, split, checkpoint.record, checkpoint.step)
-            result = replace(
-                _with_later_extensions(scored.result, its_result),
-                trained_with={key: old for key, (old, _) in parsed.config.changes_from(saved).items()},
-                of_unfinished_run=its_run is not None and its_result is None,
-                run_dir=run_dir,
-                checkpoint=ckpt_path,
-            )
+            changes = {key: in_training for key, (in_training, _) in parsed.config.changes_from(saved).items()}
+            result = replace(scored.result, trained_with=changes, run_dir=run_dir, checkpoint=ckpt_path)
+            scored.result = _with_end_of_run(result, RunFolder.of_checkpoint(ckpt_path))
             if folder is not None:
-                save(experiment, folder, scored._replace(result=result))
-    experiment.print(*filter(None, [scored.mistakes]), result)
-    return result
+                with experiment.logging_to(folder) if scored.mistakes else nullcontext() as logger:
+                    scored.save(folder, logger)
+    experiment.print(*filter(None, [scored.mistakes]), scored.result)
+    return scored.result
 
 
-def _prepare(experiment: Experiment, split: Literal["test", "val"], checkpoint: SavedCheckpoint) -> None:
+def _prepare(experiment: Experiment, split: Split, checkpoint: SavedCheckpoint) -> None:
     """Also refuses held-out images that the checkpoint was trained on, under whatever names."""
     data, saved = experiment.data, checkpoint.record.protocol
     if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
@@ -104,9 +118,121 @@ def _prepare(experiment: Experiment, split: Literal["test", "val"], checkpoint: 
             )
 
 
-def _with_later_extensions(result: Result, of_its_run: Result | None) -> Result:
-    """An extension that found no better weights has left best.ckpt as it was, so best.ckpt does not know of it."""
-    if of_its_run is None or of_its_run.step != result.step:
+def _with_end_of_run(result: Result, run: RunFolder | None) -> Result:
+    """best.ckpt does not know what came after it, such as a higher max_steps or a divergence. results.json does."""
+    if run is None or (final := read_results(run)) is None:
+        return replace(result, of_unfinished_run=run is not None)
+    if final.step != result.step:
         return result
-    trainer = result.config.trainer | {"max_steps": of_its_run.config.max_steps}
-    return replace(result, extensions=of_its_run.extensions, config=replace(result.config, trainer=trainer))
+    config = replace(result.config, trainer=result.config.trainer | {"max_steps": final.config.max_steps})
+    return replace(
+        result, config=config, extensions=final.extensions, last_val_cross_entropy=final.last_val_cross_entropy
+    )
+
+
+@dataclass
+class Scored:
+    result: Result
+    evaluation: Evaluation
+    mistakes: Mistakes | None  # for fixed classes
+
+    def save(self, folder: RunFolder, logger: RunLogger | None) -> None:
+        """Writes results.json last, since its presence says that the evaluation is finished."""
+        if self.mistakes is not None:
+            self.mistakes.write(folder, self.result.split, self.result.step, logger)
+        if logger is not None:
+            logger.save()
+        write_results(folder, self.result, self.evaluation)
+
+
+def score(experiment: Experiment, split: Split, record: RunRecord, step: int) -> Scored:
+    """`record` and `step` say where the model's present weights come from."""
+    trainer, model, data = experiment.trainer, experiment.model, experiment.data
+    trainer.callbacks.append(seen := CollectAnswers())
+    started = time.monotonic()
+    (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
+    seconds, evaluation, device = time.monotonic() - started, model.evaluation, trainer.strategy.root_device
+    assert evaluation is not None
+    if not math.isfinite(evaluation.cross_entropy):
+        raise Diverged("The model's outputs are not finite, so it has no accuracy. Try --trainer.precision 32.")
+    result = Result(
+        accuracy=evaluation.accuracy.mean,
+        ci95=evaluation.accuracy.ci95,
+        interval=evaluation.accuracy.interval,
+        n=evaluation.accuracy.n,
+        unit=model.unit,
+        split=split,
+        chance=seen.chance(),
+        cross_entropy=evaluation.cross_entropy,
+        last_val_cross_entropy=record.last_cross_entropy,
+        transductive=model.transductive,
+        query_dependence=model.dependence,
+        step=step,
+        val_accuracy=record.best_accuracy if step == record.best_step else None,
+        initial_val_accuracy=record.initial_accuracy,
+        protocol=replace(data.protocol(), pretraining_saw_test_classes=experiment.saw_test_classes),
+        config=experiment.config.stored(),
+        extensions=record.extensions,
+        callbacks=record.callbacks,
+        ranks=record.ranks or 1,
+        pretrained_sha256=record.pretrained_sha256,
+        versions={"mnorm": mnorm.__version__, "python": platform.python_version()}
+        | {library: version(library) for library in LIBRARIES},
+        hardware={
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "devices": trainer.world_size,
+            "machine": platform.machine(),
+            "cpu_cores": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+        },
+        time={
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "training_seconds": round(record.seconds, 1),
+            "evaluation_seconds": round(seconds, 1),
+        },
+        sources=_accuracy_by_source(evaluation, data.parts(split)),
+        layers=describe_layers(model.to(device).eval(), data.evaluation_batches(split)),
+    )
+    has_predictions = seen.predictions and data.setting == "domains"
+    return Scored(result, evaluation, Mistakes(sorted(seen.predictions.values()), data) if has_predictions else None)
+
+
+class CollectAnswers(pl.Callback):
+    """Keeps, from all ranks, each image's label and prediction, or each episode's ways. Ids drop the ranks' padding."""
+
+    def __init__(self) -> None:
+        self.labels: dict[int, int] = {}
+        self.predictions: dict[int, ImageResult] = {}
+        self.ways: dict[int, int] = {}
+
+    def chance(self) -> float | None:
+        return fmean(1 / ways for ways in self.ways.values()) if self.ways else largest_share([*self.labels.values()])
+
+    def _collect(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, *args: Any) -> None:
+        if not isinstance(batch, ImageBatch):
+            self.ways |= {episode.number: episode.ways for episode in batch}
+            return
+        ids, labels = batch.ids.tolist(), batch.labels.tolist()
+        self.labels.update(zip(ids, labels, strict=True))
+        if isinstance(outputs, dict) and outputs.get("logits") is not None:
+            best = outputs["logits"].softmax(1).max(1)
+            rows = map(ImageResult, ids, labels, best.indices.tolist(), best.values.tolist())
+            self.predictions.update(zip(ids, rows, strict=True))
+
+    def _gather(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        for mine in (self.labels, self.predictions, self.ways) if trainer.world_size > 1 else ():
+            torch.distributed.all_gather_object(gathered := [{}] * trainer.world_size, mine)
+            for theirs in gathered:
+                mine.update(theirs)
+
+    on_test_batch_end = on_validation_batch_end = _collect  # type: ignore[assignment]
+    on_test_epoch_end = on_validation_epoch_end = _gather
+
+
+def _accuracy_by_source(evaluation: Evaluation, parts: dict[str, range]) -> dict[str, dict[str, Any]]:
+    sources = {}
+    for name, ids in parts.items():
+        if shares := [correct / total for number, correct, total, _ in evaluation.rows if number in ids]:
+            accuracy = student_interval(shares)
+            sources[name] = {"accuracy": accuracy.mean, "ci95": accuracy.ci95, "n": accuracy.n, "first_id": ids.start}
+    return sources

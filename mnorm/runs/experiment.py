@@ -1,20 +1,22 @@
-"""Builds the data, model and trainer of a config. Validates the config before loading data."""
+"""The data, model and trainer of a config. The settings are checked before any image is read."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from data_modules.protocol import Protocol
 from mnorm.algorithms import Algorithm
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.config.components import build_model
 from mnorm.config.parser import ParsedConfig
 from mnorm.errors import ConfigError, Stopped
-from mnorm.runs.checkpoint_files import SavedCheckpoint, load_weights
+from mnorm.runs.checkpoints import SavedCheckpoint, load_weights
+from mnorm.runs.curves import LogHyperparameters, RunLogger
 from mnorm.runs.data_check import suggesting_download
-from mnorm.runs.lightning_internals import kill_launched_ranks, stop_training_workers
-from mnorm.runs.printing import show
+from mnorm.runs.folder import RunFolder
 from mnorm.runs.trainer import as_list, build_trainer
+from mnorm.text import show
 
 
 class Experiment:
@@ -37,7 +39,8 @@ class Experiment:
         # Under SLURM, Lightning resumes from any hpc checkpoint in its root directory, so that must be the run's.
         arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.default_dir}
         self.callbacks = as_list(arguments["callbacks"])
-        self.trainer, self.stop = build_trainer(arguments)
+        self.trainer, self.stopping = build_trainer(arguments)
+        self.trainer.callbacks.append(LogHyperparameters(config.stored().flat()))
 
     def print(self, *lines: object) -> None:
         if self.trainer.is_global_zero:
@@ -45,14 +48,12 @@ class Experiment:
 
     def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
         """Builds the model, with the checkpoint's weights if there is one, then decodes and checks the data."""
-        if checkpoint is not None:
-            self.data.read_as(checkpoint.record.protocol)
         with suggesting_download(self.parsed):
+            if stage == "fit":
+                self.data.check_shares(self.trainer.world_size, self.trainer.accumulate_grad_batches)
             spec = self.data.spec
-        if stage == "fit":
-            self.data.check_shares(self.trainer.world_size, self.trainer.accumulate_grad_batches)
         if checkpoint is not None:
-            self._refuse_other_training_data(checkpoint)
+            _refuse_other_training_data(checkpoint.record.protocol, self.data.protocol())
         with nullcontext() if checkpoint is None else weights_from_checkpoint():
             self.model = build_model(self.parsed.components.algorithm, spec, self.config, self.parsed.request.plugins)
         if checkpoint is not None:
@@ -69,36 +70,39 @@ class Experiment:
     def saw_test_classes(self) -> bool:
         return self.data.tests_on_imagenet and self.config.model.get("pretrained") is not None
 
-    def _refuse_other_training_data(self, checkpoint: SavedCheckpoint) -> None:
-        saved, now = checkpoint.record.protocol, self.data.protocol()
-        if now.target in (saved.sources or ()):
-            raise ConfigError(
-                f"data.target is {now.target}, but this checkpoint was trained on that domain. "
-                f"Its unseen domain is {saved.target}."
-            )
-        if saved.training_split != now.training_split:
-            raise ConfigError(
-                "This data is split differently from the checkpoint's, so its held-out part may have been trained "
-                f"on. {_how_splits_differ(saved.split_rule, now.split_rule)} Give the same images, lists and source "
-                "domains as in training."
-            )
+    @contextmanager
+    def logging_to(self, folder: RunFolder, first_step: int | None = None) -> Iterator[RunLogger | None]:
+        """Opens the folder's own logger, unless `trainer.logger` is false."""
+        is_off = self.config.trainer.get("logger") is False
+        with nullcontext() if is_off else RunLogger(folder.path, first_step).opened() as logger:
+            yield logger
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside, a signal requests a stop, and an error ends the ranks that this process started."""
         try:
-            with self.stop.listening():
+            with self.stopping.listening():
                 yield
         except Stopped:
             raise  # all ranks have agreed to stop
         except BaseException:
-            kill_launched_ranks(self.trainer)  # or they would wait forever for this one
+            self.trainer.kill_launched_ranks()  # or they would wait forever for this one
             raise
         finally:
-            stop_training_workers(self.trainer)
+            self.trainer.stop_loader_processes()
 
 
-def _how_splits_differ(saved_rule: str, rule: str) -> str:
-    if saved_rule == rule:
-        return "Its training or validation part has other classes, domains or images."
-    return f"The checkpoint's split: {saved_rule}. This one: {rule}."
+def _refuse_other_training_data(saved: Protocol, now: Protocol) -> None:
+    if now.target in (saved.sources or ()):
+        raise ConfigError(
+            f"data.target is {now.target}, but this checkpoint was trained on that domain. "
+            f"Its unseen domain is {saved.target}."
+        )
+    if saved.training_split != now.training_split:
+        how = f"The checkpoint's split: {saved.split_rule}. This one: {now.split_rule}."
+        if saved.split_rule == now.split_rule:
+            how = "Its training or validation part has other classes, domains or images."
+        raise ConfigError(
+            "This data is split differently from the checkpoint's, so its held-out part may have been trained "
+            f"on. {how} Give the same images, lists and source domains as in training."
+        )

@@ -1,4 +1,4 @@
-"""The files of one run, and the lock on them."""
+"""The files of one run: where they are, which of them are the run's own, and the lock on them."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,17 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mnorm.config.files import dump_config, is_written_by_a_run, read_run_config
+from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.writing import writing
+from mnorm.writing import atomic_write, write_keeping, writing
 
-
-def lock_file(path: Path) -> FileLock:
-    """A lock that raises `Timeout` at once if it is taken. Creates its folder."""
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():  # locking may empty the file, which must not be a link's target
-            path.unlink(missing_ok=True)
-    return FileLock(path, blocking=False)
+SCORE_COLUMNS = ("id", "correct", "total", "cross_entropy")
+PREDICTION_COLUMNS = ("id", "path", "label", "prediction", "probability")
 
 
 class RunFolder:
@@ -28,16 +24,11 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.best = path / "checkpoints" / "best.ckpt"
         self.last = path / "checkpoints" / "last.ckpt"
-        self.callbacks_checkpoints = path / "checkpoints" / "callbacks"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
         self.predictions = path / "predictions.csv"
         self.mistakes = path / "mistakes.jpg"
         self._times_at_start = self._modification_times()
-
-    def _modification_times(self) -> list[int]:
-        files = (self.config, self.best, self.last, self.results)
-        return [path.stat().st_mtime_ns if path.exists() else 0 for path in files]
 
     @classmethod
     def create_in(cls, parent: Path) -> "RunFolder":
@@ -58,16 +49,48 @@ class RunFolder:
         folder = cls(checkpoint.absolute().parent.parent)
         return folder if folder.last.parent == checkpoint.absolute().parent and folder.config.is_file() else None
 
-    @classmethod
-    def of_last_checkpoint(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run folder whose last.ckpt this is, if there is one."""
-        folder = cls.of_checkpoint(checkpoint)
-        return folder if folder and folder.last == checkpoint.absolute() else None
+    def is_own(self, path: Path) -> bool:
+        """Whether the config or a file of the result is there, and was written by a run."""
+        if not path.is_file():
+            return False
+        if path == self.config:
+            return is_written_by_a_run(path)
+        if path == self.mistakes:
+            return self.is_own(self.predictions)
+        if path == self.results:  # a damaged one is known by its neighbour
+            return b'"query_dependence"' in path.read_bytes() or self.is_own(self.scores)
+        with path.open("rb") as file:
+            header = file.readline(100).strip()
+        return header == ",".join(SCORE_COLUMNS if path == self.scores else PREDICTION_COLUMNS).encode()
+
+    def refuse_foreign_files(self, has_fixed_classes: bool) -> None:
+        """Refuses a folder in which someone else's file has a name that the run will write."""
+        by_image = (self.predictions, self.mistakes) if has_fixed_classes else ()
+        for path in (self.config, self.results, self.scores, *by_image):
+            if path.exists() and not self.is_own(path):
+                raise ConfigError(f"A run would overwrite {path}. Rename it, or choose another --run_dir.")
+
+    def read_config(self) -> Config | None:
+        return read_run_config(self.config) if self.is_own(self.config) else None
+
+    def write_config(self, config: Config) -> None:
+        """Writes config.yaml, unless it has these settings already. One that a user may have edited is set aside."""
+        text = dump_config(config).encode()
+        try:
+            earlier = self.read_config()
+        except ConfigError:
+            earlier = None
+        if earlier is None:
+            write_keeping(self.config, text)
+        elif earlier.stored() != config.stored():
+            has_same_experiment = config.changes_from(earlier).keys() <= {"trainer.max_steps"}
+            is_unedited = has_same_experiment and dump_config(earlier).encode() == self.config.read_bytes()
+            (atomic_write if is_unedited else write_keeping)(self.config, text)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock when the process ends, however it ends."""
-        lock = lock_file(self.path / ".lock")
+        lock = lock_file(self.path / ".mnorm.lock")
         with writing(self.path):
             try:
                 lock.acquire()
@@ -81,3 +104,16 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def _modification_times(self) -> list[int]:
+        files = (self.config, self.best, self.last, self.results)
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in files]
+
+
+def lock_file(path: Path) -> FileLock:
+    """A lock that raises `Timeout` at once if it is taken. Creates its folder."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():  # locking may empty the file, which must not be a link's target
+            path.unlink(missing_ok=True)
+    return FileLock(path, blocking=False)

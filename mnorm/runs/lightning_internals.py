@@ -1,5 +1,6 @@
 """All use of Lightning's private parts. Check this file first when a new Lightning breaks a test."""
 
+import inspect
 import logging
 import traceback
 import warnings
@@ -12,13 +13,63 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.utilities.spike import TrainingSpikeException
-from pytorch_lightning.utilities import disable_possible_user_warnings
+from pytorch_lightning.utilities import disable_possible_user_warnings, rank_zero_only
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from mnorm.errors import ConfigError, RunError, one_line
 
-LIGHTNING = {"pytorch_lightning", "lightning_fabric"}
+LIGHTNING = ("pytorch_lightning", "lightning_fabric")
 ADD_ONS = ("callbacks", "loggers", "profilers")  # the parts of Lightning that run only because a user asked
+
+
+class RunTrainer(pl.Trainer):
+    """Lightning's Trainer, with the few things that a run needs and that it does not offer.
+
+    Attributes:
+        validation_due: Whether `fit` begins with the validation that its checkpoint was saved just before.
+    """
+
+    callbacks: list[pl.Callback]
+    log_every_n_steps: int
+    validation_due = False
+
+    def _run_sanity_check(self) -> None:
+        if not self.validation_due:
+            return super()._run_sanity_check()
+        loop = self.fit_loop.epoch_loop.val_loop
+        self.validating = True
+        loop.run()
+        loop.batch_progress.reset()
+        self.training = True
+
+    @property
+    def spawns_ranks(self) -> bool:
+        """Whether the strategy trains in child processes only, from which no score would come back."""
+        return getattr(self.strategy, "_start_method", "popen") != "popen"
+
+    @property
+    def has_external_ranks(self) -> bool:
+        environment: Any = getattr(self.strategy, "cluster_environment", None)
+        return self.num_nodes > 1 or (self.world_size > 1 and environment.creates_processes_externally)
+
+    def checkpoint(self) -> dict[str, Any]:
+        """What `save_checkpoint` would write. Every rank must call it."""
+        return self._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+    def max_over_ranks(self, *values: int) -> list[int]:
+        """The maximum of each value over all ranks. Every rank must call it at the same point."""
+        if self.world_size == 1:
+            return list(values)
+        mine = torch.tensor(values, dtype=torch.long, device=self.strategy.root_device)
+        return self.strategy.reduce(mine, reduce_op="max").tolist()
+
+    def kill_launched_ranks(self) -> None:
+        for process in getattr(self.strategy.launcher, "procs", []):
+            process.kill()
+
+    def stop_loader_processes(self) -> None:
+        """After an exception in a validation, Lightning leaves the training loader's processes running."""
+        self.fit_loop.teardown()
 
 
 def reset_loop_counters(checkpoint: dict[str, Any], accumulated_passes: int) -> None:
@@ -41,40 +92,31 @@ def reset_loop_counters(checkpoint: dict[str, Any], accumulated_passes: int) -> 
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
 
 
-def restore_global_step(trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
-    """`trainer.validate` does not restore the step, and would log at step 0."""
-    trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+def averaging_arguments(callback: pl.Callback) -> dict[str, Any]:
+    """The decay of Lightning's WeightAveraging, which it keeps only inside a function."""
+    functions = vars(callback).get("_kwargs", {}).values() if isinstance(callback, pl.callbacks.WeightAveraging) else ()
+    closures = (inspect.getclosurevars(inspect.unwrap(function)) for function in filter(inspect.isfunction, functions))
+    return {name: value for own in closures for name, value in own.nonlocals.items() if isinstance(value, int | float)}
 
 
-def add_callbacks(trainer: Any, *callbacks: pl.Callback) -> None:
-    """For callbacks that need the run folder, which is chosen after the trainer is built."""
-    trainer.callbacks += callbacks
-
-
-def logging_interval(trainer: Any) -> int:
-    return int(trainer.log_every_n_steps)
-
-
-def stop_training_workers(trainer: pl.Trainer) -> None:
-    """After an exception in a validation, Lightning leaves the training loader's processes running."""
-    trainer.fit_loop.teardown()
-
-
-def kill_launched_ranks(trainer: pl.Trainer) -> None:
-    """Ends the DDP processes that this one started."""
-    for process in getattr(trainer.strategy.launcher, "procs", []):
-        process.kill()
+def set_process_rank(rank: int) -> None:
+    """Lightning's loggers write only on rank 0, and at import it takes the rank from variables such as SLURM_PROCID."""
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
 @contextmanager
 def lightning_contained() -> Iterator[None]:
-    """Hides Lightning's tips, turns its refusals into `ConfigError`, and afterwards resets torch's global switches."""
+    """Hides Lightning's tips, turns its refusals into our errors, and afterwards resets the globals that it sets."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only, benchmark = torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark
+    wanted = dict.fromkeys([*LIGHTNING, "pytorch_lightning.utilities.rank_zero"], logging.WARNING)
+    wanted |= {f"pytorch_lightning.{part}": logging.INFO for part in ADD_ONS}  # such as a profiler's report
+    levels = {name: logging.getLogger(name).level for name in wanted}
+    _set_levels(wanted)
     try:
-        with warnings.catch_warnings(), _without_tips():
+        with warnings.catch_warnings():
             disable_possible_user_warnings()
-            warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's own use of an old torch name
+            warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's use of a deprecated torch name
             # DDP compares even the unused stride of an axis of size 1, such as the channels of grey images.
             warnings.filterwarnings("ignore", message=r"(?s)Grad strides do not match.*grad\.sizes\(\) = [^]]*\b1\b")
             yield
@@ -83,37 +125,16 @@ def lightning_contained() -> Iterator[None]:
     except TrainingSpikeException as error:
         raise RunError(f"{error}, so SpikeDetection ended the run. Without it, the run resumes.") from error
     except (ImportError, RuntimeError, ValueError) as error:
-        if not _is_in_add_on(traceback.extract_tb(error.__traceback__)[-1].filename):
+        folders = Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
+        if not any(package in LIGHTNING and part in ADD_ONS for package, part in pairwise(folders)):
             raise
         raise ConfigError(one_line(error)) from error
     finally:
+        _set_levels(levels)
         torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         torch.backends.cudnn.benchmark = benchmark
 
 
-def _is_in_add_on(source_file: str) -> bool:
-    folders = Path(source_file).parts
-    return any(package in LIGHTNING and part in ADD_ONS for package, part in pairwise(folders))
-
-
-@contextmanager
-def _without_tips() -> Iterator[None]:
-    """Tips have the log level of a profiler's report and a callback's messages, so they are told by their source."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        is_lightnings = not LIGHTNING.isdisjoint(Path(record.pathname).parts)
-        return record.levelno > logging.INFO or not is_lightnings or _is_in_add_on(record.pathname)
-
-    quiet = [logging.getLogger(name) for name in LIGHTNING]
-    shared = logging.getLogger("pytorch_lightning.utilities.rank_zero")  # tips and callbacks both write to this one
-    heard = [shared, *(logging.getLogger(f"pytorch_lightning.{part}") for part in ADD_ONS)]
-    levels = {logger: logger.level for logger in quiet + heard}
-    try:
-        for logger in levels:
-            logger.setLevel(logging.INFO if logger in heard else logging.WARNING)
-        shared.addFilter(is_wanted)
-        yield
-    finally:
-        shared.removeFilter(is_wanted)
-        for logger, level in levels.items():
-            logger.setLevel(level)
+def _set_levels(levels: dict[str, int]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)

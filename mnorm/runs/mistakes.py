@@ -1,62 +1,37 @@
 """For fixed classes, what a test got wrong: each image's prediction, the accuracy by class, and two pictures."""
 
 import io
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pytorch_lightning as pl
-import torch
+from matplotlib.figure import Figure
 from PIL import Image
+from torch import Tensor
 
 from data_modules.errors import truncated_list
-from data_modules.settings.domains import DomainsDataModule
-from mnorm.runs.folder import RunFolder
-from mnorm.runs.pictures import captioned_sheet, confusion_picture
-from mnorm.spreadsheets import as_csv, path_text
-from mnorm.writing import atomic_write, writing
+from mnorm.runs.curves import RunLogger, as_rgb
+from mnorm.runs.folder import PREDICTION_COLUMNS, RunFolder
+from mnorm.text import as_csv, path_text
+from mnorm.writing import write_keeping
 
-ERRORS_SHOWN = 24
+ERRORS_SHOWN, ERRORS_IN_A_ROW = 24, 6
 CLASSES_PRINTED = 12
+MOST_CLASSES_NAMED = 40
 
 
-class Prediction(NamedTuple):
+class ImageResult(NamedTuple):
     id: int
     label: int
     prediction: int
     probability: float
 
 
-class CollectPredictions(pl.Callback):
-    """Keeps the prediction for each image of one test or validation, from all ranks."""
-
-    def __init__(self) -> None:
-        self.rows: list[Prediction] = []
-
-    def on_test_batch_end(
-        self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if isinstance(outputs, dict) and outputs.get("logits") is not None:
-            best = outputs["logits"].softmax(1).max(1)
-            columns = (batch.ids, batch.labels, best.indices, best.values)
-            self.rows += map(Prediction, *(column.tolist() for column in columns))
-
-    def on_test_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
-        gathered = [self.rows] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(gathered, self.rows)
-        self.rows = sorted({row.id: row for rows in gathered for row in rows}.values())  # ranks pad with repeats
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.on_test_batch_end(*args, **kwargs)
-
-    def on_validation_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.on_test_epoch_end(*args, **kwargs)
-
-
 class Mistakes:
-    """The predictions of one test, with the data that they are about."""
+    """The predictions of one test, with the data module that they are about."""
 
-    def __init__(self, rows: list[Prediction], data: DomainsDataModule) -> None:
+    def __init__(self, rows: list[ImageResult], data: Any) -> None:
         self.rows, self.data, self.classes = rows, data, data.spec["classes"]
 
     def accuracy_by_class(self) -> dict[str, float]:
@@ -69,31 +44,69 @@ class Mistakes:
         texts = (f"{name} {accuracy:.1%}" for name, accuracy in ranked)
         return f"By class, the worst first: {truncated_list(texts, CLASSES_PRINTED)}"
 
-    def write(self, folder: RunFolder, split: str, step: int, events: Any = None) -> None:
-        """Writes predictions.csv and mistakes.jpg. `events`, a SummaryWriter, also gets the confusion matrix."""
+    def write(self, folder: RunFolder, split: str, step: int, logger: RunLogger | None) -> None:
+        """Writes predictions.csv and mistakes.jpg. The logger also gets the confusion matrix."""
         paths, names = self.data.relative_paths(), self.classes
         lines = [(n, path_text(paths[n]), names[label], names[guess], round(p, 6)) for n, label, guess, p in self.rows]
-        table = as_csv(["id", "path", *Prediction._fields[1:]], lines)
-        atomic_write(folder.predictions, table.encode(errors="surrogateescape"))
-        pictures = {}
-        if (sheet := self._most_confident_errors()) is not None:
-            sheet.save(buffer := io.BytesIO(), "JPEG", quality=85)
-            atomic_write(folder.mistakes, buffer.getvalue())
-            pictures["mistakes"] = sheet
-        if events is not None:
-            pictures["confusion"] = confusion_picture([(row.label, row.prediction) for row in self.rows], names)
-            with writing(folder.path):
-                for name, picture in pictures.items():
-                    events.add_image(f"{split}/{name}", np.array(picture), step, dataformats="HWC")
-                for name, accuracy in self.accuracy_by_class().items():
-                    events.add_scalar(f"{split}_by_class/{name}", accuracy, step)
+        write_keeping(folder.predictions, as_csv(PREDICTION_COLUMNS, lines).encode(errors="surrogateescape"))
 
-    def _most_confident_errors(self) -> Image.Image | None:
+        pictures = {}
         errors = sorted((row for row in self.rows if row.prediction != row.label), key=lambda row: -row.probability)
-        if not (errors := errors[:ERRORS_SHOWN]):
-            return None
-        captions = [
-            (f"is {self.classes[label]}", f"{probability:.0%} {self.classes[guess]}", f"id {number}")
-            for number, label, guess, probability in errors
-        ]
-        return captioned_sheet(self.data.cache[np.array([row.id for row in errors])], captions)
+        if errors := errors[:ERRORS_SHOWN]:
+            captions = [
+                f"is {_short(names[label])}\n{p:.0%} {_short(names[guess])}\nid {n}" for n, label, guess, p in errors
+            ]
+            pictures["mistakes"] = _jpeg(
+                captioned_figure(self.data.cache[np.array([row.id for row in errors])], captions)
+            )
+            write_keeping(folder.mistakes, pictures["mistakes"])
+        if logger is not None:
+            pictures["confusion"] = _jpeg(confusion_figure([(row.label, row.prediction) for row in self.rows], names))
+            for name, picture in pictures.items():
+                logger.log_picture(f"{split}/{name}", np.array(Image.open(io.BytesIO(picture))), step)
+            by_class = self.accuracy_by_class().items()
+            logger.log_metrics({f"{split}_by_class/{name}": accuracy for name, accuracy in by_class}, step)
+
+
+def captioned_figure(images: Tensor, captions: Sequence[str]) -> Figure:
+    """(B, C, S, S) images in rows, each above its caption."""
+    across, down = min(len(images), ERRORS_IN_A_ROW), -(-len(images) // ERRORS_IN_A_ROW)
+    figure = Figure(figsize=(1.4 * across, 1.96 * down))
+    axes = figure.add_axes((0, 0, 1, 1))  # one for all, which draws much faster than one for each
+    for number, (image, caption) in enumerate(zip(as_rgb(images), captions, strict=True)):
+        left, top = number % across, 1.4 * (number // across)
+        axes.imshow(image.permute(1, 2, 0).numpy(), extent=(left + 0.03, left + 0.97, top + 0.97, top + 0.03))
+        axes.text(left + 0.03, top + 1, caption, va="top", fontsize=8, parse_math=False)
+    axes.set(xlim=(0, across), ylim=(1.4 * down, 0))
+    axes.set_axis_off()
+    return figure
+
+
+def confusion_figure(pairs: Sequence[Sequence[int]], classes: Sequence[str]) -> Figure:
+    """Takes (label, prediction) pairs. Each true class is a row, shaded by the share of its images in each cell."""
+    counts = np.zeros((len(classes), len(classes)), int)
+    np.add.at(counts, tuple(np.array(pairs).T), 1)
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    side = 2 + 0.35 * min(len(classes), MOST_CLASSES_NAMED)
+    figure = Figure(figsize=(side, side))
+    axes = figure.add_axes((1.7 / side, 1.7 / side, 1 - 1.8 / side, 1 - 1.8 / side), xlabel="predicted", ylabel="true")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    if len(classes) <= MOST_CLASSES_NAMED:
+        names = [_short(name) for name in classes]
+        axes.set_xticks(range(len(names)), names, fontsize=8, parse_math=False, rotation=90)
+        axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        for row, column in zip(*counts.nonzero(), strict=True):
+            color = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", fontsize=8, color=color)
+    return figure
+
+
+def _short(name: str) -> str:
+    name = "".join(filter(str.isprintable, name))
+    return name if len(name) <= 16 else f"{name[:15]}…"
+
+
+def _jpeg(figure: Figure) -> bytes:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about letters that the font lacks
+        figure.savefig(buffer := io.BytesIO(), format="jpeg", dpi=100, pil_kwargs={"quality": 90})
+    return buffer.getvalue()

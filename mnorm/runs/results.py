@@ -1,7 +1,9 @@
 """A finished evaluation, and its files: results.json and scores.csv."""
 
+import csv
 import json
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,12 @@ from mnorm.analysis.accuracy import Evaluation, Unit
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
-from mnorm.runs.folder import RunFolder
-from mnorm.writing import atomic_write
+from mnorm.runs.folder import SCORE_COLUMNS, RunFolder
+from mnorm.writing import atomic_write, set_aside, write_keeping
 
+DIVERGED_CROSS_ENTROPY = 20  # guessing among a million classes gives 14
 TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
-_CHECKPOINT_FIELDS = ("step", "val_accuracy", "of_unfinished_run")  # results.json has them under `checkpoint`
+CHECKPOINT_FIELDS = ("step", "val_accuracy", "of_unfinished_run")  # results.json has them under `checkpoint`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +27,15 @@ class Result:
     Attributes:
         accuracy: A fraction of 1, over `n` episodes or images.
         ci95: Half the width of its 95% confidence interval. None for one episode.
+        split: test, or val for a validation and for a run that has not been tested.
         run_dir: The folder with results.json, if the result was saved.
         checkpoint: The file of the weights that were scored.
+        chance: The accuracy of always naming the largest class, or in episodes of guessing. None if unknown.
+        last_val_cross_entropy: That of the run's latest validation, which may have come after these weights.
         step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
-        steps_trained: The updates that the run took, if known. Fewer than max_steps if a callback stopped it.
         initial_val_accuracy: From pretrained weights, the validation accuracy before the first update.
+        steps_trained: The updates that the run took, if known. Fewer than max_steps if a callback stopped it.
+        ranks: The number of ranks that trained it, if that changes the weights. Otherwise 1.
     """
 
     accuracy: float
@@ -39,7 +46,9 @@ class Result:
     run_dir: Path | None = None
     checkpoint: Path | None = None
     interval: tuple[float, float] | None = field(repr=False)
+    chance: float | None = field(repr=False, default=None)
     cross_entropy: float = field(repr=False)
+    last_val_cross_entropy: float | None = field(repr=False, default=None)
     transductive: bool = field(repr=False)
     query_dependence: float = field(repr=False)
     step: int = field(repr=False)
@@ -52,6 +61,7 @@ class Result:
     extensions: list[dict[str, int]] = field(repr=False)
     steps_trained: int | None = field(repr=False, default=None)
     callbacks: list[dict[str, Any]] = field(repr=False, default_factory=list)
+    ranks: int = field(repr=False, default=1)
     pretrained_sha256: str | None = field(repr=False, default=None)
     versions: dict[str, str] = field(repr=False)
     hardware: dict[str, Any] = field(repr=False)
@@ -63,51 +73,93 @@ class Result:
     def stopped_early(self) -> bool:
         return self.steps_trained is not None and self.steps_trained < self.config.max_steps
 
+    @property
+    def diverged(self) -> bool:
+        """Whether the loss has exploded, in this evaluation or by the end of the run."""
+        return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY
+
+    @property
+    def at_chance(self) -> bool:
+        """Whether the 95% interval reaches down to `chance`."""
+        return self.chance is not None and (self.interval[0] if self.interval else self.accuracy) <= self.chance
+
+    @property
+    def failure(self) -> str | None:
+        """Why the accuracy should not be taken for that of a working model, if there is a reason."""
+        if self.diverged:
+            return "diverged"
+        if self.chance is None or not self.at_chance:
+            return None
+        guess = "always naming the largest class" if self.unit == "image" else "chance"
+        return f"{'no' if self.accuracy <= self.chance else 'not clearly'} better than {guess}"
+
+    @property
+    def _worst_cross_entropy(self) -> float:
+        return max(self.cross_entropy, self.last_val_cross_entropy or 0)
+
     def __str__(self) -> str:
         """A line for each source, if there are several, then one line that says what was measured."""
+        title = {"val": "Validation", "test": "Test"}[self.split]
+        line = f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(self._facts())}"
+        if self.diverged:
+            line += f". The run diverged (cross-entropy {self._worst_cross_entropy:,.0f}): lower --model.lr."
+        elif self.failure:
+            line += f". That is {self.failure} (chance is {self.chance:.2%})."
+        by_source = (f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items())
+        return "\n".join([*by_source, line])
+
+    def _facts(self) -> list[str]:
         protocol, query_mode = self.protocol, self.config.model.get("query_mode", "all")
-        facts = [self.config.norm, TRANSDUCTION[self.transductive]]
+        facts, sources = [self.config.norm, TRANSDUCTION[self.transductive]], ", ".join(protocol.sources or ())
         if protocol.ways is not None:
             facts.append(f"{protocol.ways}-way {protocol.shots}-shot")
         if query_mode != "all":
             facts.append(f"one {query_mode} at a time")
         if protocol.target is not None:
             facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
-        elif protocol.setting == "domains":
-            sources = ", ".join(protocol.sources or ())
+            if self.config.data.get("sources") or "data.target" in self.trained_with:  # else all others are sources
+                facts.append(f"trained on {sources}")
+        elif self.unit == "image":
             facts.append(f"within the training domains {sources}, not an unseen one" if sources else "held-out images")
         if protocol.pretraining_saw_test_classes:
             facts.append("pretrained weights may have seen the test classes")
+        if self.ranks > 1:
+            facts.append(f"trained on {self.ranks} ranks")
         if self.stopped_early:
             facts.append(f"stopped early, after {self.steps_trained} of {self.config.max_steps} steps")
-        facts.append(f"weights of step {self.step}")
-        lines = [f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items()]
-        title = {"val": "Validation", "test": "Test"}[self.split]
-        return "\n".join([*lines, f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(facts)}"])
+        return [*facts, f"weights of step {self.step}"]
 
 
 def _accuracy_text(score: dict[str, Any], unit: str) -> str:
     margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} (95% confidence interval"
-    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit}{'s' * (score['n'] != 1)})"
+    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit if score['n'] == 1 else f'{unit}s'})"
+
+
+def largest_share(labels: list[Any]) -> float | None:
+    return max(Counter(labels).values()) / len(labels) if labels else None
 
 
 def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> None:
     rows = [f"{number},{correct},{total},{loss:.6g}" for number, correct, total, loss in evaluation.rows]
-    atomic_write(folder.scores, "\n".join(["id,correct,total,cross_entropy", *rows, ""]).encode())
+    write_keeping(folder.scores, "\n".join([",".join(SCORE_COLUMNS), *rows, ""]).encode())
 
     # No path is stored, so that the folder can be moved.
-    stored = {"format_version": FORMAT} | {k: v for k, v in vars(result).items() if k != "run_dir"}
-    stored["checkpoint"] = {key: stored.pop(key) for key in _CHECKPOINT_FIELDS}
+    stored = {"format_version": FORMAT} | {key: value for key, value in vars(result).items() if key != "run_dir"}
+    stored["checkpoint"] = {key: stored.pop(key) for key in CHECKPOINT_FIELDS}
     stored |= {"protocol": result.protocol.as_dict(), "config": result.config.as_dict()}
+    stored |= {"diverged": result.diverged, "at_chance": result.at_chance, "failure": result.failure}
     if not result.sources:
         del stored["sources"]
     atomic_write(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
 
 
 def read_results(folder: RunFolder) -> Result | None:
+    """None if the folder has no results.json, or another program's."""
+    if not folder.is_own(folder.results):
+        return None
     try:
         stored = migrate_results(json.loads(folder.results.read_bytes()), folder.results)
-        values = {key: value for key, value in (stored | stored["checkpoint"]).items() if key in Result.__annotations__}
+        values = stored | stored["checkpoint"]
         values |= {
             "run_dir": folder.path,
             "checkpoint": folder.best if folder.best.is_file() else None,
@@ -115,46 +167,39 @@ def read_results(folder: RunFolder) -> Result | None:
             "protocol": Protocol.from_dict(stored["protocol"]),
             "config": Config.from_dict(stored["config"]),
         }
-        return _checked(Result(**values))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        result = Result(**{own.name: values[own.name] for own in fields(Result) if own.name in values})
+        _check_types(result)
     except ConfigError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{folder.results} is damaged. Delete it, and the test will be run again.") from error
+    if result.chance is None and folder.is_own(folder.predictions):
+        with folder.predictions.open(encoding="utf-8", errors="replace", newline="") as file:
+            result = replace(result, chance=largest_share([row["label"] for row in csv.DictReader(file)]))
+    return result
 
 
-def _checked(result: Result) -> Result:
+def _check_types(result: Result) -> None:
     """Raises unless the values that sweeps and reports compute with are there, each with its type."""
     config, protocol = result.config, result.protocol
+    counts = [result.hardware["devices"], protocol.preprocessing["size"], *(each["step"] for each in result.extensions)]
     values_by_type: dict[Any, list[Any]] = {
-        int | float: [result.accuracy, result.n, result.step, config.seed_everything, config.trainer["max_steps"]],
-        int | float | None: [
-            *(result.val_accuracy, result.initial_val_accuracy, result.steps_trained),
-            *(protocol.ways, protocol.shots),
-        ],
-        int | None: [protocol.test_images_trained_on],
-        int: [result.hardware["devices"], protocol.preprocessing["size"], *(e["step"] for e in result.extensions)],
+        int: [result.n, result.step, result.ranks, config.seed_everything, config.trainer["max_steps"], *counts],
+        int | float | None: [result.val_accuracy, result.initial_val_accuracy, protocol.ways, protocol.shots],
         str: [config.algorithm, config.dataset, config.model["norm"], protocol.fingerprint, protocol.split_rule],
-        str | None: [
-            result.pretrained_sha256,
-            protocol.split_fingerprint,
-            protocol.target,
-            config.model.get("pretrained"),
-        ],
+        int | None: [span[key] for span in result.callbacks for key in ("from_step", "until_step")],
+        str | None: [result.pretrained_sha256, protocol.target, config.model.get("pretrained")],
         bool: [result.transductive],
         dict: [result.trained_with, *result.layers.values(), *result.sources.values()],
     }
     if not all(isinstance(value, kind) for kind, values in values_by_type.items() for value in values):
         raise TypeError
-    if not all(span.keys() >= {"name", "from_step", "until_step"} for span in result.callbacks):
-        raise KeyError
     str(result)  # which uses the rest
-    return result
 
 
 def archive_results(folder: RunFolder) -> None:
-    """Before a run is extended: renames results.json to results_<max_steps>.json, and its other files likewise."""
+    """Before a run goes on: renames results.json to results_<max_steps>.json, and its other files likewise."""
     if (result := read_results(folder)) is not None:
-        for path in filter(Path.exists, (folder.results, folder.scores, folder.predictions, folder.mistakes)):
-            path.replace(path.with_stem(f"{path.stem}_{result.config.max_steps}"))
+        label = str(result.config.max_steps) if result.split == "test" else f"{result.config.max_steps}_val"
+        for path in list(filter(folder.is_own, (folder.results, folder.mistakes, folder.predictions, folder.scores))):
+            set_aside(path, label)

@@ -1,19 +1,147 @@
-"""Prepares a run folder for training, and the run's record for resuming."""
+"""Where a run resumes, and the checks that it is still the same experiment, on the same images and weights."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.callbacks import WeightAveraging
 
 from data_modules import DataModule, Protocol
-from mnorm.config.files import dump_config
-from mnorm.config.settings import Config
+from data_modules.errors import DataNotFound
+from mnorm.backbones.pretrained import is_file
+from mnorm.config.parser import ParsedConfig, parse, parse_resume, parse_test
+from mnorm.config.request import Request
+from mnorm.config.roles import setting
+from mnorm.config.settings import Config, is_at_hand
 from mnorm.errors import ConfigError
-from mnorm.runs.checkpoint_files import RECORD_KEY, RunRecord, SavedCheckpoint, read_checkpoint, write_checkpoint
+from mnorm.runs.checkpoints import (
+    RECORD_KEY,
+    RunRecord,
+    SavedCheckpoint,
+    file_sha256,
+    read_checkpoint,
+    write_checkpoint,
+)
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
-from mnorm.runs.results import archive_results
-from mnorm.writing import atomic_write
+from mnorm.runs.results import Result, read_results
+from mnorm.runs.trainer import callback_names
+
+RUN_DIR_VARIABLE = "_MNORM_RUN_DIR"  # tells the ranks that Lightning starts which folder rank 0 made
+TRAINING_STATE = {"optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch"}
+
+
+@dataclass
+class ResumePoint:
+    """`folder` is None if the run needs a new one, and `checkpoint` is None if training starts at step 0."""
+
+    folder: RunFolder | None
+    checkpoint: SavedCheckpoint | None
+
+    @classmethod
+    def of(cls, run_dir: Path | None, ckpt_path: Path | None) -> "ResumePoint":
+        folder = None
+        if path := run_dir or os.environ.get(RUN_DIR_VARIABLE):
+            folder = RunFolder(Path(path))
+        elif ckpt_path is not None and ckpt_path.name == "last.ckpt":  # any other would overwrite later progress
+            folder = RunFolder.of_checkpoint(ckpt_path)
+        saved = [path for path in (folder.last, folder.best) if path.exists()] if folder else []
+        own = read_checkpoint(saved[0]) if saved else None
+        given = read_checkpoint(ckpt_path) if ckpt_path else None
+        if folder and own and given:
+            is_the_same = (own.step, own.record.config) == (given.step, given.record.config)
+            if not is_the_same and own.record.origin != file_sha256(given.path):
+                raise ConfigError(
+                    f"{folder.path} holds a run at step {own.step}, which {given.path} would overwrite. Leave out "
+                    "--ckpt_path to resume that run, or choose another --run_dir."
+                )
+        return cls(folder, own or given)
+
+    def stored_config(self) -> tuple[Config, Path] | None:
+        """A started run's settings, and the file that they come from."""
+        if self.checkpoint is not None:
+            config = self.checkpoint.record.config
+            return replace(config, trainer=self._written_determinism() | config.trainer), self.checkpoint.path
+        if self.folder is not None and (written := self.folder.read_config()) is not None:
+            return written, self.folder.config
+        return None
+
+    def _written_determinism(self) -> dict[str, Any]:
+        """Exact resuming depends on `trainer.deterministic`, so it also counts if only config.yaml has it."""
+        with suppress(ConfigError):  # the checkpoint has the rest
+            if self.folder and (written := self.folder.read_config()) and "deterministic" in written.trainer:
+                return {"deterministic": written.trainer["deterministic"]}
+        return {}
+
+    def parse(self, request: Request, for_test: bool = False) -> ParsedConfig:
+        stored = self.stored_config()
+        return parse(request) if stored is None else (parse_test if for_test else parse_resume)(request, *stored)
+
+    def refuse_other_experiment(self, parsed: ParsedConfig) -> None:
+        if (stored := self.stored_config()) is None:
+            return
+        config, saved = parsed.config, parsed.with_defaults(*stored)
+        least_steps = saved.max_steps
+        if self.checkpoint is not None:
+            # An extension may be shortened again, but not to below the first length or the steps already taken.
+            first_length = min([saved.max_steps, *(each["from"] for each in self.checkpoint.record.extensions)])
+            least_steps = max(first_length, self.checkpoint.step + 1)
+        conditions = {
+            "trainer.max_steps": config.max_steps >= least_steps,
+            # With fixed classes, the images of one pass share their moments.
+            "trainer.accumulate_grad_batches": parsed.components.data_module.setting != "domains",
+        }
+        advice = (
+            "A run resumes with the same settings, or with a higher trainer.max_steps; without --config it uses "
+            "its stored ones. For another experiment, choose another --run_dir and no --ckpt_path."
+        )
+        config.refuse_changes_from(
+            saved, lambda key: setting(key).may_change_on_resume and conditions.get(key, True), advice
+        )
+
+    def finished_result(self, experiment: Experiment, test: bool) -> Result | None:
+        """The folder's result, if nothing is left to do. It is refused if it came from other inputs."""
+        config, ranks = experiment.config, experiment.trainer.world_size
+        if self.folder is None or (result := read_results(self.folder)) is None:
+            return None
+        if self.stored_config() is None:
+            raise ConfigError(f"{self.folder.results} is the result of a test. Choose another --run_dir for a run.")
+        if result.config.max_steps != config.max_steps or (test and result.split != "test"):
+            return None
+        if self.checkpoint is not None and ranks > 1:  # one device may look at any result
+            _refuse_other_ranks(self.checkpoint.record, ranks)
+        if new := set(callback_names(experiment.callbacks)) - {span["name"] for span in result.callbacks}:
+            raise ConfigError(
+                f"The run in {self.folder.path} is finished, and did not record the callback {', '.join(sorted(new))}. "
+                "Leave it out to see the result, or choose another --run_dir."
+            )
+        _refuse_other_weights(config, result.pretrained_sha256, experiment.parsed.weights_digest())
+        if not refuse_other_inputs(experiment.data, config, result):
+            experiment.print("Note: the data is not here, so it was not compared with this run's.")
+        return result
+
+
+def refuse_other_inputs(data: DataModule, config: Config, result: Result) -> bool:
+    """Returns whether the images were there to compare. A result can be read on a machine that lacks them."""
+    _refuse_other_weights(config, result.pretrained_sha256)
+    paths = [path for key, path in config.flat().items() if setting(key).is_data_path and path is not None]
+    has_new_path = config.has_other_data_path(result.config)
+    if not has_new_path and not all(map(is_at_hand, paths)):
+        return False
+    try:
+        refuse_other_images(data, config, result.protocol)
+    except DataNotFound:
+        if has_new_path:
+            raise
+        return False
+    return True
 
 
 def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> None:
     """Compares the images by content. If they are unchanged since they were last read, none is opened."""
-    data.read_as(saved)
     now = data.protocol()
     keys = ("fingerprint", "training_split", "split_fingerprint")
     if any(getattr(saved, key) not in (None, getattr(now, key)) for key in keys):
@@ -23,43 +151,104 @@ def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> No
         )
 
 
-def record_for(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> RunRecord:
-    """A new record, or the checkpoint's, with any extension noted."""
-    config = experiment.config.stored()
+def _refuse_other_weights(config: Config, saved: str | None, of_backbone: str | None = None) -> None:
+    """A run does not need its pretrained weights again, so a file that is gone is no obstacle."""
+    if saved is not None and (_pretrained_sha256(config) or of_backbone) not in (None, saved):
+        raise ConfigError(
+            f"{config.model.get('pretrained') or 'The backbone'} holds other weights than this run began with. To "
+            "continue the run, give it the earlier ones. For these weights, start a run in another folder."
+        )
+
+
+def _pretrained_sha256(config: Config) -> str | None:
+    name = config.model.get("pretrained")
+    if name is None or not is_file(name) or not (path := Path(name).expanduser()).is_file():
+        return None
+    status = path.stat()
+    return _sha256(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=16)  # every cell of a sweep asks
+def _sha256(path: Path, version_of_file: tuple[int, ...]) -> str:
+    return file_sha256(path)
+
+
+def _refuse_other_ranks(record: RunRecord, ranks: int) -> None:
+    if record.ranks not in (None, ranks):
+        raise ConfigError(
+            f"This run has {record.ranks} rank(s), and with its norm and backbone {ranks} would give other weights. "
+            f"Make --trainer.devices × --trainer.num_nodes {record.ranks}, or choose another --run_dir."
+        )
+
+
+def open_record(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> RunRecord:
+    """The record with which a prepared experiment starts or resumes training."""
+    config, ranks = experiment.config.stored(), experiment.trainer.world_size
+    averages = any(isinstance(callback, WeightAveraging) for callback in experiment.callbacks)
+    if averages and config.model.get("average_decay") is not None:
+        raise ConfigError("WeightAveraging and model.average_decay both average the weights. Leave out one of them.")
     if checkpoint is None:
-        return RunRecord(config, experiment.data.protocol())
-    record = checkpoint.record
-    refuse_other_images(experiment.data, config, record.protocol)
-    if config.max_steps != record.config.max_steps:
-        record.extensions.append({"step": checkpoint.step, "from": record.config.max_steps, "to": config.max_steps})
-    record.config = config
+        digest = _pretrained_sha256(config) or experiment.parsed.weights_digest()
+        record = RunRecord(config, experiment.data.protocol(), pretrained_sha256=digest)
+    else:
+        record = _resumed_record(experiment, checkpoint)
+
+    step = checkpoint.step if checkpoint else 0
+    if step < (config.trainer.get("min_steps", 0) if record.stop_requested else config.max_steps):
+        _refuse_other_ranks(record, ranks)
+        record.ranks = ranks if experiment.model.depends_on_ranks else None
+        _record_callbacks(experiment, record, step)
     return record
 
 
-def prepare_run_dir(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint | None) -> None:
-    """Writes config.yaml, archives an earlier result, and copies in a checkpoint that comes from elsewhere."""
-    if checkpoint is not None:
-        _adopt(experiment, folder, checkpoint)
-    if experiment.trainer.is_global_zero:
-        atomic_write(folder.config, dump_config(experiment.config).encode())
-        archive_results(folder)
+def _resumed_record(experiment: Experiment, checkpoint: SavedCheckpoint) -> RunRecord:
+    config, record = experiment.config.stored(), checkpoint.record
+    if missing := TRAINING_STATE - checkpoint.content.keys():
+        raise ConfigError(
+            f"{checkpoint.path} has no {', '.join(sorted(missing))}, so training cannot resume from it. Give a "
+            "checkpoint as the run wrote it."
+        )
+    callbacks = [*experiment.callbacks, *experiment.model.configure_callbacks()]
+    if "current_model_state" in checkpoint.content and not any(isinstance(c, WeightAveraging) for c in callbacks):
+        raise ConfigError(
+            f"{checkpoint.path} was trained with WeightAveraging, and without it training would continue from the "
+            "average. Give that callback again."
+        )
+    refuse_other_images(experiment.data, config, record.protocol)
+    _refuse_other_weights(config, record.pretrained_sha256, experiment.parsed.weights_digest())
+    if config.max_steps == record.config.max_steps:
+        return replace(record, config=config)
+    extension = {"step": checkpoint.step, "from": record.config.max_steps, "to": config.max_steps}
+    return replace(record, config=config, extensions=[*record.extensions, extension], stop_requested=False)
 
 
-def _adopt(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint) -> None:
+def _record_callbacks(experiment: Experiment, record: RunRecord, step: int) -> None:
+    """Callbacks are not stored, so a resume may have others. Reports keep such a run apart."""
+    names = callback_names(experiment.callbacks)
+    running = {span["name"]: span for span in record.callbacks if span["until_step"] is None}
+    for name in sorted(running.keys() - names):
+        running[name]["until_step"] = step
+        experiment.print(f"Note: this run had the callback {name}, and resumes without it. Its result will say so.")
+    added = [{"name": name, "from_step": step, "until_step": None} for name in names if name not in running]
+    record.callbacks = [span for span in [*record.callbacks, *added] if span["from_step"] != span["until_step"]]
+
+
+def adopt(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint, record: RunRecord) -> None:
     """Makes `checkpoint` the folder's last.ckpt, with the best.ckpt that belongs to it."""
-    record, best = checkpoint.record, _best_so_far(checkpoint)
     is_own = checkpoint.path.parent.resolve() == folder.last.parent.resolve()
     # After a kill between the two saves, the folder's best.ckpt may be ahead of last.ckpt. Training catches up.
     has_own_best = is_own and folder.best.is_file()
+    best = None if has_own_best else _best_so_far(checkpoint)
     if record.best_step is not None and best is None and not has_own_best:
         record.best_step = record.best_accuracy = None
         record.validation_due = True
         experiment.print("This checkpoint's best.ckpt is not beside it, so the best is chosen from here on.")
+    if not is_own:
+        record.origin = file_sha256(checkpoint.path)
     if experiment.trainer.is_global_zero and not (has_own_best and folder.last.is_file()):
-        record.origin = record.origin if is_own else checkpoint.digest()
-        if best is not None and not has_own_best:
-            write_checkpoint(folder.best, best.content)
-        write_checkpoint(folder.last, checkpoint.content | {RECORD_KEY: record.as_dict()})
+        if best is not None:
+            write_checkpoint(best.content, folder.best)
+        write_checkpoint(checkpoint.content | {RECORD_KEY: record.as_dict()}, folder.last)
 
 
 def _best_so_far(checkpoint: SavedCheckpoint) -> SavedCheckpoint | None:

@@ -1,73 +1,184 @@
 """Builds the Trainer from the user's settings, for a run that counts updates and has no epochs."""
 
-import os
+import inspect
+import math
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import ProgressBar, Timer
-from pytorch_lightning.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
+from pytorch_lightning import callbacks as shipped
+from pytorch_lightning.accelerators import MPSAccelerator
+from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm
+from pytorch_lightning.plugins import environments
+
+from mnorm.errors import ConfigError, Stopped, one_line
+from mnorm.runs.checkpoints import CheckpointIO
+from mnorm.runs.lightning_internals import RunTrainer, averaging_arguments, set_process_rank
+from mnorm.runs.process import StopRequest, is_one_device, launched_as_ranks
+
+OUT_OF_TIME = 124  # the exit status that timeout(1) uses
+# With these, a result would not be what its config says.
+MISLEADING_CALLBACKS = {
+    "It acts between epochs, and a run has none. To average the weights, set --model.average_decay.": (
+        *(shipped.StochasticWeightAveraging, shipped.BackboneFinetuning),
+        *(shipped.GradientAccumulationScheduler, shipped.ModelPruning),
+    ),
+    "It would replace the settings or the weights that the run has recorded.": (
+        *(shipped.BatchSizeFinder, shipped.LearningRateFinder, shipped.OnExceptionCheckpoint),
+    ),
+}
+# These leave the training as it is, so they do not make a run another experiment.
+OBSERVERS = (
+    *(shipped.ModelCheckpoint, shipped.ModelSummary, shipped.ProgressBar, shipped.SpikeDetection),
+    *(shipped.DeviceStatsMonitor, shipped.LearningRateMonitor, shipped.ThroughputMonitor),
 )
 
-from mnorm.errors import ConfigError, one_line
-from mnorm.runs.checkpoint_files import AtomicCheckpointIO
-from mnorm.runs.progress import UpdatesBar
-from mnorm.runs.stopping import StopRequest
-from mnorm.runs.user_callbacks import refuse_unsupported
 
-
-def build_trainer(arguments: dict[str, Any]) -> tuple[pl.Trainer, StopRequest]:
-    """Returns a trainer that has written nothing yet, and the callback that notes a request to stop it."""
-    max_time, logger = arguments["max_time"], arguments["logger"]
+def build_trainer(arguments: dict[str, Any]) -> tuple[RunTrainer, "Stopping"]:
+    """Returns a trainer that has written nothing yet, and the callback that knows when to stop it."""
     callbacks = as_list(arguments["callbacks"])
-    refuse_unsupported(callbacks)
-    plugins = [*as_list(arguments["plugins"]), AtomicCheckpointIO()]
-    if arguments["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+    _refuse_misleading(callbacks)
+    if arguments["enable_progress_bar"] is not False and not any(isinstance(c, shipped.ProgressBar) for c in callbacks):
         callbacks.append(UpdatesBar())
+    # torch has open faults on Apple's GPUs, in channels-last backward passes.
+    avoids_mps = arguments["accelerator"] == "auto" and MPSAccelerator.is_available()
     try:
-        has_environment = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
-        if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect() and not has_environment:
-            # Requeueing is the batch script's job. Lightning's would write and load checkpoints of its own.
-            is_alone = not slurm_started_ranks() and arguments["num_nodes"] == 1
-            plugins.append(LightningEnvironment() if is_alone else SLURMEnvironment(auto_requeue=False))
-        stop = StopRequest(None if max_time is None else Timer(max_time).time_remaining())
+        stopping = Stopping(arguments["max_time"])
         fixed = {
-            "callbacks": [*callbacks, stop],
-            "plugins": plugins,
-            "logger": False if logger in (None, True) else logger,
+            "accelerator": "cpu" if avoids_mps else arguments["accelerator"],
+            "callbacks": [*callbacks, stopping, RefuseEpochs()],
+            "plugins": [*as_list(arguments["plugins"]), *_cluster(arguments), CheckpointIO()],
+            "logger": False if arguments["logger"] in (None, True) else arguments["logger"],
             "max_time": None,
             "max_epochs": 1,
             "val_check_interval": arguments["val_check_interval"] * arguments["accumulate_grad_batches"],
             "check_val_every_n_epoch": None,
-            "enable_checkpointing": any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
+            "enable_checkpointing": any(isinstance(c, shipped.Checkpoint) for c in callbacks),
             "enable_model_summary": bool(arguments["enable_model_summary"]),
             "use_distributed_sampler": False,
             "inference_mode": False,
         }
-        trainer = pl.Trainer(**arguments | fixed)
+        trainer = RunTrainer(**arguments | fixed)
     except (ValueError, RuntimeError, TypeError, ImportError) as error:
         raise ConfigError(f"The trainer's settings do not fit: {one_line(error)}") from error
-    _refuse_other_process_count(trainer)
-    return trainer, stop
-
-
-def slurm_started_ranks() -> bool:
-    """A job of one task has to start the processes for its further devices itself."""
-    return SLURMEnvironment.detect() and os.environ["SLURM_NTASKS"] != "1"
-
-
-def _refuse_other_process_count(trainer: pl.Trainer) -> None:
-    """Lightning takes the launcher's count of processes, whatever the settings ask for."""
+    if trainer.spawns_ranks:
+        raise ConfigError("A run cannot use a strategy that spawns or forks its ranks. Give --trainer.strategy ddp.")
+    # Lightning takes the launcher's count of processes, whatever the settings ask for.
     if trainer.world_size != (wanted := trainer.num_devices * trainer.num_nodes) and wanted > 1:
         raise ConfigError(
             f"trainer.num_nodes × trainer.devices is {wanted}, but {trainer.world_size} process(es) were started. "
             f"Start {trainer.num_devices} on each of {trainer.num_nodes} node(s), with SLURM's --nodes and "
             "--ntasks-per-node, or torchrun's --nnodes and --nproc-per-node."
         )
+    set_process_rank(trainer.global_rank)
+    return trainer, stopping
+
+
+def _cluster(arguments: dict[str, Any]) -> list[environments.ClusterEnvironment]:
+    """Under SLURM, a task is a rank only if the settings ask for several devices and srun has started them."""
+    is_given = any(isinstance(plugin, environments.ClusterEnvironment) for plugin in as_list(arguments["plugins"]))
+    if is_given or environments.TorchElasticEnvironment.detect() or not environments.SLURMEnvironment.detect():
+        return []
+    if arguments["num_nodes"] == 1 and (is_one_device(arguments["devices"]) or not launched_as_ranks()):
+        return [environments.LightningEnvironment()]
+    # Requeueing is the batch script's job. Lightning's would write and load checkpoints of its own.
+    return [environments.SLURMEnvironment(auto_requeue=False)]
 
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+class Stopping(StopRequest, pl.Callback):
+    """A signal ends a validation or test at once. In training, `SaveCheckpoints` asks for the `reason` and saves."""
+
+    def __init__(self, max_time: Any) -> None:
+        super().__init__()
+        self._deadline = time.monotonic() + (math.inf if max_time is None else shipped.Timer(max_time).time_remaining())
+
+    def reason(self) -> int:
+        """The exit status of a signal or of the time limit, or 0 to continue."""
+        return self.status or (OUT_OF_TIME if time.monotonic() >= self._deadline else 0)
+
+    def _listen_again(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning installs its own handler just before each of these hooks."""
+        self.listen()
+
+    on_train_start = on_validation_start = on_test_start = _listen_again
+
+    def on_validation_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        # The time limit waits for the save that follows, or a short limit might never get past a validation.
+        if status := trainer.max_over_ranks(self.status)[0]:
+            raise Stopped(status)
+
+    def on_test_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if status := trainer.max_over_ranks(self.reason())[0]:
+            raise Stopped(status)
+
+
+class UpdatesBar(shipped.TQDMProgressBar):
+    """Lightning's bar, over the whole run and on stderr. A log file gets few lines."""
+
+    def __init__(self) -> None:
+        super().__init__(refresh_rate=5 if sys.stderr.isatty() else 100)
+
+    def init_train_tqdm(self) -> Tqdm:
+        passes = self.trainer.accumulate_grad_batches
+        counts = {"initial": self.trainer.global_step * passes, "total": self.trainer.max_steps * passes}
+        return Tqdm(desc="Training", disable=self.is_disabled, dynamic_ncols=True, smoothing=0, **counts)
+
+    def init_validation_tqdm(self) -> Tqdm:
+        return Tqdm(disable=self.is_disabled or not sys.stderr.isatty(), dynamic_ncols=True, leave=False)
+
+    init_sanity_tqdm = init_test_tqdm = init_validation_tqdm
+
+    def on_train_epoch_start(self, *args: Any) -> None:
+        """Lightning's would start the count again."""
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(TypeError):  # raised if training has not begun
+            self.train_progress_bar.close()
+
+    def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+        logged = trainer.callback_metrics
+        return {name: float(logged[name]) for name in ("train/loss", "val/accuracy") if name in logged}
+
+
+class RefuseEpochs(pl.Callback):
+    """An algorithm may bring callbacks and schedulers of its own, which are known only once it runs."""
+
+    def on_train_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        _refuse_misleading(trainer.callbacks)
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "epoch" and pl_module.automatic_optimization:
+                raise ConfigError(
+                    f"A run has no epochs, so {type(config.scheduler).__name__} would never step. In "
+                    'configure_optimizers, return it as {"scheduler": scheduler, "interval": "step"}.'
+                )
+
+
+def _refuse_misleading(callbacks: Iterable[pl.Callback]) -> None:
+    for callback in callbacks:
+        for reason, kinds in MISLEADING_CALLBACKS.items():
+            if isinstance(callback, kinds):
+                raise ConfigError(f"Leave out the callback {type(callback).__name__}. {reason}")
+
+
+def callback_names(callbacks: Iterable[pl.Callback]) -> list[str]:
+    """Those that may change the training, such as `EarlyStopping(monitor=val/accuracy, patience=2)`."""
+    return sorted({_name(callback) for callback in callbacks if not isinstance(callback, OBSERVERS)})
+
+
+def _name(callback: pl.Callback) -> str:
+    kind, arguments = type(callback), {}
+    for name, parameter in inspect.signature(kind).parameters.items():
+        value = getattr(callback, name, getattr(callback, f"_{name}", None))
+        # The text arguments of a user's class are left out: they can be paths that differ by run, or secrets.
+        is_kept = isinstance(value, int | float) or (isinstance(value, str) and kind.__name__ in shipped.__all__)
+        if is_kept and value != parameter.default and name != "verbose":
+            arguments[name] = value
+    listed = ", ".join(f"{name}={value}" for name, value in (arguments | averaging_arguments(callback)).items())
+    return f"{kind.__name__}({listed})" if listed else kind.__name__

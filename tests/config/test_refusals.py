@@ -60,7 +60,7 @@ def test_fit(mnorm, flags, message):
 
 @pytest.mark.parametrize("in_worker", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_batch_that_the_devices_cannot_share(mnorm, monkeypatch, in_worker):
-    monkeypatch.setattr("mnorm.runs.workers.is_own_process", lambda: not in_worker)
+    monkeypatch.setattr("mnorm.runs.process._is_claimed", not in_worker)
     status, _, err = mnorm.run("fit", FEW_SHOT, "--trainer.accelerator cpu --trainer.devices 2")
     assert (status, "--data.batch_size to a multiple of 2" in err) == (2, True)
     assert list(Path().iterdir()) == []

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 
-from mnorm.runs import saving
-
 
 def fault(name, **arguments):
     flags = "".join(f" --trainer.callbacks.{key}={value}" for key, value in arguments.items())
@@ -33,13 +31,6 @@ class Signal(pl.Callback):
 
     def on_test_batch_end(self, trainer, *_):
         self._at(trainer, trainer.global_step, "test")
-
-
-class AsIfOnGpus(pl.Callback):
-    """Makes the ranks agree on a stop as seldom as they do on fast GPUs."""
-
-    def setup(self, *_, **__):
-        saving.QUEUED_DEVICES, saving.AGREE_SECONDS = ("cpu",), 10**6
 
 
 class Crash(pl.Callback):
