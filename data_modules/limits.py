@@ -9,6 +9,8 @@ LIMITS = {
     "times the archive's size": 200,  # JPEG and PNG files hardly shrink in an archive, and zeros shrink 1,000 times
     "pixels in an image": 500_000_000,  # the largest cameras make 400 million
     "bits in a pixel's value": 32,
+    "channels in an image": 64,
+    "cells in a sheet": 50_000_000,
     "pixels on an image's side": 4096,
     "generated images in a domain": 1_000_000,
     "images, classes or episodes at once": 100_000,

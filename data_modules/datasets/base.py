@@ -15,23 +15,28 @@ class DataSet:
     Attributes:
         title: The data set's name in messages.
         tests_on_imagenet: Whether the test classes are ImageNet classes, which pretrained weights have usually seen.
+        downloadable: What `download` fetches, worded to follow "To download". Empty if it cannot.
     """
 
     title = "The data set"
     tests_on_imagenet = False
+    downloadable = ""
 
     def scan(self, cache_dir: Path) -> ImageIndex:
         """Lists the images, or raises a `DataError` that says how to get them. Archives unpack into `cache_dir`."""
         raise NotImplementedError
-
-    def check_layout(self, index: ImageIndex) -> None:
-        """Raises a `DataError` if the scanned folders probably do not mean what they were taken for."""
 
     def download(self, cache_dir: Path, mirror: str | None) -> None:
         raise DataError(f"{self.title} cannot be downloaded. Set --data.root to your own copy.")
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size)
+
+    def fit_pixels(
+        self, preprocessing: Preprocessing, index: ImageIndex, cache_dir: Path, trained: bool = False
+    ) -> Preprocessing:
+        """Adds the channels and the scale that scientific images need. The benchmarks have none of those."""
+        return preprocessing
 
     def split_classes(self, index: ImageIndex, seed: int) -> ClassSplit:
         """The few-shot split. By default, 50/25/25% of the classes, drawn with `seed`."""

@@ -3,27 +3,22 @@
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
+from typing import Literal
 
 import yaml
 
 from data_modules.batches import SPLITS, Split
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.held_out import choose_domains
+from data_modules.datasets.locating import listed_images, locate_file, locate_named, named_parquet_files, parquet_rows
 from data_modules.datasets.splits import ClassSplit, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.downloading import Download, fetch
-from data_modules.storage.files import (
-    absolute,
-    listed_images,
-    locate_file,
-    locate_named,
-    normalize_name,
-    normalize_path,
-    subfolders,
-)
+from data_modules.storage.files import absolute, normalize_name, normalize_path, subfolders
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import FolderScan, ImageIndex
-from data_modules.storage.parquet import named_parquet_files, parquet_files, read_parquet
+from data_modules.storage.naming import LITERAL
+from data_modules.storage.parquet import parquet_files
 from data_modules.storage.tables import as_image_files
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
@@ -63,11 +58,28 @@ CHECKSUMS = {  # of each domain's archive, training list and test list
 
 
 class DomainNetDataSet(DataSet):
-    """Only the `target` and `sources` domains are read or downloaded, since all six take 18 GB."""
+    """Few-shot DomainNet. Only the images in the official lists are used: the folders also hold duplicates.
+
+    Only the `target` and `sources` domains are read or downloaded, since all six take 18 GB.
+
+    Args:
+        root: A folder with the domains, as folders or zips, or a folder above them.
+        lists: The folder with `<domain>_{train,test}.txt`. By default they are looked for under `root`.
+        split: `disjoint`, or the paper's tables as `printed`, where some test classes are trained on too.
+    """
 
     title = "Few-shot DomainNet"
+    downloadable = "it (18 GB for all domains)"
 
-    def __init__(self, root: str, lists: str | None, split: str, target: str | None, sources: list[str] | None) -> None:
+    def __init__(
+        self,
+        root: str = "data",
+        lists: str | None = None,
+        split: Literal["disjoint", "printed"] = "disjoint",
+        *,
+        target: str | None = None,
+        sources: list[str] | None = None,
+    ) -> None:
         self.hub_name = root if is_hub_name(root) else None
         self.root = absolute(root)
         self.lists = absolute(lists or root)
@@ -111,10 +123,10 @@ class DomainNetDataSet(DataSet):
     def _scan_parquet(self, files: list[Path], wanted: set[str], cache_dir: Path) -> ImageIndex:
         """The rows stand in for the official lists."""
         domains = self._needed_domains()
-        rows = [row._replace(split="") for row in read_parquet(files, cache_dir) if normalize_name(row.label) in wanted]
+        rows = [row for row in parquet_rows(files, cache_dir) if normalize_name(row.label) in wanted]
         if absent := set(domains) - {row.domain for row in rows}:
             raise DataError(f"{files[0].parent} has no images of {truncated_list(sorted(absent))}. Give another copy.")
-        return ImageIndex.of(as_image_files([row for row in rows if row.domain in domains]))
+        return ImageIndex.of(as_image_files([row for row in rows if row.domain in domains], LITERAL, []))
 
     def _scan_folders(self, wanted: set[str], cache_dir: Path) -> ImageIndex:
         scan = FolderScan()

@@ -1,29 +1,35 @@
 """miniImageNet (Vinyals et al., NeurIPS 2016), in the split of Ravi & Larochelle (ICLR 2017)."""
 
-import csv
 from pathlib import Path
 
 from data_modules.batches import SPLITS
 from data_modules.datasets.base import DataSet
+from data_modules.datasets.locating import locate, locate_file
 from data_modules.datasets.splits import ClassSplit, check_disjoint_classes, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import unpacked
 from data_modules.storage.decoding import Preprocessing
-from data_modules.storage.files import absolute, child, locate, locate_file, normalize_name, read_lines, subfolders
+from data_modules.storage.files import absolute, child, normalize_name, subfolders
 from data_modules.storage.index import FolderScan, ImageFile, ImageIndex
-from data_modules.storage.layouts import SPLIT_NAMES
+from data_modules.storage.label_tables import given_tables
+from data_modules.storage.naming import SPLIT_NAMES, ReadingOptions
 
 CLASSES = {"train": 64, "val": 16, "test": 20}
 IMAGES = 60_000
 
 
 class MiniImageNetDataSet(DataSet):
-    """Reads train, val and test folders, or one folder of images with the three CSV files."""
+    """miniImageNet, as train, val and test folders, or as one folder of images with the three CSV files.
+
+    Args:
+        root: The data set's folder, a folder above it, or its archive.
+        lists: The folder with train.csv, val.csv and test.csv, if they are not with the images.
+    """
 
     title = "miniImageNet"
     tests_on_imagenet = True
 
-    def __init__(self, root: str, lists: str | None = None) -> None:
+    def __init__(self, root: str = "data", lists: str | None = None) -> None:
         self.root = absolute(root)
         self.lists = None if lists is None else absolute(lists)
 
@@ -52,7 +58,7 @@ class MiniImageNetDataSet(DataSet):
     def _scan_listed(self, folder: Path, train_list: Path, scan: FolderScan) -> None:
         found = {entry.name.casefold(): entry for _, entry in scan.walk(folder)}
         for split in SPLITS:
-            rows = _read_csv(path := train_list.with_name(f"{split}.csv"))
+            rows = _labels(path := train_list.with_name(f"{split}.csv"))
             if missing := [name for name in rows if name.casefold() not in found]:
                 raise DataError(
                     f"{path} lists images that are not in {folder}: {truncated_list(missing, 3)}. "
@@ -83,19 +89,12 @@ def _is_miniimagenet(folder: Path) -> bool:
     return bool(_split_folders(folder)) or all((folder / f"{split}.csv").is_file() for split in SPLITS)
 
 
-def _read_csv(path: Path) -> dict[str, str]:
+def _labels(path: Path) -> dict[str, str]:
     """Each file's class, from the columns `filename` and `label`."""
     if not path.is_file():
         raise DataError(f"{path} is missing. Set --data.lists to the folder with train.csv, val.csv and test.csv.")
-    # No name holds a semicolon or tab, so a spreadsheet's separators can be taken as commas.
-    lines = [line.replace(";", ",").replace("\t", ",") for line in read_lines(path)]
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, skipinitialspace=True) if any(row)]
-    header = [normalize_name(cell) for cell in rows[0]] if rows else []
-    if not {"filename", "label"} <= set(header):
-        raise DataError(f"{path} must begin with the line `filename,label`.")
-    name, label = header.index("filename"), header.index("label")
-    if short := [row for row in rows[1:] if len(row) <= max(name, label) or not (row[name] and row[label])]:
-        raise DataError(
-            f"{path} has a row without a filename or label: {','.join(short[0])}. Complete or delete that row."
-        )
-    return {row[name]: row[label] for row in rows[1:]}
+    ((table, columns),) = given_tables(path, ReadingOptions())
+    rows = list(zip(columns["path"], columns["label"], strict=True))
+    if short := [line for line, row in zip(table.rows, rows, strict=True) if not all(row)]:
+        raise DataError(f"Line {short[0]} of {path} lacks a filename or label. Complete or delete it.")
+    return dict(rows)

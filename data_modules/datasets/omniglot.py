@@ -5,11 +5,12 @@ from pathlib import Path
 
 from data_modules.batches import SPLITS
 from data_modules.datasets.base import DataSet
+from data_modules.datasets.locating import locate_named
 from data_modules.datasets.splits import ClassSplit, TaskClass, check_disjoint_classes, seeded_class_split
 from data_modules.errors import DataError, DataNotFound
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.downloading import Download, fetch
-from data_modules.storage.files import absolute, locate_named, normalize_name, read_lines, subfolders
+from data_modules.storage.files import absolute, normalize_name, read_lines, subfolders
 from data_modules.storage.index import FolderScan, ImageIndex
 
 PARTS = ("images_background", "images_evaluation")
@@ -17,11 +18,17 @@ CHARACTERS = {"train": 1100, "val": 100, "test": 423}
 
 
 class OmniglotDataSet(DataSet):
-    """Each rotation by 90° is a separate class. All rotations of a character are in the same split."""
+    """Omniglot, with each rotation by 90° a class of its own. Characters are split before they are rotated.
+
+    Args:
+        root: A folder that holds images_background and images_evaluation, as folders or zips, or one above it.
+        lists: A folder with Vinyals' train.txt, val.txt and test.txt. By default the split is 1,100/100/423.
+    """
 
     title = "Omniglot"
+    downloadable = "it"
 
-    def __init__(self, root: str, lists: str | None = None) -> None:
+    def __init__(self, root: str = "data", lists: str | None = None) -> None:
         self.root = absolute(root)
         self.lists = None if lists is None else absolute(lists)
 

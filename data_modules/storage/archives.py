@@ -13,12 +13,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from data_modules.errors import DataError, writing_to_cache
+from data_modules.limits import check_limit
 from data_modules.seeding import digest
-from data_modules.storage.hashing import file_stamp, hash_of_files
+from data_modules.storage.files import file_stamp, hash_of_files
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MAX_FILES = 5_000_000  # DomainNet has 0.6 million
-MAX_GROWTH = 200  # JPEG and PNG files hardly shrink in an archive, and zeros shrink 1,000 times
 ALWAYS_ALLOWED = 100 * 10**6  # bytes
 DISK_BLOCK = 4096  # what even an empty file or folder is taken to cost
 
@@ -66,19 +65,16 @@ class Budget:
 
     def __init__(self, archive: Path) -> None:
         self.archive = archive
-        self.max_bytes = max(ALWAYS_ALLOWED, MAX_GROWTH * archive.stat().st_size)
+        self.packed_bytes = max(archive.stat().st_size, 1)
         self.files = self.bytes = 0
 
     def add(self, size: int) -> None:
         self.files += 1
         self.bytes += max(size, DISK_BLOCK)
-        if self.files > MAX_FILES:
-            raise DataError(f"{self.archive} holds more than {MAX_FILES:,} files. Give a smaller part of the data.")
-        if self.bytes > self.max_bytes:
-            raise DataError(
-                f"{self.archive} would unpack to more than {MAX_GROWTH} times its size, which is unlike an archive "
-                "of images. If you trust it, unpack it yourself, and give the folder."
-            )
+        check_limit(self.archive, self.files, "files in a folder tree or an archive", "Give a part of the data.")
+        if self.bytes > ALWAYS_ALLOWED:
+            fix = "That is unlike an archive of images. If you trust it, unpack it yourself, and give the folder."
+            check_limit(f"Unpacked, {self.archive}", self.bytes / self.packed_bytes, "times the archive's size", fix)
 
     def tar_filter(self, member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
         self.add(member.size)

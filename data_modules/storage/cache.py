@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
-from data_modules.storage.decoding import Preprocessing, open_image, pixel_limit, used_bits
-from data_modules.storage.hashing import file_hash, file_stamp, hash_of_files, short_hash
+from data_modules.storage.decoding import BrokenImage, Preprocessing, open_image, opened, pixel_limit
+from data_modules.storage.files import file_stamp, hash_of_files, short_hash
 from data_modules.storage.index import ImageIndex
 
 FORMAT_VERSION = 2  # part of the cache key, so changing it rebuilds every cache
@@ -36,8 +36,7 @@ Record = dict[str, np.ndarray]
 class Decoded(NamedTuple):
     pixels: bytes
     content: str = ""
-    bits: tuple[int, int] = (0, 0)
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class ImageCache:
@@ -47,21 +46,21 @@ class ImageCache:
         broken: The error for each image that could not be decoded, by image number. Such an image is all zeros.
         hashes: (N, 2) int64. For each image a hash of its source, which holds at any image size, and one of its
             cached pixels, which holds in any lossless file format.
-        used_bits: (N, 2). For each image, the result of `decoding.used_bits`.
     """
 
     def __init__(self, index: ImageIndex, preprocessing: Preprocessing, cache_dir: Path) -> None:
         self.shape = (len(index.names), preprocessing.size, preprocessing.size, preprocessing.channels)
         self._settings = tuple(preprocessing.as_dict().values())
         files = _hash_of_image_files(index, cache_dir)
-        key = digest((FORMAT_VERSION, files or index.stamp, *self._settings))[:24]
+        decoder = ["all channels"] if index.open is open_image else []
+        key = digest((FORMAT_VERSION, files or index.stamp, *self._settings, *decoder))[:24]
         self.path = cache_dir / "images" / f"{key}.uint8"
         self._pixels: np.ndarray | None = None
 
         if (record := self._read_record()) is None:  # reading needs no lock, so the cache may be read-only
             with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
                 record = self._read_record() or self._build(index, preprocessing, files)
-        self._contents, self.hashes, self.used_bits = record["contents"], record["hashes"], record["used_bits"]
+        self._contents, self.hashes = record["contents"], record["hashes"]
         self.broken = {int(number): str(reason) for number, reason in json.loads(record["broken"].item()).items()}
 
     @property
@@ -120,7 +119,6 @@ class ImageCache:
             "checksum": np.array(checksum),
             "contents": np.array([image.content.encode() for image in images]),
             "hashes": np.array(hashes, np.int64),
-            "used_bits": np.array([image.bits for image in images], np.uint8),
             "broken": np.array(json.dumps(reasons)),
         }
         # An I/O error may be temporary, so do not remember it.
@@ -131,7 +129,7 @@ class ImageCache:
 
 def _hash_of_image_files(index: ImageIndex, cache_dir: Path) -> str | None:
     """Lets moved or copied files find their cache. None if the images are not plain files that can all be read."""
-    if (index.open, index.identify) == (open_image, file_hash):
+    if index.has_files:
         with suppress(OSError):
             return hash_of_files(index.sources, index.stamp, cache_dir)
     return None
@@ -153,15 +151,11 @@ def _decode_all(index: ImageIndex, preprocessing: Preprocessing) -> Iterator[Dec
     def decode(source: str) -> Decoded:
         content = ""
         try:
-            with index.open(source) as image:
-                content, bits = index.identify(source), used_bits(image)
-                return Decoded(preprocessing(image).tobytes(), content, bits)
-        except MemoryError as error:  # it depends on the machine, so the image must not be recorded as broken
-            raise DataError(f"There is not enough memory to decode {source}. Scale it down.") from error
-        except DataError:
-            raise
-        except Exception as error:  # each of Pillow's decoders fails in its own way
-            return Decoded(blank, content, error=error.with_traceback(None))
+            with opened(index.open, source) as picture:
+                content = index.identify(source)
+                return Decoded(preprocessing(picture).tobytes(), content)
+        except BrokenImage as error:
+            return Decoded(blank, content, (error.__cause__ or error).with_traceback(None))
 
     chunk = max(1, min(CHUNK, CHUNK_BYTES // len(blank)))
     progress = tqdm(total=len(index.sources), desc="Caching images", unit=" images", leave=False, mininterval=1)

@@ -1,6 +1,7 @@
 """Downloads files, resumes a download that broke off, and keeps only files whose checksum is right."""
 
 import hashlib
+import ssl
 from collections.abc import Iterable
 from contextlib import suppress
 from http import HTTPStatus
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+import truststore
 from filelock import FileLock
 from tqdm import tqdm
 
@@ -73,7 +75,9 @@ def _append_the_rest(url: str, partial: Path) -> None:
     start = _size(partial)
     headers = {"User-Agent": "mnorm"} | ({"Range": f"bytes={start}-"} if start else {})
     try:
-        response = urlopen(Request(url, headers=headers), timeout=TIMEOUT)
+        # The system's certificates: python.org's build for macOS comes with none.
+        certificates = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        response = urlopen(Request(url, headers=headers), timeout=TIMEOUT, context=certificates)
     except HTTPError as error:
         if start and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # there is no rest
             return

@@ -1,19 +1,35 @@
-"""Finds data in folders and archives, tolerating different spellings and nesting."""
+"""Files on disk: their names, the junk among them, their text, and hashes of their content."""
 
+import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import charset_normalizer
+import platformdirs
+from tqdm import tqdm
+
 from data_modules.errors import DataError, truncated_list
-from data_modules.storage.archives import is_archive, unpacked
+from data_modules.seeding import digest
 
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
+SYSTEM_FILES = re.compile(r"\..*|__macosx|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
+JUNK = re.compile(  # and what a NAS, a recycle bin, Office, Python or a training run leaves among the images
+    rf"{SYSTEM_FILES.pattern}|@eadir|@recently-snapshot|#snapshot|[#@$]recycle(\.bin)?|system volume information"
+    r"|lost\+found|ehthumbs\.db|icon\r|~\$.*|__pycache__|lightning_logs",
+    SYSTEM_FILES.flags,
+)
 
 
 def absolute(path: str | Path) -> Path:
     return Path(path).expanduser().absolute()
+
+
+def cache_folder(given: str | Path | None = None) -> Path:
+    return absolute(given or os.environ.get("MNORM_CACHE_DIR") or platformdirs.user_cache_dir("mnorm"))
 
 
 def normalize_name(name: str) -> str:
@@ -27,14 +43,9 @@ def normalize_path(path: str) -> str:
     return f"{normalize_name(folders)}/{unicodedata.normalize('NFC', name).casefold()}"
 
 
-def is_system_file(name: str) -> bool:
-    """Whether a file or folder is hidden, or was made by the operating system."""
-    return name.startswith(".") or name.casefold() in ("__macosx", "thumbs.db", "desktop.ini")
-
-
-def entries(folder: Path) -> list[os.DirEntry[str]]:
+def entries(folder: Path, junk: re.Pattern[str] = JUNK) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        return sorted((entry for entry in found if not is_system_file(entry.name)), key=lambda entry: entry.name)
+        return sorted((entry for entry in found if not junk.fullmatch(entry.name)), key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -51,21 +62,14 @@ def child(folder: Path, name: str) -> Path | None:
     return matches[0] if matches else None
 
 
-def _levels(root: Path) -> Iterator[list[Path]]:
-    level = [root]
-    for _ in range(SEARCH_DEPTH):
-        yield level
-        level = [path for folder in level for path in subfolders(folder) if os.access(path, os.R_OK | os.X_OK)]
-    yield level
-
-
 def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path | None:
     """The shallowest match of `find` at or below `root`. Two matches at that depth raise a `DataError`."""
-    for level in _levels(root):
+    level = [root]
+    for depth in range(SEARCH_DEPTH + 1):
+        if depth:
+            level = [path for folder in level for path in subfolders(folder) if os.access(path, os.R_OK | os.X_OK)]
         found = list({path.resolve(): path for folder in level for path in find(folder)}.values())
-        if len(found) > 1:
-            # Prefer an unpacked folder to the archive beside it.
-            found = [path for path in found if path.is_dir()] or found
+        found = [path for path in found if path.is_dir()] or found  # an unpacked folder, not the archive beside it
         if len(found) > 1:
             raise DataError(f"Found {what} more than once: {truncated_list(found)}. Give the path of the one to use.")
         if found:
@@ -73,55 +77,10 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
     return None
 
 
-def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
-    """The folder for which `is_match` holds: `root`, one below it, or one inside an archive.
-
-    An archive below `root` is opened only if its name contains `archive_word`.
-    """
-
-    def find(folder: Path) -> list[Path]:
-        if is_match(folder):
-            return [folder]
-        named = (Path(entry) for entry in entries(folder) if normalize_name(archive_word) in normalize_name(entry.name))
-        # Also return matching folders beside an archive, so that `nearest` can prefer them.
-        archives = [path for path in named if is_archive(path)]
-        return archives + [path for path in subfolders(folder) if archives and is_match(path)]
-
-    found = root if root.is_file() else nearest(root, what, find) if root.is_dir() else None
-    if found is not None and found.is_file():
-        return nearest(unpacked(found, cache_dir), what, lambda folder: [folder] if is_match(folder) else [])
-    return found
-
-
-def locate_named(root: Path, name: str, cache_dir: Path, not_beside: Sequence[str] = ()) -> Path | None:
-    """The folder of this name at or below `root`, or the one in `<name>.zip` there.
-
-    A match with a sibling named in `not_beside` belongs to another data set, and is skipped.
-    """
-
-    def is_match(folder: Path) -> bool:
-        # Unzipping into a folder of the archive's name nests the real one inside it.
-        is_innermost = normalize_name(folder.name) == normalize_name(name) and child(folder, name) is None
-        return is_innermost and not any(child(folder.parent, other) for other in not_beside)
-
-    return locate(root, name, is_match, f"{name}.", cache_dir)
-
-
-def locate_file(root: Path, name: str, cache_dir: Path) -> Path | None:
-    """The file of this name at or below `root`, which may be an archive."""
-    folder = unpacked(root, cache_dir) if is_archive(root) else root
-    if not folder.is_dir():
-        return None
-    return nearest(folder, name, lambda parent: [parent / name] if (parent / name).is_file() else [])
-
-
-def listed_images(path: Path) -> dict[str, str]:
-    """The images in a list of `<domain>/<class>/<file> <label>`, keyed by their normalized paths.
-
-    The folder gives the class, so the label is not read.
-    """
-    names = (re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(path))
-    return {normalize_path("/".join(name.split("/")[-3:])): name for name in names}
+def read_text(path: Path) -> str:
+    if (text := charset_normalizer.from_path(path, preemptive_behaviour=False).best()) is None:
+        raise DataError(f"{path} is not text. Save it as CSV or plain text.")
+    return str(text)
 
 
 def read_lines(path: Path) -> list[str]:
@@ -129,8 +88,37 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DataError(f'{path} is not UTF-8 text. Save it as UTF-8, which Excel calls "CSV UTF-8".') from error
+def file_hash(source: str | Path) -> str:
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def short_hash(content: bytes) -> int:
+    """64 bits, as an int64: small enough that a checkpoint can hold one for each image."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def file_stamp(stat: os.stat_result) -> tuple[int, ...]:
+    """Changes when a file is edited or replaced, even by a tool that keeps its size and modification time."""
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def hash_of_files(files: Sequence[str | Path], stamp: str, cache_dir: Path) -> str:
+    """One hash of the files' contents, in order. `stamp` changes when they do."""
+    return remembered(
+        cache_dir / "hashes" / stamp[:24],
+        lambda: digest(map(file_hash, tqdm(files, desc="Hashing", unit=" files", leave=False, delay=1))),
+    )
+
+
+def remembered(note: Path, compute: Callable[[], str]) -> str:
+    """The text of `compute`, kept in the file `note` behind a checksum. A read-only cache computes it each time."""
+    with suppress(OSError, ValueError):
+        checksum, text = note.read_text().split(maxsplit=1)
+        if checksum == digest([text]):
+            return text
+    text = compute()
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(f"{digest([text])} {text}")
+    return text

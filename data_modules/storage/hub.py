@@ -1,17 +1,20 @@
-"""Downloads a public data set's parquet files from the Hugging Face Hub.
+"""Downloads a data set from the Hugging Face Hub: its parquet files, or else its images, archives and tables."""
 
-The Hub's own library lists them. `fetch` downloads them, because that library starts a cut download anew.
-"""
-
+import glob
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from data_modules.errors import DataError
 from data_modules.seeding import digest
-from data_modules.storage import downloading
-from data_modules.storage.parquet import is_parquet
+from data_modules.storage.downloading import TIMEOUT
+from data_modules.storage.parquet import check_whole, is_parquet
 
-NAME = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.*))?")
+NAME = re.compile(
+    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
+)
 
 
 def is_hub_name(root: object) -> bool:
@@ -28,27 +31,33 @@ def cached_copy(name: str, cache_dir: Path) -> Path:
 
 
 def download_from_hub(name: str, folder: Path) -> None:
-    from huggingface_hub import HfApi, hf_hub_url  # slow to import
+    from huggingface_hub import HfApi  # slow to import
 
     if (parts := NAME.fullmatch(name)) is None:
         raise DataError(f"{name} is not a data set's name. Write hf://datasets/<owner>/<name>[@<revision>][/<folder>].")
-    api, repo, within = HfApi(token=False), parts["repo"], PurePosixPath(parts["folder"] or "")
-    try:
-        info = api.dataset_info(repo, revision=parts["revision"], files_metadata=True, timeout=downloading.TIMEOUT)
-    except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
-        raise DataError(
-            f"{name} could not be listed ({str(error).strip().splitlines()[0]}). Check the name and the connection. "
-            "If it needs a login, get it with `hf download --repo-type dataset`, and set --data.root to its folder."
-        ) from error
-    files = {PurePosixPath(file.rfilename): file for file in info.siblings or () if is_parquet(file.rfilename)}
-    files = {path: file for path, file in files.items() if path.is_relative_to(within) and _stays_inside(path)}
+    revision = parts["revision"] and re.sub("^~", "refs/convert/", unquote(parts["revision"]))
+    api, within = HfApi(), PurePosixPath(parts["path"] or "")
+    with _asking_for(name):
+        info = api.dataset_info(parts["repo"], revision=revision, timeout=TIMEOUT)
+    files = [file.rfilename for file in info.siblings or () if PurePosixPath(file.rfilename).is_relative_to(within)]
     if not files:
-        raise DataError(f"{name} has no parquet files. Add @~parquet to its name for the Hub's conversion of it.")
-    for path, file in files.items():
-        url = hf_hub_url(repo, str(path), repo_type="dataset", revision=info.sha, endpoint=api.endpoint)
-        checksum = file.lfs.sha256 if file.lfs else None
-        downloading.fetch([downloading.Download(url, path.name, checksum)], folder / path.parent)
+        raise DataError(f"{name} has no files. Check the folder and the revision in its name.")
+    tables = [file for file in files if is_parquet(file)]
+    check_whole(tables, name)
+    patterns = [*map(glob.escape, tables)] or [glob.escape(str(within)), str(within / "*")]
+    with _asking_for(name):
+        api.snapshot_download(
+            parts["repo"], repo_type="dataset", revision=info.sha, local_dir=folder, allow_patterns=patterns
+        )
 
 
-def _stays_inside(path: PurePosixPath) -> bool:
-    return not path.is_absolute() and ".." not in path.parts and not re.search(r"[\\:]", str(path))
+@contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library passes on the errors of whichever HTTP client it uses
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise DataError(
+            f"{name} could not be downloaded ({reason}). Check the name and the connection, and run this again. "
+            "If it needs a login, run `hf auth login`."
+        ) from error

@@ -1,26 +1,27 @@
-"""The index: which images a data set has, and the class and domain of each."""
+"""The index: which images a data set has, and the class, domain, split and group of each."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from data_modules.errors import DataError
+from data_modules.limits import check_limit
 from data_modules.seeding import digest
-from data_modules.storage.archives import MAX_FILES
-from data_modules.storage.decoding import IMAGE_SUFFIXES, open_image
-from data_modules.storage.files import entries, normalize_name, normalize_path
-from data_modules.storage.hashing import file_hash, file_stamp
+from data_modules.storage.decoding import Picture, has_image_suffix, open_picture
+from data_modules.storage.files import JUNK, entries, file_hash, file_stamp, normalize_name, normalize_path
+from data_modules.storage.naming import LITERAL, ReadingOptions
 
-MAX_DEPTH = 100  # folders inside one another
-MAX_VISITS = 1000  # to one folder, through links
+Parts = tuple[str, ...]  # the folders on a path
+Found = tuple[Parts, os.DirEntry[str]]
 
 
 class ImageFile(NamedTuple):
@@ -32,6 +33,7 @@ class ImageFile(NamedTuple):
     source: str
     stamp: object  # changes when the image does
     split: str = ""  # if the user's folders or lists give one
+    group: str = ""  # shared by the images of one patient, burst or source photo
 
     @classmethod
     def at(cls, entry: os.DirEntry[str], domain: str, class_name: str, name: str, split: str = "") -> "ImageFile":
@@ -43,28 +45,42 @@ class ImageFile(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageIndex:
-    """Images in a fixed order. One map from class names to labels serves all domains."""
+    """Images in a fixed order. One map from class names to labels serves all domains.
+
+    Attributes:
+        splits: train, val or test where the files are marked so, and otherwise empty.
+        groups: Images of one group must stay on one side of any comparison. Empty for an image that has none.
+        identify: Hashes a source's content, independently of its path and the decoder.
+        domain_aliases: Other names that `data.target` may use.
+        thread_safe: Whether `open` may be called from other threads.
+        is_8_bit: Whether `open` is known to give only ordinary pictures, so that no scale has to be found.
+        notes: For the user: how the files were read, and what was left out.
+        container: The archive or parquet files that the images were unpacked from.
+    """
 
     names: list[str]
     sources: list[str]
     splits: list[str]
+    groups: list[str]
     labels: np.ndarray
     domains: np.ndarray
     class_names: list[str]
     domain_names: list[str]
     stamp: str
-    open: Callable[[str], Image.Image]
-    identify: Callable[[str], str]  # hashes a source's content, independently of its path and the decoder
+    open: Callable[[str], Picture]
+    identify: Callable[[str], str]
     ignored_files: int = 0
-    domain_aliases: dict[str, int] = field(default_factory=dict)  # other names that `data.target` may use
-    thread_safe: bool = True  # whether `open` may be called from other threads
-    notes: tuple[str, ...] = ()  # for the user, about how the folders were read
+    domain_aliases: dict[str, int] = field(default_factory=dict)
+    thread_safe: bool = True
+    is_8_bit: bool = False
+    notes: tuple[str, ...] = ()
+    container: str = ""
 
     @classmethod
     def of(
         cls,
         files: Iterable[ImageFile],
-        open: Callable[[str], Image.Image] = open_image,
+        open: Callable[[str], Picture] = open_picture,
         identify: Callable[[str], str] = file_hash,
         ignored_files: int = 0,
     ) -> "ImageIndex":
@@ -81,6 +97,7 @@ class ImageIndex:
             names=[file.name for file in ordered],
             sources=[file.source for file in ordered],
             splits=[file.split for file in ordered],
+            groups=[file.group for file in ordered],
             labels=np.array([labels[file.class_name] for file in ordered], dtype=np.int64),
             domains=np.array([domains[file.domain] for file in ordered], dtype=np.int64),
             class_names=class_names,
@@ -97,11 +114,9 @@ class ImageIndex:
         labels[images] = domains[images] = -1
         return replace(self, labels=labels, domains=domains)
 
-    def ignoring(self, suffixes: tuple[str, ...]) -> "ImageIndex":
-        """The index that a scan would have given if it had not taken these extensions for images."""
-        kept = [number for number, source in enumerate(self.sources) if not str(source).lower().endswith(suffixes)]
-        if len(kept) == len(self.names) or self.open is not open_image:
-            return self
+    def only(self, images: Sequence[int]) -> "ImageIndex":
+        """The index of these images alone, with their classes and domains numbered anew."""
+        kept = list(images)
         classes, labels = np.unique(self.labels[kept], return_inverse=True)
         used_domains, domains = np.unique(self.domains[kept], return_inverse=True)
         return replace(
@@ -109,13 +124,30 @@ class ImageIndex:
             names=[self.names[number] for number in kept],
             sources=[self.sources[number] for number in kept],
             splits=[self.splits[number] for number in kept],
+            groups=[self.groups[number] for number in kept],
             labels=labels,
             domains=domains,
             class_names=[self.class_names[label] for label in classes],
             domain_names=[self.domain_names[domain] for domain in used_domains],
-            stamp=digest((self.stamp, *suffixes)),
-            ignored_files=self.ignored_files + len(self.names) - len(kept),
+            domain_aliases={},
+            stamp=digest((self.stamp, *kept)),
         )
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the sources are paths. Those of a Dataset or of generated images are not."""
+        return self.identify is file_hash
+
+    def relative_paths(self) -> list[str]:
+        """Each image's path below the folder that holds them all. An image without a file of its own has its name."""
+        if not self.has_files or (self.container and not any(map(has_image_suffix, self.sources))):
+            return self.names
+        top = os.path.commonpath([os.path.dirname(source) for source in self.sources])
+        return [source[len(top) :].lstrip(os.sep).replace(os.sep, "/") for source in self.sources]
+
+    def location(self, image: int) -> str:
+        """Where the user finds an image: its path, or its name inside the archive or parquet files."""
+        return f"{self.container}/{self.names[image]}" if self.container else self.sources[image]
 
     def labels_by_split(self) -> dict[str, list[int]]:
         """The classes in each of the splits that the files came with."""
@@ -141,48 +173,53 @@ def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str,
     return list(shown.values()), {name: labels[key] for name, key in keys.items()}
 
 
-def has_image_suffix(path: str) -> bool:
-    return path.lower().endswith(IMAGE_SUFFIXES)
-
-
 class FolderScan:
-    """Collects images from folders, and counts the other files. `is_image` tells them apart, given a path."""
+    """Collects images from folders, and keeps count of the other files. `is_image` tells them apart, given a path."""
 
-    def __init__(self, is_image: Callable[[str], bool] = has_image_suffix) -> None:
+    def __init__(
+        self,
+        is_image: Callable[[str], bool] = has_image_suffix,
+        options: ReadingOptions = LITERAL,
+        junk: re.Pattern[str] = JUNK,
+    ) -> None:
         self.is_image = is_image
+        self.options = options
+        self.junk = junk
         self.files: list[ImageFile] = []
-        self.ignored_files = 0
+        self.other_files: list[Path] = []
+        self.ignored: list[str] = []  # the files and folders that `options.ignore` names
         self.notes: list[str] = []
         self._visits = Counter[Path]()
         self._entries = 0
 
-    def walk(
-        self, folder: Path, _parts: tuple[str, ...] = (), _above: tuple[Path, ...] = ()
-    ) -> Iterator[tuple[tuple[str, ...], os.DirEntry[str]]]:
+    def walk(self, folder: Path, _parts: Parts = (), _above: tuple[Path, ...] = ()) -> Iterator[Found]:
         """Yields (names of the subfolders, file) for each image at or below `folder`. Follows links."""
         if (real := folder.resolve()) in _above:  # a link back up the tree
             return
-        found = entries(folder)
+        found = entries(folder, self.junk)
         self._check_limits((*_above, real), len(found))
         for entry in found:
-            if entry.is_dir():
+            if self.options.ignore and self._is_ignored(path := "/".join((*_parts, entry.name))):
+                self.ignored.append(path)
+            elif entry.is_dir():
                 yield from self.walk(Path(entry), (*_parts, entry.name), (*_above, real))
             # A pipe or a device could be read forever. A dead link is kept, to be reported as a broken image.
             elif (entry.is_file() or not os.path.exists(entry)) and self.is_image(entry.path):
                 yield _parts, entry
             else:
-                self.ignored_files += 1
+                self.other_files.append(Path(entry))
+
+    def _is_ignored(self, path: str) -> bool:
+        patterns = (str(pattern).casefold().strip("/") for pattern in self.options.ignore or ())
+        return any(fnmatchcase(f"/{path.casefold()}", f"*/{pattern}") for pattern in patterns)
 
     def _check_limits(self, folders: tuple[Path, ...], new_entries: int) -> None:
         top, folder = folders[0], folders[-1]
         self._entries += new_entries
         self._visits[folder] += 1
-        if self._entries > MAX_FILES:
-            raise DataError(f"There are more than {MAX_FILES:,} files in {top}. Give a folder with fewer.")
-        if len(folders) > MAX_DEPTH:
-            raise DataError(f"The folders in {top} are more than {MAX_DEPTH} levels deep. Move the images up.")
-        if self._visits[folder] > MAX_VISITS:
-            raise DataError(f"The links in {top} lead to {folder} more than {MAX_VISITS:,} times. Remove them.")
+        check_limit(top, self._entries, "files in a folder tree or an archive", "Give a folder with fewer.")
+        check_limit(top, len(folders), "folders inside one another", "Move the images up.")
+        check_limit(top, self._visits[folder], "links to one folder", f"Remove the links to {folder}.")
 
     def add_class(self, folder: Path, class_name: str, domain: str = "", split: str = "") -> None:
         """Adds every image in `folder` and below it."""
@@ -190,5 +227,6 @@ class FolderScan:
             name = "/".join(filter(None, (domain, class_name, *parts, entry.name)))
             self.files.append(ImageFile.at(entry, domain, class_name, name, split))
 
-    def index(self) -> ImageIndex:
-        return replace(ImageIndex.of(self.files, ignored_files=self.ignored_files), notes=tuple(self.notes))
+    def index(self, open: Callable[[str], Picture] = open_picture) -> ImageIndex:
+        index = ImageIndex.of(self.files, open, ignored_files=len(self.other_files) + len(self.ignored))
+        return replace(index, notes=tuple(self.notes))

@@ -1,23 +1,23 @@
 """Reads images from parquet files as the Hugging Face `datasets` library writes them."""
 
 import json
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import Budget, unpacked
-from data_modules.storage.files import nearest, normalize_name
-from data_modules.storage.hashing import file_stamp
+from data_modules.storage.columns import choose_columns, no_column
 from data_modules.storage.index import FolderScan
-from data_modules.storage.tables import TableRow, split_called
+from data_modules.storage.naming import ReadingOptions, splits_among, stricter
+from data_modules.storage.table_files import Table
+from data_modules.storage.tables import Row, rows_of, usable_rows
 
 ROWS_AT_ONCE = 64
-LABEL_COLUMNS = ("label", "labels", "class", "fine_label")
 SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
 UNLABELLED = -1  # in a ClassLabel column
 
@@ -33,30 +33,40 @@ def parquet_files(root: Path) -> list[Path]:
     return [root] if is_parquet(root) and root.is_file() else []
 
 
-def named_parquet_files(root: Path, name: str) -> list[Path]:
-    """A benchmark's files: those of `root` itself, or of the nearest folder below it that has `name` in its own."""
-
-    def find(folder: Path) -> list[Path]:
-        is_named = normalize_name(name) in normalize_name(folder.name)
-        is_at_top = folder == root and any(map(is_parquet, [*root.iterdir(), *root.glob("data/*")]))
-        return [folder] if is_at_top or (is_named and parquet_files(folder)) else []
-
-    found = nearest(root, name, find) if root.is_dir() else root
-    return [] if found is None else parquet_files(found)
-
-
-def read_parquet(files: list[Path], cache_dir: Path) -> list[TableRow]:
-    """Writes each file's images into the cache once. The split is read from a file's or its folder's name."""
-    if len(folders := {file.parent.parent if split_called(file.parent.name) else file.parent for file in files}) > 1:
+def check_whole(files: Iterable[str | Path], where: object) -> None:
+    """The Hub converts only the first 5 GB of a larger data set, and says so by a folder's name."""
+    if any(Path(file).parent.name.startswith("partial-") for file in files):
         raise DataError(
-            f"There are parquet files in several folders: {truncated_list(sorted(folders), 3)}. They may be versions "
-            "of the same images. Set --data.root to one of them."
+            f"{where} is the Hub's partial conversion, which holds only the first 5 GB and so may lack whole classes. "
+            "Give the data set's own files, without @~parquet."
         )
+
+
+def read_parquet(
+    files: list[Path], cache_dir: Path, options: ReadingOptions | None = None, notes: list[str] | None = None
+) -> list[Row]:
+    """The labelled images, which are written into the cache once. Rows that are left out are counted in `notes`."""
+    options, notes = options or ReadingOptions(), [] if notes is None else notes
+    if not options.literal:
+        check_whole(files, files[0].parent)
     _check_shards(files)
-    rows = [row for file in files for row in _rows(file, cache_dir)]
-    if not rows:
-        raise DataError(f"{truncated_list(files, 3)}: no image has a label. Give files that have some.")
-    return rows
+    splits = _file_splits(files, options)
+    rows = usable_rows([row for file in files for row in _rows(file, cache_dir, options)], options, notes)
+    # The Hub calls every undivided file train, so a column of splits goes before that.
+    return [row._replace(split=stricter(row.split, splits[row.table.path])) for row in rows]
+
+
+def parquet_images(file: Path, cache_dir: Path) -> dict[str, str]:
+    """For each row, the file in the cache that holds its image, and that image's name."""
+    with _opened(file) as parquet:
+        image = _image_column(file, parquet.schema_arrow)
+        cells = parquet.read([f"{image}.path", *{"image_path"}.intersection(parquet.schema_arrow.names)]).to_pylist()
+    folder = unpacked(file, cache_dir, _write_images)
+    paths = (row.get("image_path") or (row[image] or {}).get("path") for row in cells)
+    return {
+        str(folder / str(number)): PurePosixPath((path or f"{file.stem}-{number}").replace("\\", "/")).name
+        for number, path in enumerate(paths)
+    }
 
 
 def _check_shards(files: list[Path]) -> None:
@@ -67,42 +77,62 @@ def _check_shards(files: list[Path]) -> None:
             raise DataNotFound(f"{folder} has {count} of the {total} parquet files of {name}. Get the others.")
 
 
-def _rows(file: Path, cache_dir: Path) -> Iterator[TableRow]:
+def _file_splits(files: list[Path], options: ReadingOptions) -> dict[Path, str]:
+    """The split that each file's name marks, or its folder's, as in test/0000.parquet."""
+    names, folders = {}, set()
+    for file in files:
+        name = re.split(r"[-_.]", file.name)[0] if options.literal else re.sub(r"[-_.]?\d+(-of-.*)?$", "", file.stem)
+        is_in_split_folder = bool(options.split_of(file.parent.name)) or (not name and len(files) > 1)
+        names[file] = file.parent.name if is_in_split_folder and not options.split_of(name) else name
+        folders.add(file.parent.parent if is_in_split_folder else file.parent)
+    if len(folders) > 1:
+        raise DataError(
+            f"There are parquet files in several folders: {truncated_list(sorted(folders), 3)}. They may be versions "
+            "of the same images. Give one of them."
+        )
+    if options.literal:
+        return {file: options.split_of(name) for file, name in names.items()}
+    splits = splits_among({*names.values()}, {*names.values()}, options, folders.pop())
+    return {file: splits.get(name, "") for file, name in names.items()}
+
+
+def _rows(file: Path, cache_dir: Path, options: ReadingOptions) -> list[Row]:
     with _opened(file) as parquet:
-        image, label = _columns(file, parquet.schema_arrow)
-        features = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        features = features.get("info", {}).get("features", {})
-        present = [name for name in (label, "domain", "image_path") if name in parquet.schema_arrow.names]
-        table = parquet.read([f"{image}.path", *present]).to_pylist()
-    folder = unpacked(file, cache_dir, _write_images)
-    split = split_called(re.split(r"[-_.]", file.name)[0]) or split_called(file.parent.name)
-    for number, row in enumerate(table):
-        names = [_name(file, features, column, row.get(column, "")) for column in (label, "domain")]
-        if names[0] is not None:
-            source, path = folder / str(number), row.get("image_path") or (row[image] or {}).get("path")
-            file_name = PurePosixPath((path or f"{file.stem}-{number}").replace("\\", "/")).name
-            yield TableRow(str(source), file_stamp(os.stat(source)), file_name, names[0], names[1] or "", split)
+        schema = parquet.schema_arrow
+        _image_column(file, schema)
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        header = [field.name for field in schema if not re.search("struct|binary", str(field.type))]
+        records = parquet.read(header).to_pylist()
+    rows = {n: [_text(file, features, name, own[name]) for name in header] for n, own in enumerate(records, 1)}
+    without = {"path": None, "split": None} if options.literal else {"path": None}
+    columns = choose_columns(
+        file, header, [*rows.values()], replace(options, columns=without | (options.columns or {}))
+    )
+    if rows and "label" not in columns and options.split_of(file.stem) in ("", "train"):
+        raise no_column("label", file, header)
+    images = parquet_images(file, cache_dir).items()
+    listed = rows_of(Table(file, "", header, rows), columns, options)
+    return [row._replace(path=path, file_name=name) for row, (path, name) in zip(listed, images, strict=True)]
 
 
-def _name(file: Path, features: dict[str, Any], column: str, value: Any) -> str | None:
+def _text(file: Path, features: dict[str, Any], column: str, value: Any) -> str:
     """A ClassLabel is stored as a number, with the names in the file's metadata."""
-    names = features.get(column, {}).get("names")
+    names = feature.get("names") if isinstance(feature := features.get(column), dict) else None
     if value is None or (names is not None and value == UNLABELLED):
-        return None
-    if not isinstance(value, int | str) or (names is not None and value not in range(len(names))):
-        raise DataError(f"In {file}, {value!r} is not one {column}. Give each image a single name or class number.")
+        return ""
+    if names is not None and value not in range(len(names)):
+        raise DataError(f"In {file}, {value!r} is not one of the {len(names)} names of {column}. Write it again.")
     return str(value if names is None else names[value])
 
 
-def _columns(file: Path, schema: Any) -> tuple[str, str]:
+def _image_column(file: Path, schema: Any) -> str:
     images = [field.name for field in schema if {"bytes", "path"} <= {part.name for part in _parts(field.type)}]
-    labels = [name for name in LABEL_COLUMNS if name in schema.names]
-    if not labels or not (len(images) == 1 or "image" in images):
+    if not (len(images) == 1 or "image" in images):
         raise DataError(
             f"{file} has the columns {truncated_list(schema.names)}. It needs one column of images, as the datasets "
-            "library writes it, and one called label. Rename them with that library."
+            "library writes it. Write it again with that library, or save a list of paths as CSV."
         )
-    return "image" if "image" in images else images[0], labels[0]
+    return "image" if "image" in images else images[0]
 
 
 def _parts(kind: Any) -> list[Any]:
@@ -113,7 +143,7 @@ def _write_images(file: Path, target: Path) -> None:
     target.mkdir()
     budget, number = Budget(file), 0
     with _opened(file) as parquet:
-        image, _ = _columns(file, parquet.schema_arrow)
+        image = _image_column(file, parquet.schema_arrow)
         for batch in parquet.iter_batches(ROWS_AT_ONCE, columns=[image]):
             for cell in batch.column(0).to_pylist():
                 if cell is not None and cell["bytes"] is None:

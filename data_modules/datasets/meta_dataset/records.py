@@ -14,7 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
-from data_modules.storage.hashing import file_stamp, short_hash
+from data_modules.storage.files import file_stamp, short_hash
 
 HEADER = struct.Struct("<QI")  # a record is its length and that length's CRC, the payload, and the payload's CRC
 FOOTER_SIZE = 4

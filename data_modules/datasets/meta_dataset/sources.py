@@ -13,9 +13,9 @@ from tqdm import tqdm
 from data_modules.datasets.meta_dataset.records import RecordFile
 from data_modules.datasets.meta_dataset.specs import SourceSpec, read_spec
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.storage.decoding import open_image
+from data_modules.storage.decoding import open_picture, turned_upright
 from data_modules.storage.downloading import Download, fetch
-from data_modules.storage.hashing import short_hash
+from data_modules.storage.files import short_hash
 
 TRAINING = ("ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower")
 VALIDATION = (*TRAINING, "mscoco")
@@ -46,7 +46,10 @@ class Source:
 
 
 class RecordSource(Source):
-    def __init__(self, folder: Path, cache_dir: Path) -> None:
+    """Converted records. The official reader ignores EXIF, and so does this, unless images are to be `upright`."""
+
+    def __init__(self, folder: Path, cache_dir: Path, upright: bool = False) -> None:
+        self.upright = upright
         if not (folder / "dataset_spec.json").is_file():
             raise DataNotFound(
                 f"{folder / 'dataset_spec.json'} was not found. Convert {folder.name} with the scripts at "
@@ -65,11 +68,11 @@ class RecordSource(Source):
         file = self.files[class_id]
         for encoded in file.read(numbers):
             try:
-                image = open_image(io.BytesIO(encoded))
+                image = open_picture(io.BytesIO(encoded))
                 image.load()
             except (OSError, ValueError) as error:
                 raise file.damaged(f"an image cannot be decoded ({error})") from error
-            yield image
+            yield turned_upright(image) if self.upright else image
 
     def content_hash(self, class_id: int) -> int:
         return self.files[class_id].content_hash()

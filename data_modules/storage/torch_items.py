@@ -1,4 +1,4 @@
-"""Checks the items of a torch Dataset, and converts their images to PIL images."""
+"""Checks the items of a torch Dataset, and converts their images to pictures."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -8,14 +8,15 @@ import torch
 from PIL import Image
 
 from data_modules.errors import DataError
-from data_modules.storage.decoding import exif_orientation
+from data_modules.storage.decoding import Picture, exif_orientation
 
 CHANNELS = (1, 3, 4)  # grey, RGB, RGBA
+DEEP = (np.uint16, np.int16)
 ROUNDING = 1e-3  # float pixels may exceed 0..1 by this much, which is less than half of an 8-bit level
 
 
 class Item(NamedTuple):
-    image: Image.Image
+    image: Picture
     label: int | str
     domain: int | str | None
 
@@ -29,9 +30,12 @@ def parse_item(item: Any, where: str) -> Item:
     return Item(_to_image(item[0], where), _int_or_str(item[1], "label", where), domain)
 
 
-def content_hash(image: Image.Image) -> str:
+def content_hash(image: Picture) -> str:
     """A hash of everything in an image that preprocessing reads."""
     hasher = hashlib.sha256(image.tobytes())
+    if isinstance(image, np.ndarray):
+        hasher.update(repr((image.dtype.name, image.shape)).encode())
+        return hasher.hexdigest()
     orientation = exif_orientation(image)
     palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
     hasher.update(repr((image.mode, image.size, palette, image.info.get("transparency"), orientation)).encode())
@@ -53,7 +57,7 @@ def _int_or_str(value: Any, what: str, where: str) -> int | str:
     return scalar if isinstance(scalar, str) else int(scalar)
 
 
-def _to_image(value: Any, where: str) -> Image.Image:
+def _to_image(value: Any, where: str) -> Picture:
     if isinstance(value, Image.Image) and value.mode != "F":
         value.load()  # a lazily opened file may turn out to be broken
         return value
@@ -63,15 +67,19 @@ def _to_image(value: Any, where: str) -> Image.Image:
         pixels = pixels.transpose(1, 2, 0) if pixels.ndim == 3 else pixels
     else:
         pixels = np.asarray(value) if isinstance(value, np.ndarray | Image.Image) else np.empty(0)
-    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in CHANNELS)):
+    # Any other number of channels must be the shortest axis, or it is likelier a side of the image.
+    has_channels = pixels.ndim == 3 and (pixels.shape[2] in CHANNELS or 3 < min(pixels.shape[:2]) > pixels.shape[2])
+    if not pixels.size or not (pixels.ndim == 2 or has_channels):
         raise DataError(
             f"The image of {where} is {_describe(value)}. Return a PIL image, a tensor of shape (C, H, W) or (H, W), "
-            "or a NumPy array of shape (H, W, C) or (H, W), with 1, 3 or 4 channels."
+            "or a NumPy array of shape (H, W, C) or (H, W)."
         )
     if pixels.dtype.kind == "f":
         pixels = _to_uint8(pixels, where)
-    elif pixels.dtype != np.uint8:
-        raise DataError(f"The image of {where} has dtype {pixels.dtype}. Return uint8, or floats from 0 to 1.")
+    elif pixels.dtype not in (np.uint8, *DEEP):
+        raise DataError(f"The image of {where} has dtype {pixels.dtype}. Return uint8, uint16, or floats from 0 to 1.")
+    if pixels.dtype in DEEP or np.atleast_3d(pixels).shape[2] not in CHANNELS:
+        return np.atleast_3d(pixels)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 

@@ -1,21 +1,19 @@
-"""Any map-style torch Dataset as a data set."""
+"""Reads any map-style torch Dataset into an index."""
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
 from tqdm import tqdm
 
-from data_modules.datasets.base import DataSet
-from data_modules.datasets.torch_items import content_hash, parse_item
 from data_modules.errors import DataError
 from data_modules.seeding import digest, preserved_generators
+from data_modules.storage.decoding import Picture, values_of
 from data_modules.storage.files import normalize_name
 from data_modules.storage.index import ImageIndex
+from data_modules.storage.torch_items import content_hash, parse_item
 
 REREADS = 32  # a transform that acts half of the time passes all of them with probability 2^-32
 
@@ -26,22 +24,23 @@ class Record(NamedTuple):
     content: str  # a hash of the image
     label: int | str
     domain: int | str | None
+    is_scientific: bool
 
 
-class TorchDataSet(DataSet):
+class DatasetReader:
     """Reads every item once to hash it, and a second time if the image cache does not have these contents yet.
 
     After that, batches come from the cache, so loader workers never see the Dataset.
     """
 
     def __init__(self, dataset: Dataset[Any]) -> None:
-        _check_map_style(dataset)
+        check_map_style(dataset)
         self.dataset: Any = dataset
-        self.title = type(_unwrap(dataset)).__name__
+        self.title = name_of(dataset)
         self._records: dict[str, Record] = {}
         self._failures: dict[str, str] = {}  # why an item could not be read
 
-    def scan(self, cache_dir: Path) -> ImageIndex:
+    def index(self) -> ImageIndex:
         sources = [f"dataset[{number}]" for number in range(len(self.dataset))]
         with preserved_generators():
             self._read_all(sources)
@@ -66,6 +65,7 @@ class TorchDataSet(DataSet):
             names=names,
             sources=sources,
             splits=[""] * len(sources),
+            groups=[""] * len(sources),
             labels=np.array([labels[record.label] if record else -1 for record in records], dtype=np.int64),
             domains=np.array([domains[record.domain] if record else -1 for record in records], dtype=np.int64),
             class_names=list(class_names.values()),
@@ -75,18 +75,13 @@ class TorchDataSet(DataSet):
             identify=self._identify,
             domain_aliases={str(value): number for value, number in domains.items()},
             thread_safe=False,  # a Dataset may share one file handle or database connection among its items
+            is_8_bit=not any(record.is_scientific for record in self._records.values()),
         )
 
-    def no_domains_message(self) -> str:
-        return (
-            f"{self.title} has fewer than two domains, and this setting holds one out. Return (image, label, domain) "
-            "from __getitem__, with two domains or more, or use a few-shot preset such as folder_fewshot.yaml."
-        )
-
-    def _read(self, source: str) -> tuple[Image.Image, Record]:
+    def _read(self, source: str) -> tuple[Picture, Record]:
         number = int(source.removeprefix("dataset[").removesuffix("]"))
         image, label, domain = parse_item(self.dataset[number], f"{self.title}[{number}]")
-        return image, Record(content_hash(image), label, domain)
+        return image, Record(content_hash(image), label, domain, values_of(image) is not None)
 
     def _read_all(self, sources: list[str]) -> None:
         self._records, self._failures = {}, {}
@@ -103,7 +98,7 @@ class TorchDataSet(DataSet):
                         "Check its __getitem__ and its files."
                     ) from error
 
-    def _reread(self, source: str) -> Image.Image:
+    def _reread(self, source: str) -> Picture:
         """An image that has been read before. It must not have changed, since it is cached under its first hash."""
         try:
             image, record = self._read(source)
@@ -120,7 +115,7 @@ class TorchDataSet(DataSet):
             )
         return image
 
-    def _open(self, source: str) -> Image.Image:
+    def _open(self, source: str) -> Picture:
         if source in self._failures:
             raise ValueError(self._failures[source])
         with preserved_generators():
@@ -152,7 +147,7 @@ class TorchDataSet(DataSet):
         return {v: names[v] if uses[names[v]] == 1 else f"{names[v]} ({v})" for v in sorted(values)}
 
 
-def _check_map_style(dataset: Any) -> None:
+def check_map_style(dataset: Any) -> None:
     name = type(dataset).__name__
     if isinstance(dataset, type):
         raise DataError(f"The dataset is the class {dataset.__name__}. Pass an instance of it.")
@@ -165,6 +160,10 @@ def _check_map_style(dataset: Any) -> None:
         raise DataError(f"The dataset is of type {name}. Pass a map-style Dataset, with __len__ and __getitem__.")
     if not len(dataset):
         raise DataError(f"{name} is empty. Check the path or filter that it was built with.")
+
+
+def name_of(dataset: Any) -> str:
+    return type(_unwrap(dataset)).__name__
 
 
 def _unwrap(dataset: Any) -> Any:

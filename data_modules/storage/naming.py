@@ -1,0 +1,140 @@
+"""Which names mark a split, and the options with which a user says how files are to be read."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from data_modules.errors import DataError, truncated_list
+from data_modules.storage.files import normalize_name
+
+Subfolders = Literal["same_class", "own_class"]
+ROLES = ("path", "label", "domain", "split", "group")  # of a table's columns
+HELD_OUT = ("val", "test")
+SKIP, NO_SPLIT = "skip", "none"
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "crossval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+SPLIT_WORDS = {  # dev and eval as the Hugging Face Hub reads them
+    **SPLIT_NAMES,
+    **dict.fromkeys(("trainval", "trn"), "train"),
+    **dict.fromkeys(("validate", "validating", "dev"), "val"),
+    **dict.fromkeys(("tests", "tst", "eval", "evaluation", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("unlabeled", "unlabelled", "pred", "predict", "prediction", "predictions"), SKIP),
+}
+FILLERS = re.compile(
+    r"(?:data|sets?|split|images?|imgs?|photos|files)+$"
+)  # test_set and testimages say no more than test
+ALSO_CLASSES = ("train", "training", "valid", "dev")  # as in car and train, or valid and invalid
+ALL_SPLITS = "full"  # in VLCS, a folder that repeats the images of the split folders beside it
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """Answers for what the files leave open. The reader names the option that it needs.
+
+    Args:
+        subfolders: What the inner of two levels of folders is: `same_class` for parts of the class above them, as in
+            cat/front, or `own_class` for the classes, as in <domain>/<class>.
+        split_names: What a name of a folder, file or split means, such as {id_test: test, extra: skip}: train, val,
+            test, skip to leave its images out, or none if it is a class or domain.
+        columns: Which of a table's columns is the path, label, domain, split or group, such as {label: breed}.
+            With null, the table has no such column.
+        ignore: Files and folders to pass over, by name or path, such as [masks, "*_thumb.jpg"].
+        literal: Guess nothing. Only whole names such as train and test mark a split, labels stand as they are spelled,
+            there are no groups, and an image is read as a viewer shows it: its first page, on the scale of its format.
+    """
+
+    subfolders: Subfolders | None = None
+    split_names: dict[str, str] | None = None
+    columns: dict[str, str | None] | None = None
+    ignore: list[str] | None = None
+    literal: bool = False
+
+    def __post_init__(self) -> None:
+        for key, given, choices in (
+            ("subfolders", filter(None, [self.subfolders]), get_args(Subfolders)),
+            ("split_names", (self.split_names or {}).values(), ("train", *HELD_OUT, SKIP, NO_SPLIT)),
+            ("columns", self.columns or {}, ROLES),
+        ):
+            if wrong := [value for value in given if value not in choices]:
+                raise DataError(f"data.{key} has {wrong[0]!r}. Choose from: {', '.join(choices)}.")
+        if isinstance(self.ignore, str):
+            raise DataError(f"data.ignore is a list. Write [{self.ignore!r}].")
+
+    def given_split(self, name: str) -> str:
+        given = {normalize_name(str(key)): split for key, split in (self.split_names or {}).items()}
+        return given.get(normalize_name(name), "")
+
+    def split_of(self, name: str) -> str:
+        """train, val, test or skip if a word of the name says so, as in seg_test. Otherwise nothing."""
+        if given := self.given_split(name):
+            return "" if given == NO_SPLIT else given
+        if self.literal:
+            return SPLIT_NAMES.get(normalize_name(name), "")
+        splits = {SPLIT_WORDS[word] for word in _words(name) if word in SPLIT_WORDS}
+        return splits.pop() if len(splits) == 1 else ""
+
+    def is_only_a_split(self, name: str) -> bool:
+        """Whether the name says nothing else: true for test and Test_Set2, false for test_tube."""
+        return bool(self.split_of(name)) and (self.literal or bool(self.given_split(name)) or len(_words(name)) == 1)
+
+
+LITERAL = ReadingOptions(literal=True)
+
+
+def stricter(*splits: str) -> str:
+    """Of several marks on one image, as in test/train, the one that keeps it furthest from training."""
+    return next((split for split in (SKIP, "test", "val", "train") if split in splits), "")
+
+
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    joined = re.sub(r"\b(hold|held|cross|train) (out|val)\b", r"\1\2", re.sub(r"[\W\d_]+", " ", spaced))
+    return list(filter(None, (FILLERS.sub("", word) for word in joined.split())))
+
+
+def splits_among(
+    names: Collection[str], holders: Collection[str], options: ReadingOptions, place: object
+) -> dict[str, str]:
+    """The split that each name marks, of folders, files or cells that stand side by side in `place`.
+
+    They are splits if all of them say so. If only some do, and images that are meant to be held out could be trained
+    on, the user is asked.
+
+    Args:
+        holders: The names that hold several classes, and so cannot be a class themselves.
+    """
+    splits = {name: split for name in sorted(names) if (split := options.split_of(name))}
+    sure = [name for name in splits if options.is_only_a_split(name)]
+    has_split_folders = len(set(sure) & set(holders)) > 1
+    if has_split_folders:
+        splits |= {name: SKIP for name in names if normalize_name(name) == ALL_SPLITS}
+    if len(splits) == len(names) and (len(sure) == len(names) or len(set(splits.values())) > 1):
+        uses = Counter(split for name, split in splits.items() if not options.given_split(name) and split != SKIP)
+        if not options.literal and (twice := [name for name, split in splits.items() if uses[split] > 1]):
+            raise DataError(
+                f"In {place}, several names mark one split: {truncated_list(twice)}. Say which to use and which to "
+                f"leave out, such as --data.split_names '{{{twice[0]}: {splits[twice[0]]}, {twice[-1]}: {SKIP}}}'."
+            )
+        return splits
+
+    def is_doubtful(name: str) -> bool:
+        if options.given_split(name) or splits[name] == SKIP or options.literal:
+            return options.literal and has_split_folders and not options.given_split(name)
+        if splits[name] == "train":
+            return name in holders and name in sure and options.subfolders != "same_class"
+        return name in holders or (name in sure and normalize_name(name) not in ALSO_CLASSES)
+
+    if len(names) > 1 and (doubtful := list(filter(is_doubtful, splits))):
+        others = sorted(set(names) - set(splits)) or doubtful
+        raise DataError(
+            f"{place} has {truncated_list(doubtful)}, which may mark a split, beside {truncated_list(others)}. "
+            f"Say what a name means, such as --data.split_names '{{{others[0]}: {SKIP}}}' or '{{{doubtful[0]}: "
+            f"{NO_SPLIT}}}': train, val, test, {SKIP} to leave it out, or {NO_SPLIT} for a class or domain."
+        )
+    return {name: splits[name] for name in sure if options.given_split(name) or splits[name] == SKIP}
