@@ -23,12 +23,13 @@ OVERSHOOT = 1 / 2  # of a scale, by which new images may exceed it before they c
 
 
 def fit_pixels(
-    preprocessing: Preprocessing, index: ImageIndex, cache_dir: Path, trained: bool = False
+    preprocessing: Preprocessing, index: ImageIndex, cache_dir: Path, trained: bool = False, check_scale: bool = True
 ) -> Preprocessing:
     """`preprocessing`, with the channels and the scale that the images need. A scale that is set is kept, and checked.
 
     Args:
         trained: Whether `preprocessing` is a model's, to which the images must conform.
+        check_scale: False if the user has just given the scale of these very images, which may then be dark.
     """
     if index.open is open_picture:  # read literally
         return preprocessing
@@ -42,9 +43,8 @@ def fit_pixels(
     width = max(survey[number][0] for number in deep)
     # (images, 4, channels): each channel's lowest value, the same without stray pixels, and the two highest likewise.
     levels = np.stack([np.broadcast_to(survey[number][1], (4, width)) for number in deep])
-    is_given = bool(preprocessing.bit_depth or preprocessing.value_range)
-    if is_given:
-        _check_fit(preprocessing, levels, [index.location(number) for number in deep], trained)
+    if preprocessing.bit_depth or preprocessing.value_range:
+        _check_fit(preprocessing, levels, [index.location(number) for number in deep], trained and check_scale)
         return preprocessing
     preprocessing = _with_scale(preprocessing, levels)
     for domain, name in enumerate(index.domain_names):
