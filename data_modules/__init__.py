@@ -1,9 +1,9 @@
 """LightningDataModules for few-shot learning, domain generalization and the two together.
 
 Imports flow one way: storage → datasets → sampling → settings → pairings. Each imports only from those before it.
+`ImageDataModule.prepared` in settings/images.py shows the steps from files to batches.
 """
 
-from data_modules import legacy
 from data_modules.batches import DataSpec, Episode, ImageBatch
 from data_modules.errors import DataError
 from data_modules.pairings import (
@@ -22,12 +22,11 @@ from data_modules.pairings import (
     TorchDomains,
     TorchFewShot,
     TorchFewShotDomains,
+    for_torch_dataset,
 )
 from data_modules.protocol import Protocol
 from data_modules.settings.base import DataModule
 from data_modules.settings.meta_dataset import MetaDataset
-
-legacy.register_module_aliases()
 
 DATASETS: dict[str, type[DataModule]] = {
     "pacs": PACS,
@@ -69,4 +68,5 @@ __all__ = [
     "TorchDomains",
     "TorchFewShot",
     "TorchFewShotDomains",
+    "for_torch_dataset",
 ]

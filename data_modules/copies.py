@@ -17,7 +17,7 @@ from torch import Tensor
 
 from data_modules.batches import SPLITS, Split
 from data_modules.seeding import digest
-from data_modules.storage.hashing import short_hash
+from data_modules.storage.files import short_hash
 
 
 def pixel_hashes(images: Iterable[Any]) -> np.ndarray:

@@ -27,22 +27,14 @@ def writing_to_cache(cache_dir: Path) -> Iterator[None]:
         ) from error
 
 
-def check_at_least(minimum: int, **settings: int | None) -> None:
-    """Raises a `DataError` for a setting below `minimum`. Settings that are None are skipped."""
-    for key, value in settings.items():
-        if value is not None and value < minimum:
-            raise DataError(f"data.{key} must be at least {minimum}, not {value}.")
-
-
-def check_at_most(maximum: int, **settings: int | None) -> None:
-    for key, value in settings.items():
-        if value is not None and value > maximum:
-            raise DataError(f"data.{key} must be at most {maximum:,}, not {value:,}.")
+def first_few(names: Iterable[object], limit: int) -> list[str]:
+    """The first names, and then "and N more". In place of "and 1 more" stands that name."""
+    listed = [str(name) for name in names]
+    return listed if len(listed) <= limit + 1 else [*listed[:limit], f"and {len(listed) - limit:,} more"]
 
 
 def truncated_list(names: Iterable[object], limit: int = 6) -> str:
-    """The first few names, and how many more there are."""
-    listed = [str(name) for name in names]
-    if len(listed) <= limit + 1:  # the last name says more than "and 1 more"
-        return ", ".join(listed)
-    return f"{', '.join(listed[:limit])} and {len(listed) - limit:,} more"
+    """`first_few` in one line."""
+    listed = list(names)
+    shown = first_few(listed, limit)
+    return ", ".join(shown) if len(listed) <= limit + 1 else f"{', '.join(shown[:-1])} {shown[-1]}"

@@ -14,7 +14,7 @@ LIMITS = {
     "pixels on an image's side": 4096,
     "generated images in a domain": 1_000_000,
     "images, classes or episodes at once": 100_000,
-    "bytes of pixels in a training pass": 4 * 10**9,  # as uint8, on one device. As floats they take four times that
+    "bytes of pixels on one device": 4 * 10**9,  # in a training pass, as uint8. As floats they take four times that
     "episodes in a split": 1_000_000,
     "loader workers": 256,
 }

@@ -1,279 +1,187 @@
-"""The exported data modules. Each pairs a data set from `datasets/` with a setting from `settings/`.
+"""The exported data modules. Each is a setting from `settings/`, paired with a data set from `datasets/`."""
 
-jsonargparse turns a class's arguments, and those that its `**kwargs` reach, into `--data.*` options. It takes their
-help from the docstring, so each class lists its own.
-"""
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import is_dataclass
+from inspect import Parameter
+from typing import Any, TypeVar
 
-from typing import Any, Literal
+import docstring_parser
 
-from torch.utils.data import Dataset
-
+from data_modules.datasets.base import DataSet
 from data_modules.datasets.domainnet import DomainNetDataSet
-from data_modules.datasets.folders import FolderDataSet, Subfolders
 from data_modules.datasets.generated import GeneratedDataSet
 from data_modules.datasets.miniimagenet import MiniImageNetDataSet
-from data_modules.datasets.officehome import OfficeHomeDataSet
+from data_modules.datasets.named_domains import OfficeHomeDataSet, PACSDataSet
 from data_modules.datasets.omniglot import OmniglotDataSet
-from data_modules.datasets.pacs import PACSDataSet
-from data_modules.datasets.torch_dataset import TorchDataSet
+from data_modules.datasets.own_images import FolderImages, TorchImages
+from data_modules.settings.base import DataModule
 from data_modules.settings.domains import DomainsDataModule
 from data_modules.settings.few_shot import FewShotDataModule
 from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
+from data_modules.settings.images import ImageDataModule
+
+Module = TypeVar("Module", bound=ImageDataModule)
+Arguments = dict[str, Any]
 
 
+def pairing(
+    data_set: type[DataSet], needs: str | Callable[[Arguments], str] | None = None, **defaults: Any
+) -> Callable[[type[Module]], type[Module]]:
+    """Gives a subclass of a setting the arguments of `data_set` and of the setting, which are the `data.*` keys.
+
+    Their types, defaults and help come from those classes, and an argument goes to each class that takes it. One that
+    is a dataclass, such as the reader's options, stands for its fields.
+
+    Args:
+        needs: For a user's own images, what the reader must find in them, or a function that tells from the arguments.
+        defaults: Those that differ for this pairing.
+    """
+
+    def decorate(cls: type[Module]) -> type[Module]:
+        settings = [base for base in cls.__mro__ if issubclass(base, DataModule) and "__init__" in vars(base)]
+        of_setting = _parameters(*settings)
+        bundles = {name: p.annotation for name, p in _parameters(data_set).items() if is_dataclass(p.annotation)}
+        of_data_set = {name: p for name, p in _parameters(data_set).items() if name not in bundles}
+        signature = _signature(of_data_set, of_data_set | _parameters(*bundles.values()) | of_setting, defaults)
+
+        def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
+            (bound := signature.bind(self, *args, **kwargs)).apply_defaults()
+
+            def given(names: Collection[str]) -> Arguments:
+                return {name: bound.arguments[name] for name in names}
+
+            own = given(of_data_set) | {name: kind(**given(_parameters(kind))) for name, kind in bundles.items()}
+            if needs is not None:
+                own["needs"] = needs(bound.arguments) if callable(needs) else needs
+            super(cls, self).__init__(data_set=data_set(**own), **given(of_setting))  # type: ignore[misc]
+
+        __init__.__signature__ = signature  # type: ignore[attr-defined]
+        cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+        cls.downloadable = data_set.downloadable
+        helps = _helps(cls, *data_set.__mro__[:-1], *bundles.values(), *settings)
+        lines = [f"    {name}: {helps.get(name, '')}" for name in list(signature.parameters)[1:]]
+        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or "").partition("\n\nArgs:")[0], "", "Args:", *lines])
+        return cls
+
+    return decorate
+
+
+def _parameters(*classes: Any) -> dict[str, Parameter]:
+    """The arguments of these classes that a user gives."""
+    return {
+        name: parameter
+        for kind in classes
+        for name, parameter in inspect.signature(kind.__init__).parameters.items()
+        if name not in ("self", "data_set", "needs") and parameter.kind is not Parameter.VAR_KEYWORD
+    }
+
+
+def _signature(
+    of_data_set: dict[str, Parameter], every: dict[str, Parameter], defaults: Arguments
+) -> inspect.Signature:
+    """The data set's positional arguments, then `image_size`, and then all others by keyword only."""
+    first = [*(name for name, p in of_data_set.items() if p.kind is not Parameter.KEYWORD_ONLY), "image_size"]
+    parameters = [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)]
+    for name in dict.fromkeys([*first, *every]):
+        kind = Parameter.POSITIONAL_OR_KEYWORD if name in first else Parameter.KEYWORD_ONLY
+        parameters.append(every[name].replace(kind=kind, default=defaults.get(name, every[name].default)))
+    return inspect.Signature(parameters)
+
+
+def _helps(*classes: Any) -> dict[str, str]:
+    """Each argument's text, from the first of the classes' docstrings that has one."""
+    docs = (docstring_parser.google.parse(kind.__doc__ or "") for kind in reversed(classes))
+    return {p.arg_name: " ".join((p.description or "").split()) for doc in docs for p in doc.params}
+
+
+def _domains_if_named(arguments: Arguments) -> str:
+    return "classes" if str(arguments["target"]).lower() == "none" and not arguments["sources"] else "domains"
+
+
+@pairing(PACSDataSet, image_size=224)
 class PACS(DomainsDataModule):
-    """PACS, leave one domain out. The test set is the whole target domain.
-
-    Args:
-        root: The data set's folder, a folder above it, or its archive.
-        lists: The folder with the official `<domain>_{train,crossval}_kfold.txt`. By default they are looked
-            for under `root`, and without them the split is seeded.
-        image_size: The side of the square images, in pixels.
-    """
-
-    downloadable = "it"
-
-    def __init__(self, root: str = "data", lists: str | None = None, *, image_size: int = 224, **kwargs: Any) -> None:
-        super().__init__(data_set=PACSDataSet(root, lists), image_size=image_size, **kwargs)
+    """PACS, leave one domain out. The test set is the whole target domain."""
 
 
+@pairing(OfficeHomeDataSet, image_size=224)
 class OfficeHome(DomainsDataModule):
-    """Office-Home, leave one domain out. The test set is the whole target domain.
-
-    Args:
-        root: The data set's folder, a folder above it, or its archive.
-        image_size: The side of the square images, in pixels.
-    """
-
-    downloadable = "it"
-
-    def __init__(self, root: str = "data", image_size: int = 224, **kwargs: Any) -> None:
-        super().__init__(data_set=OfficeHomeDataSet(root), image_size=image_size, **kwargs)
+    """Office-Home, leave one domain out. The test set is the whole target domain."""
 
 
+@pairing(OmniglotDataSet, image_size=28)
 class Omniglot(FewShotDataModule):
-    """Omniglot, with each rotation by 90° a class of its own. Characters are split before they are rotated.
-
-    Args:
-        root: A folder that holds images_background and images_evaluation, as folders or zips, or one above it.
-        lists: A folder with Vinyals' train.txt, val.txt and test.txt. By default the split is 1,100/100/423.
-        image_size: The side of the square images, in pixels.
-    """
-
-    downloadable = "it"
-
-    def __init__(self, root: str = "data", lists: str | None = None, image_size: int = 28, **kwargs: Any) -> None:
-        super().__init__(data_set=OmniglotDataSet(root, lists), image_size=image_size, **kwargs)
+    """Omniglot, with each rotation by 90° a class of its own. Characters are split before they are rotated."""
 
 
+@pairing(MiniImageNetDataSet, image_size=84)
 class MiniImageNet(FewShotDataModule):
-    """miniImageNet, as train, val and test folders, or as one folder of images with the three CSV files.
-
-    Args:
-        root: The data set's folder, a folder above it, or its archive.
-        lists: The folder with train.csv, val.csv and test.csv, if they are not with the images.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, root: str = "data", lists: str | None = None, image_size: int = 84, **kwargs: Any) -> None:
-        super().__init__(data_set=MiniImageNetDataSet(root, lists), image_size=image_size, **kwargs)
+    """miniImageNet, as train, val and test folders, or as one folder of images with the three CSV files."""
 
 
+@pairing(DomainNetDataSet, image_size=84)
 class FewShotDomainNet(FewShotDomainsDataModule):
-    """Few-shot DomainNet. Only the images in the official lists are used: the folders also hold duplicates.
-
-    Args:
-        root: A folder with the domains, as folders or zips, or a folder above them.
-        lists: The folder with `<domain>_{train,test}.txt`. By default they are looked for under `root`.
-        split: `disjoint`, or the paper's tables as `printed`, where some test classes are trained on too.
-        image_size: The side of the square images, in pixels.
-        target: The domain that is held out for the test queries.
-        sources: The domains to train on. By default, all the others.
-    """
-
-    downloadable = "it (18 GB for all domains)"
-
-    def __init__(
-        self,
-        root: str = "data",
-        lists: str | None = None,
-        split: Literal["disjoint", "printed"] = "disjoint",
-        image_size: int = 84,
-        *,
-        target: str | None = None,
-        sources: list[str] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        data_set = DomainNetDataSet(root, lists, split, target, sources)
-        super().__init__(data_set=data_set, image_size=image_size, target=target, sources=sources, **kwargs)
+    """Few-shot DomainNet. Only the images in the official lists are used: the folders also hold duplicates."""
 
 
+@pairing(FolderImages, needs="episodes", image_size=112)
 class FolderFewShot(FewShotDataModule):
-    """Your own images, in episodes. Without train, val and test folders the classes are split 50/25/25.
-
-    Args:
-        root: The folder above the classes or domains, or an archive of it.
-        image_size: The side of the square images, in pixels.
-        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
-        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
-            innermost folders for the classes, even if the folders above them have no class in common.
-    """
-
-    def __init__(
-        self,
-        root: str = "data",
-        image_size: int = 112,
-        split_folders: bool = True,
-        *,
-        subfolders: Subfolders | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(data_set=FolderDataSet(root, split_folders, subfolders), image_size=image_size, **kwargs)
+    """Your own images, in episodes. Without train, val and test folders the classes are split 50/25/25."""
 
 
+@pairing(FolderImages, needs=_domains_if_named, image_size=112, target="none")
 class FolderClasses(DomainsDataModule):
     """Your own images as <class>/<image>, for an ordinary classifier. Each class gives validation and test images.
 
     Args:
-        root: The folder above the classes, an archive of it, a CSV file of path and label, or parquet files.
-        image_size: The side of the square images, in pixels.
-        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
-        subfolders: `same_class` reads the folders inside a class folder as part of that class.
         target: A domain to hold out for the test, if the images have domains.
     """
 
-    def __init__(
-        self,
-        root: str = "data",
-        image_size: int = 112,
-        split_folders: bool = True,
-        *,
-        subfolders: Subfolders | None = None,
-        target: str = "none",
-        **kwargs: Any,
-    ) -> None:
-        data_set = FolderDataSet(root, split_folders, subfolders)
-        super().__init__(data_set=data_set, image_size=image_size, target=target, **kwargs)
 
-
+@pairing(FolderImages, needs="domains", image_size=112)
 class FolderDomains(DomainsDataModule):
-    """Your own images as <domain>/<class>/<image>, leave one domain out.
-
-    Args:
-        root: The folder above the classes or domains, or an archive of it.
-        image_size: The side of the square images, in pixels.
-        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
-        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
-            innermost folders for the classes, even if the folders above them have no class in common.
-    """
-
-    def __init__(
-        self,
-        root: str = "data",
-        image_size: int = 112,
-        split_folders: bool = True,
-        *,
-        subfolders: Subfolders | None = None,
-        **kwargs: Any,
-    ) -> None:
-        data_set = FolderDataSet(root, split_folders, subfolders, needs_domains=True)
-        super().__init__(data_set=data_set, image_size=image_size, **kwargs)
+    """Your own images as <domain>/<class>/<image>, leave one domain out."""
 
 
+@pairing(FolderImages, needs="domains", image_size=112)
 class FolderFewShotDomains(FewShotDomainsDataModule):
-    """Your own images as <domain>/<class>/<image>, with unseen classes and queries from an unseen domain.
-
-    Args:
-        root: The folder above the classes or domains, or an archive of it.
-        image_size: The side of the square images, in pixels.
-        split_folders: Whether train, val and test folders give the split. If not, they are pooled.
-        subfolders: `same_class` reads the folders inside a class folder as part of that class. `own_class` takes the
-            innermost folders for the classes, even if the folders above them have no class in common.
-    """
-
-    def __init__(
-        self,
-        root: str = "data",
-        image_size: int = 112,
-        split_folders: bool = True,
-        *,
-        subfolders: Subfolders | None = None,
-        **kwargs: Any,
-    ) -> None:
-        data_set = FolderDataSet(root, split_folders, subfolders, needs_domains=True)
-        super().__init__(data_set=data_set, image_size=image_size, **kwargs)
+    """Your own images as <domain>/<class>/<image>, with unseen classes and queries from an unseen domain."""
 
 
+@pairing(GeneratedDataSet, image_size=32)
 class GeneratedFewShot(FewShotDataModule):
-    """Synthetic glyphs, all domains mixed, with 60/20/20% of the classes for training, validation and test.
-
-    Args:
-        classes: The number of classes.
-        images_per_class: Images of each class in each domain.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, classes: int = 100, images_per_class: int = 20, image_size: int = 32, **kwargs: Any) -> None:
-        super().__init__(data_set=GeneratedDataSet(classes, images_per_class), image_size=image_size, **kwargs)
+    """Synthetic glyphs, all domains mixed, with 60/20/20% of the classes for training, validation and test."""
 
 
+@pairing(GeneratedDataSet, image_size=32)
 class GeneratedDomains(DomainsDataModule):
-    """Synthetic glyphs, leave one domain out.
-
-    Args:
-        classes: The number of classes.
-        images_per_class: Images of each class in each domain.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, classes: int = 100, images_per_class: int = 20, image_size: int = 32, **kwargs: Any) -> None:
-        super().__init__(data_set=GeneratedDataSet(classes, images_per_class), image_size=image_size, **kwargs)
+    """Synthetic glyphs, leave one domain out."""
 
 
+@pairing(GeneratedDataSet, image_size=32)
 class GeneratedFewShotDomains(FewShotDomainsDataModule):
-    """Synthetic glyphs, with unseen classes and queries from an unseen domain.
-
-    Args:
-        classes: The number of classes.
-        images_per_class: Images of each class in each domain.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, classes: int = 100, images_per_class: int = 20, image_size: int = 32, **kwargs: Any) -> None:
-        super().__init__(data_set=GeneratedDataSet(classes, images_per_class), image_size=image_size, **kwargs)
+    """Synthetic glyphs, with unseen classes and queries from an unseen domain."""
 
 
+@pairing(TorchImages, needs="episodes", image_size=112)
 class TorchFewShot(FewShotDataModule):
-    """A torch Dataset, in episodes. The classes are split 50/25/25, and any domains are pooled.
-
-    Args:
-        dataset: A map-style Dataset of (image, label) or (image, label, domain), without random transforms.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
-        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)
+    """A torch Dataset, in episodes. The classes are split 50/25/25, and any domains are pooled."""
 
 
+@pairing(TorchImages, needs=_domains_if_named, image_size=112)
 class TorchDomains(DomainsDataModule):
-    """A torch Dataset with domains, leave one domain out.
-
-    Args:
-        dataset: A map-style Dataset of (image, label, domain), without random transforms.
-        image_size: The side of the square images, in pixels.
-    """
-
-    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
-        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)
+    """A torch Dataset with domains, leave one domain out. With the target none, it needs no domains."""
 
 
+@pairing(TorchImages, needs="domains", image_size=112)
 class TorchFewShotDomains(FewShotDomainsDataModule):
-    """A torch Dataset with domains, with unseen classes and queries from an unseen domain.
+    """A torch Dataset with domains, with unseen classes and queries from an unseen domain."""
 
-    Args:
-        dataset: A map-style Dataset of (image, label, domain), without random transforms.
-        image_size: The side of the square images, in pixels.
-    """
 
-    def __init__(self, dataset: Dataset[Any], image_size: int = 112, **kwargs: Any) -> None:
-        super().__init__(data_set=TorchDataSet(dataset), image_size=image_size, **kwargs)
+TORCH_DATA_MODULES: list[type[DataModule]] = [TorchFewShot, TorchDomains, TorchFewShotDomains]
+
+
+def for_torch_dataset(settings: Collection[str], has_target: bool) -> type[DataModule]:
+    """The data module for a torch Dataset in one of an algorithm's `settings`: one with a target, if that is given."""
+    fitting = [module for module in TORCH_DATA_MODULES if module.setting in settings]
+    return max(fitting, key=lambda module: ("target" in _parameters(module)) == has_target)

@@ -73,7 +73,7 @@ class Protocol:
         return self.images is not None
 
     def test_set(self, split: Split = "test") -> dict[str, Any]:
-        """The fields that decide what the ids of a split's scores stand for. Only scores with equal ones can be paired."""
+        """The fields that decide what the ids of a split's scores stand for. Pairing needs them equal."""
         deciding = {key: value for key, value in self.as_dict().items() if key not in _REMARKS}
         if self.has_fixed_classes:  # an id is an image, whichever others were trained on
             return {key: value for key, value in deciding.items() if key not in ("training_split", "images")}

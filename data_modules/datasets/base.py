@@ -2,8 +2,14 @@
 
 from pathlib import Path
 
-from data_modules.datasets.splits import ClassSplit, SourceSplit, seeded_class_split, seeded_source_split
-from data_modules.datasets.within import WithinSplit, within_split
+from data_modules.datasets.splits import (
+    ClassSplit,
+    ImageSplit,
+    SourceSplit,
+    in_domain_split,
+    seeded_class_split,
+    seeded_source_split,
+)
 from data_modules.errors import DataError
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.index import ImageIndex
@@ -47,9 +53,9 @@ class DataSet:
         """The domain generalization split. By default, 10% of each source domain is drawn for validation."""
         return seeded_source_split(index, sources, seed)
 
-    def split_within(self, index: ImageIndex, sources: list[int], seed: int) -> WithinSplit:
+    def split_within(self, index: ImageIndex, sources: list[int], seed: int) -> ImageSplit:
         """The split when no domain is held out. By default, validation and test images are drawn from each class."""
-        return within_split(index, sources, seed, uses_given=False)
+        return in_domain_split(index, sources, seed)
 
     def more_classes_advice(self, index: ImageIndex) -> str:
         """The fix for a few-shot split that has fewer than two classes."""

@@ -9,9 +9,8 @@ import yaml
 
 from data_modules.batches import SPLITS, Split
 from data_modules.datasets.base import DataSet
-from data_modules.datasets.held_out import choose_domains
 from data_modules.datasets.locating import listed_images, locate_file, locate_named, named_parquet_files, parquet_rows
-from data_modules.datasets.splits import ClassSplit, unrotated
+from data_modules.datasets.splits import ClassSplit, choose_domains, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.downloading import Download, fetch
 from data_modules.storage.files import absolute, normalize_name, normalize_path, subfolders

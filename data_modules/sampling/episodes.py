@@ -1,7 +1,7 @@
 """Draws episodes: which classes, and which of their images."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +9,14 @@ import torch
 from torch import Tensor
 
 from data_modules.batches import Episode, Split
+from data_modules.copies import Contents
 from data_modules.datasets.splits import TaskClass
-from data_modules.errors import DataError
 from data_modules.seeding import draw_seed, random_state
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.index import ImageIndex
 
 ALL_DOMAINS = -1  # a domain number that stands for the images of every domain
-Groups = dict[tuple[int, int], np.ndarray]  # the numbers of the images of each (label, domain)
-
-
-class TooFewClasses(DataError):
-    """A split cannot fill an episode. The data module adds the advice, since it knows the other splits."""
+Pools = dict[TaskClass, dict[int, np.ndarray]]  # the numbers of some classes' images, by domain
 
 
 class Shape(NamedTuple):
@@ -29,7 +25,7 @@ class Shape(NamedTuple):
     queries: int  # per class
 
 
-class Layout(NamedTuple):
+class Sides(NamedTuple):
     """The domains that give an episode its support set, and the one that gives its queries."""
 
     support: tuple[int, ...] = (ALL_DOMAINS,)
@@ -42,78 +38,110 @@ class Layout(NamedTuple):
 
 
 class EpisodeSampler:
-    """The episodes of one split. Each picks a layout at random, then classes with enough images for it.
+    """The episodes of one split. Each picks one of `sides` at random, then classes with enough images for it.
 
     Attributes:
-        left_out: The classes with too few images for some layout, each with the reason.
+        left_out: The classes with too few images for some of the sides, each with the reason.
+        shortage: Why no episode can be filled, or None.
     """
 
     def __init__(
         self,
         index: ImageIndex,
         cache: ImageCache,
+        contents: Contents,
         split: Split,
         classes: Sequence[TaskClass],
         shape: Shape,
-        layouts: Sequence[Layout],
+        sides: Sequence[Sides],
         seed: int,
     ) -> None:
         self.cache = cache
+        self.units = contents.units
         self.split = split
         self.shape = shape
-        self.layouts = layouts
+        self.sides = sides
         self.seed = seed
-        self.images = images_by_class_and_domain(index)
+        self.images = _by_class_and_domain(index, contents.splits[split])
+        sizes = np.bincount(self.units[contents.splits[split]], minlength=len(self.units))
+        self.smallest_first = sizes * len(sizes) + np.arange(len(sizes))  # a rank for each unit, without ties
+
+        self.classes: list[list[TaskClass]] = []
         self.left_out: dict[str, str] = {}
-        self.classes = [self._eligible_classes(index, classes, layout) for layout in layouts]
-
-    def _eligible_classes(self, index: ImageIndex, classes: Sequence[TaskClass], layout: Layout) -> list[TaskClass]:
-        """The classes that have enough images for an episode with this layout."""
-        too_small = shortages(index, self.images, classes, layout, self.shape)
-        reasons = {index.class_names[label]: reason for label, reason in sorted(too_small.items())}
-        self.left_out |= reasons
-
-        eligible = [task_class for task_class in classes if task_class.label not in too_small]
-        if len(eligible) < self.shape.ways:
-            raise TooFewClasses(self._too_few_classes_message(len(classes), len(eligible), reasons))
-        return eligible
-
-    def _too_few_classes_message(self, classes: int, eligible: int, reasons: dict[str, str]) -> str:
-        ways, shots, queries = self.shape
-        if not reasons:
-            return f"The {self.split} split has {classes:,} classes, too few for {ways} ways."
-        name, reason = next(iter(reasons.items()))
-        return (
-            f"Only {eligible} of the {classes:,} {self.split} classes can fill an episode of {ways} ways, {shots} "
-            f"shots and {queries} queries: for example, {name} {reason}."
-        )
+        self.shortage: str | None = None
+        for own in sides:
+            too_small = self._too_small(index, sorted({label for label, _ in classes}), own)
+            reasons = {index.class_names[label]: reason for label, reason in sorted(too_small.items())}
+            self.left_out |= reasons
+            self.classes.append(eligible := [one for one in classes if one.label not in too_small])
+            if len(eligible) < shape.ways:
+                example = next((f": for example, {name} {reason}" for name, reason in reasons.items()), "")
+                self.shortage = (
+                    f"The {split} split has {len(classes):,} classes, of which {len(eligible):,} have enough images, "
+                    f"and an episode needs {shape.ways}{example}."
+                )
 
     def __call__(self, number: int) -> Episode:
         rng = random_state(self.seed, self.split, number)
-        ways, shots, queries = self.shape
-        which = rng.randint(len(self.layouts))
-        layout, eligible = self.layouts[which], self.classes[which]
+        ways, shots, count = self.shape
+        which = rng.randint(len(self.sides))
+        sides, eligible = self.sides[which], self.classes[which]
         classes = [eligible[position] for position in rng.permutation(len(eligible))[:ways]]
+        needs = sides.needs(self.shape)
+        pools = {one: {domain: rng.permutation(self.images[one.label, domain]) for domain in needs} for one in classes}
 
-        support, query = [], []
-        for task_class in classes:
-            # One draw per domain, so that no image is in both the support set and the queries.
-            drawn = {
-                domain: rng.permutation(self.images[task_class.label, domain])[:need]
-                for domain, need in layout.needs(self.shape).items()
-            }
-            support.append(np.concatenate([drawn[domain][:shots] for domain in layout.support]))
-            query.append(drawn[layout.query][-queries:])
+        for rank in self._support_ranks(rng):
+            support, queries = self._take(pools, sides, rank)
+            if all(len(own) == count for own in queries):
+                break
 
-        domains = torch.from_numpy(np.tile(np.arange(len(layout.support)).repeat(shots), ways))
+        domains = torch.from_numpy(np.tile(np.arange(len(sides.support)).repeat(shots), ways))
         return Episode(
             *self._labelled(classes, support),
-            *self._labelled(classes, query),
+            *self._labelled(classes, queries),
             ways=ways,
-            support_domains=domains if len(layout.support) > 1 else None,
+            support_domains=domains if len(sides.support) > 1 else None,
             number=number,
             seed=draw_seed(rng),
         )
+
+    def _support_ranks(self, rng: np.random.RandomState) -> Iterator[np.ndarray | None]:
+        """The ways to pick the support images. The next is tried if one leaves too few images for the queries."""
+        yield None  # as they were drawn
+        yield rng.permutation(len(self.units))  # unit by unit, which uses up fewer units
+        yield self.smallest_first  # `_too_small` has checked that this leaves enough
+
+    def _take(self, pools: Pools, sides: Sides, rank: np.ndarray | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Each class's support images, by the `rank` of their units, and its queries, which share no unit with any."""
+        in_support = np.zeros((4, len(self.units)), bool)  # by quarter turns, since a rotated image is no copy
+        support, queries = [], []
+        for (_, turns), images in pools.items():
+            ordered = (images[domain] for domain in sides.support)
+            if rank is not None:
+                ordered = (own[np.argsort(rank[self.units[own]], kind="stable")] for own in ordered)
+            support.append(np.concatenate([own[: self.shape.shots] for own in ordered]))
+            in_support[turns, self.units[support[-1]]] = True
+        for (_, turns), images in pools.items():
+            own = images[sides.query]
+            queries.append(own[~in_support[turns, self.units[own]]][: self.shape.queries])
+        return support, queries
+
+    def _too_small(self, index: ImageIndex, labels: list[int], sides: Sides) -> dict[int, str]:
+        """The labels of the classes that cannot fill an episode, each with the reason."""
+        reasons, needs = {}, sides.needs(self.shape)
+        for label in labels:
+            for domain, need in needs.items():
+                if (have := len(self.images.get((label, domain), ()))) < need:
+                    where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
+                    reasons[label] = f"has {have} images{where} and needs {need}"
+        pools = {TaskClass(n): {domain: self.images[n, domain] for domain in needs} for n in labels if n not in reasons}
+        for (label, _), queries in zip(pools, self._take(pools, sides, self.smallest_first)[1], strict=True):
+            if len(queries) < self.shape.queries:
+                reasons[label] = (
+                    f"has {len(queries)} images besides the support set, its copies and its groups, "
+                    f"and needs {self.shape.queries} as queries"
+                )
+        return reasons
 
     def _labelled(self, classes: list[TaskClass], images: list[np.ndarray]) -> tuple[Tensor, Tensor]:
         pixels = self.cache[np.concatenate(images)]
@@ -124,23 +152,9 @@ class EpisodeSampler:
         return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
 
 
-def shortages(
-    index: ImageIndex, images: Groups, classes: Sequence[TaskClass], layout: Layout, shape: Shape
-) -> dict[int, str]:
-    """The labels of the classes that have too few images for an episode, each with the reason."""
-    too_small = {}
-    for label in {task_class.label for task_class in classes}:
-        for domain, need in layout.needs(shape).items():
-            if (have := len(images.get((label, domain), ()))) < need:
-                where = "" if domain == ALL_DOMAINS else f" in {index.domain_names[domain]}"
-                too_small[label] = f"has {have} images{where} and needs {need}"
-    return too_small
-
-
-def images_by_class_and_domain(index: ImageIndex) -> Groups:
-    groups = defaultdict(list)
-    for number, (label, domain) in enumerate(zip(index.labels.tolist(), index.domains.tolist(), strict=True)):
-        if label >= 0:
-            groups[label, domain].append(number)
-            groups[label, ALL_DOMAINS].append(number)
-    return {key: np.array(numbers) for key, numbers in groups.items()}
+def _by_class_and_domain(index: ImageIndex, images: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+    cells = defaultdict(list)
+    for number, label, domain in np.stack([images, index.labels[images], index.domains[images]], 1).tolist():
+        cells[label, domain].append(number)
+        cells[label, ALL_DOMAINS].append(number)
+    return {key: np.array(numbers) for key, numbers in cells.items()}

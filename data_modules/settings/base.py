@@ -1,31 +1,33 @@
 """The base of all data modules: it serves numbered batches to ranks and loader workers."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-import platformdirs
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from data_modules.batches import DataSpec, Setting, Split
-from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
+from data_modules.batches import DataSpec, Split
+from data_modules.copies import Contents, SeenImages, find_units
+from data_modules.errors import DataError, truncated_list
+from data_modules.limits import check_limit, check_range
 from data_modules.protocol import Protocol
-from data_modules.sampling.augmented import AugmentedBatches, Unaugmented
-from data_modules.sampling.loading import EvaluationBatches, Part, TrainingStream
-from data_modules.sampling.transfer import copy_beside_compute
-from data_modules.sampling.workers import SignalSafeLoader, ignore_signals_in_worker, start_method
-from data_modules.settings.overlap import Contents, SeenImages
+from data_modules.sampling.augmentation import AugmentedBatches, Unaugmented
+from data_modules.sampling.loading import (
+    BatchSlice,
+    EvaluationBatches,
+    SignalSafeLoader,
+    TrainingStream,
+    copy_beside_compute,
+    ignore_signals_in_worker,
+    start_method,
+)
 from data_modules.storage.decoding import Preprocessing
-from data_modules.storage.files import absolute
+from data_modules.storage.files import cache_folder
 
 MAX_IMAGE_SIZE = 4096
-MAX_WORKERS = 256
-MAX_BATCH_SIZE = 100_000  # and the most ways, shots and queries
-MAX_EPISODES = 1_000_000
-MAX_PASS_BYTES = 4 * 10**9  # of uint8 pixels on one device. As floats they take four times that, before any layer
 
 
 class DataModule(pl.LightningDataModule):
@@ -37,33 +39,41 @@ class DataModule(pl.LightningDataModule):
         seed: The seed of the training batches.
         eval_seed: The seed of the validation and test episodes. Runs that share it are scored on the same episodes.
         cache_dir: Where decoded images are kept. By default $MNORM_CACHE_DIR, or the user's cache folder.
+        keep_apart: Keep the copies of an image, and the images of a group, on one side of each split and episode.
+            With false they count as unrelated, and incomplete split folders are pooled, so scores can be too high.
+
+    Attributes:
+        setting: The name by which an algorithm knows the kind of its batches.
+        has_fixed_classes: Whether each image is scored, with the classes of training. If not, each episode is.
+        downloadable: What `download` fetches, worded to follow "To download". Empty if there is nothing.
+        tests_on_imagenet: Whether the test classes are ImageNet classes, which pretrained weights have usually seen.
     """
 
-    setting: ClassVar[Setting]
-    title: str
+    setting: ClassVar[str]
+    has_fixed_classes: ClassVar[bool] = False
     downloadable: ClassVar[str] = ""
-    """What `download` fetches, worded to follow "To download". Empty if the data cannot be downloaded."""
+    title: str
     tests_on_imagenet = False
-    """Whether the test classes are ImageNet classes, which pretrained weights have usually seen."""
-    _is_first_release_run = False
-    _skipped_by_run: frozenset[str] = frozenset()
     _seen_by_checkpoint: SeenImages | None = None
 
     def __init__(
-        self, image_size: int, num_workers: int = 0, seed: int = 0, eval_seed: int = 0, cache_dir: str | None = None
+        self,
+        image_size: int,
+        num_workers: int = 0,
+        seed: int = 0,
+        eval_seed: int = 0,
+        cache_dir: str | None = None,
+        keep_apart: bool = True,
     ) -> None:
         super().__init__()
-        check_at_least(1, image_size=image_size)
-        check_at_least(0, num_workers=num_workers)
-        check_at_most(MAX_IMAGE_SIZE, image_size=image_size)
-        check_at_most(MAX_WORKERS, num_workers=num_workers)
+        check_range(1, "pixels on an image's side", image_size=image_size)
+        check_range(0, "loader workers", num_workers=num_workers)
+        self.keep_apart = keep_apart
         self.image_size = image_size
         self.num_workers = num_workers
         self.seed = seed
         self.eval_seed = eval_seed
-        self.cache_dir = absolute(
-            cache_dir or os.environ.get("MNORM_CACHE_DIR") or platformdirs.user_cache_dir("mnorm")
-        )
+        self.cache_dir = cache_folder(cache_dir)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -84,7 +94,7 @@ class DataModule(pl.LightningDataModule):
         """What an algorithm needs to build its network."""
         raise NotImplementedError
 
-    def training_batches(self) -> Callable[[Part], Any]:
+    def training_batches(self) -> Callable[[BatchSlice], Any]:
         raise NotImplementedError
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
@@ -110,22 +120,14 @@ class DataModule(pl.LightningDataModule):
         """The episodes of each source, for a data set whose sources are reported separately."""
         return {}
 
-    @cached_property
-    def contents(self) -> Contents | None:
-        """The hashes of each split's images. Without them, copies of training images go unnoticed."""
-        return None
-
-    def read_as(self, run: Protocol) -> None:
-        """Reads the files as an earlier run did. Call it before anything else that looks at them.
-
-        The first release ignored or skipped some files that can now be read. Its runs keep their fingerprints.
-        """
-        self._is_first_release_run = run.split_fingerprint is None
-        self._skipped_by_run = frozenset(run.skipped_images or () if self._is_first_release_run else ())
+    @property
+    def contents(self) -> Contents:
+        """The hashes of each split's images."""
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning puts this into each checkpoint, which so knows the images that it was trained on."""
-        return {} if self._seen is None else {"seen_images": self._seen.as_tensors()}
+        return {"seen_images": self._seen.as_tensors()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         try:
@@ -136,36 +138,43 @@ class DataModule(pl.LightningDataModule):
 
     def refuse_seen_images(self, split: Split) -> None:
         """Raises a `DataError` if images that the loaded checkpoint was trained on have since come into this split."""
-        if self.contents is None or self._seen_by_checkpoint is None:
-            return
-        if len(items := self._seen_by_checkpoint.new_in(split, self.contents)):
+        if self._seen_by_checkpoint and len(items := self._seen_by_checkpoint.new_in(split, self.contents)):
+            use = "were trained on, or validated on," if split == "test" else "were trained on"
             raise DataError(
-                f"{self.contents.sizes[items].sum():,} of the {split} images were trained on by this checkpoint"
-                f"{', or chose it in validation' * (split == 'test')}: "
-                f"{truncated_list((self.contents.names[item] for item in items), 3)}. Give the images as they were "
-                "in training, or take these out."
+                f"{self.contents.count(items):,} of the {split} images {use} by this checkpoint, as copies or through "
+                f"their group: {truncated_list((self.contents.names[item] for item in items), 3)}. Give the images as "
+                "they were in training, or take these out."
             )
 
+    def _units(self, hashes: np.ndarray, groups: Sequence[str] = ()) -> np.ndarray:
+        return find_units(hashes, groups) if self.keep_apart else np.arange(len(hashes))
+
     @cached_property
-    def _seen(self) -> SeenImages | None:
-        return None if self.contents is None else SeenImages.of(self.contents)
+    def _seen(self) -> SeenImages:
+        return SeenImages.of(self.contents)
 
     def _content_fields(self) -> dict[str, Any]:
         """The fields of `Protocol` that come from `contents`."""
-        if self.contents is None or (seen := self._seen_by_checkpoint or self._seen) is None:
-            return {}
+        contents, seen = self.contents, self._seen_by_checkpoint or self._seen
         return {
-            "split_fingerprint": None if self._is_first_release_run else self.contents.fingerprint(),
-            "test_images_trained_on": int(self.contents.sizes[seen.in_test(self.contents)].sum()) or None,
+            "split_fingerprint": contents.fingerprint(),
+            "copies": contents.linked() or None,
+            "copies_left_out": contents.left_out() or None,
+            "test_images_trained_on": contents.count(seen.in_test(contents)) or None,
         }
 
-    def _overlap_warnings(self) -> list[str]:
-        if not (count := self._content_fields().get("test_images_trained_on")):
-            return []
-        return [
-            f"WARNING: {count:,} test images were trained on: they are copies of training or validation images, and "
-            "can raise the accuracy. `mnorm data` lists the copies."
-        ]
+    def _notes_on_copies(self) -> list[str]:
+        notes = []
+        if count := sum(self.contents.linked().values()):
+            notes.append(
+                f"{count:,} images have copies or share a group. They stay on one side of each split and episode."
+            )
+        if left_out := self.contents.left_out():
+            counts = " and ".join(f"{count:,} {split}" for split, count in left_out.items())
+            notes.append(f"Left out {counts} images that are copies of held-out images, or in a group with one.")
+        if count := self.contents.count(self._seen.in_test(self.contents)):
+            notes.append(f"WARNING: with these settings, {count:,} test images are trained or validated on.")
+        return notes
 
     def check_shares(self, ranks: int, passes: int) -> None:
         """Checks that the batch size divides equally among the devices and the gradient accumulation passes."""
@@ -177,11 +186,12 @@ class DataModule(pl.LightningDataModule):
                 f"such as {-(-self.update_size // parts) * parts}."
             )
         images = self.update_size // parts * self.images_per_item
-        if (size := images * self.image_size**2 * self.preprocessing.channels) > MAX_PASS_BYTES:
-            raise DataError(
-                f"A training pass would hold {images:,} images of {self.image_size} px, which is {size / 1e9:,.1f} GB "
-                f"of pixels. The limit is {MAX_PASS_BYTES // 10**9} GB. Lower --data.batch_size or --data.image_size."
-            )
+        check_limit(
+            f"A training pass of {images:,} images of {self.image_size} px",
+            images * self.image_size**2 * self.preprocessing.channels,
+            "bytes of pixels on one device",
+            "Lower --data.batch_size or --data.image_size.",
+        )
 
     def train_dataloader(self) -> DataLoader[Any]:
         """The batches from the trainer's current step to its last, as one long epoch."""

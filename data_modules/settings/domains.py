@@ -1,24 +1,23 @@
 """Domain generalization: train and validate on source domains, test on one that is held out."""
 
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+import torch
 
-from data_modules.batches import SPLITS, DataSpec, Setting, Split
-from data_modules.datasets.held_out import NO_TARGET, HeldOut
-from data_modules.datasets.splits import SourceSplit
-from data_modules.datasets.within import WithinSplit
-from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
+from data_modules.batches import SPLITS, DataSpec, ImageBatch, Split
+from data_modules.datasets.splits import NO_TARGET, HeldOut, ImageSplit
+from data_modules.errors import DataError, truncated_list
+from data_modules.limits import check_range
 from data_modules.protocol import Protocol
-from data_modules.sampling.augmentation import Augmentation, Transform
-from data_modules.sampling.augmented import AugmentedBatches
-from data_modules.sampling.domain_batches import BalancedBatches, evaluation_batch
-from data_modules.sampling.loading import EvaluationBatches
-from data_modules.seeding import digest, random_state
-from data_modules.settings.base import MAX_BATCH_SIZE
-from data_modules.settings.indexed import ImageDataModule
+from data_modules.sampling.augmentation import Augmentation, AugmentedBatches, Transform
+from data_modules.sampling.loading import BatchSlice, EvaluationBatches
+from data_modules.seeding import digest, draw_seed, random_state
+from data_modules.settings.images import ImageDataModule, splits_of
+from data_modules.storage.cache import ImageCache
 from data_modules.storage.files import normalize_name, normalize_path
+from data_modules.storage.index import ImageIndex
 
 IMAGES_PER_SOURCE = 16
 
@@ -36,7 +35,8 @@ class DomainsDataModule(ImageDataModule):
         transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
-    setting: ClassVar[Setting] = "domains"
+    setting = "domains"
+    has_fixed_classes = True
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class DomainsDataModule(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_at_least(1, batch_size=batch_size, eval_batch_size=eval_batch_size)
-        check_at_most(MAX_BATCH_SIZE, batch_size=batch_size)
+        check_range(1, "images, classes or episodes at once", batch_size=batch_size)
+        check_range(1, eval_batch_size=eval_batch_size)
         self.named_domains = (target, sources)
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
@@ -61,53 +61,40 @@ class DomainsDataModule(ImageDataModule):
         return self._hold_out(*self.named_domains, may_be_none=True)
 
     @property
-    def _target_name(self) -> str | None:
+    def target_name(self) -> str | None:
         return None if self.domains.target == NO_TARGET else self.scanned.domain_names[self.domains.target]
 
-    @cached_property
-    def _within_split(self) -> WithinSplit:
-        return self.data_set.split_within(self.scanned, self.domains.sources, self.split_seed)
-
-    @cached_property
-    def _source_split(self) -> SourceSplit:
-        return self.data_set.split_sources(self.scanned, self.domains.sources, self.split_seed, self.cache_dir)
-
-    @cached_property
-    def split_rule(self) -> str:
-        return self._within_split.rule if self._target_name is None else self._source_split.rule
-
-    def split_source(self, domain: int) -> tuple[list[int], list[int]]:
-        """A source domain's training and validation images."""
-        return self._source_split.images[domain]
-
-    @cached_property
-    def images(self) -> dict[Split, list[np.ndarray]]:
-        """The numbers of each split's images, domain by domain."""
+    def split(self, index: ImageIndex) -> ImageSplit:
         target, sources = self.domains
-
-        def usable(split: Split, domain: int, numbers: Any) -> np.ndarray:
-            kept = np.intersect1d(numbers, np.flatnonzero(self.index.domains == domain)).astype(np.int64)
-            if not len(kept):
-                name = self.index.domain_names[domain]
-                subject = f"The domain {name}" if name else "The data"
-                raise DataError(f"{subject} has no images left for the {split} split. Add some.")
-            return kept
-
         if target == NO_TARGET:
-            within = self._within_split.images
-            return {split: [usable(split, source, within[split]) for source in sources] for split in SPLITS}
-        train, val = zip(*map(self.split_source, sources), strict=True)
-        return {
-            "train": [usable("train", *pair) for pair in zip(sources, train, strict=True)],
-            "val": [usable("val", *pair) for pair in zip(sources, val, strict=True)],
-            "test": [usable("test", target, np.arange(len(self.index.names)))],
-        }
+            images, rule = self.data_set.split_within(index, sources, self.split_seed)
+        else:
+            by_source, rule = self.data_set.split_sources(index, sources, self.split_seed, self.cache_dir)
+            train, val = (np.concatenate(parts) for parts in zip(*by_source.values(), strict=True))
+            images = {"train": train, "val": val, "test": np.flatnonzero(index.domains == target)}
+        # Domain by domain, since the fingerprints cover the order.
+        return ImageSplit({s: sorted(map(int, images[s]), key=lambda n: (index.domains[n], n)) for s in SPLITS}, rule)
 
-    def images_by_split(self) -> dict[Split, np.ndarray]:
-        return {split: np.concatenate(images) for split, images in self.images.items()}
+    def images_by_domain(self, split: Split) -> dict[int, np.ndarray]:
+        """The numbers of a split's images, under each domain's id in batches."""
+        (target, sources), images = self.domains, self.contents.splits[split]
+        domains = {len(sources): target} if split == "test" and target != NO_TARGET else dict(enumerate(sources))
+        found = {place: images[self.index.domains[images] == domain] for place, domain in domains.items()}
+        for place, own in found.items():
+            if not len(own):
+                name = self.index.domain_names[domains[place]]
+                subject = f"The domain {name}" if name else "The data"
+                raise self._shortage(f"{subject} has no images left for the {split} split.", "Add other images.")
+        return found
 
     def setup(self, stage: str) -> None:
-        _ = self.images
+        for split in splits_of(stage):
+            self.images_by_domain(split)
+        labels, contents = self.index.labels, self.contents
+        lost = np.setdiff1d(labels[contents.assigned["train"]], labels[contents.splits["train"]])
+        if stage == "fit" and len(lost):
+            names = truncated_list(self.index.class_names[label] for label in lost)
+            raise self._shortage(f"No training images of {names} are left.", "Add other images.")
 
     def check_shares(self, ranks: int, passes: int) -> None:
         sources = len(self.domains.sources)
@@ -126,59 +113,100 @@ class DomainsDataModule(ImageDataModule):
     def spec(self) -> DataSpec:
         return DataSpec(
             setting=self.setting,
-            preprocessing=self.preprocessing.as_dict(),
-            classes=self.scanned.class_names,
             sources=[self.scanned.domain_names[source] for source in self.domains.sources],
+            classes=self.scanned.class_names,
+            preprocessing=self.preprocessing.as_dict(),
             ways=[],
         )
 
     def training_batches(self) -> AugmentedBatches:
-        batches = BalancedBatches(self.cache, self.index.labels, self.images["train"], self.seed)
+        sources = list(self.images_by_domain("train").values())
+        batches = BalancedBatches(self.cache, self.index.labels, sources, self.seed)
         return AugmentedBatches(batches, self.augmentation, self.seed)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would
         # hold a single class, which would ruin a transductive norm.
         batches: list[tuple[int, np.ndarray]] = []
-        is_target = split == "test" and self._target_name is not None
-        for domain, images in enumerate(self.images[split], len(self.domains.sources) if is_target else 0):
+        for domain, images in self.images_by_domain(split).items():
             order = random_state(self.eval_seed, split, domain).permutation(images)
             batches += [(domain, part) for part in np.array_split(order, -(-len(order) // self.eval_batch_size))]
         return EvaluationBatches(partial(evaluation_batch, self.cache, self.index.labels, batches), len(batches))
 
     def _counts(self) -> dict[str, int]:
-        return {split: len(images) for split, images in self.images_by_split().items()}
+        return {split: len(images) for split, images in self.contents.splits.items()}
 
-    def _absent_classes(self) -> dict[str, list[str]]:
+    def _absent_classes(self, images: np.ndarray) -> list[str]:
+        present = set(self.index.labels[images].tolist())
+        return [name for label, name in enumerate(self.index.class_names) if label not in present]
+
+    def _absent_by_domain(self) -> dict[str, list[str]]:
         index, (target, sources) = self.index, self.domains
-        absent = {}
-        for domain in sources if target == NO_TARGET else [*sources, target]:
-            present = set(index.labels[index.domains == domain].tolist())
-            if missing := [name for label, name in enumerate(index.class_names) if label not in present]:
-                absent[index.domain_names[domain]] = missing
-        return absent
+        domains = sources if target == NO_TARGET else [*sources, target]
+        absent = {index.domain_names[domain]: self._absent_classes(index.domains == domain) for domain in domains}
+        return {domain: names for domain, names in absent.items() if names}
 
     def describe(self) -> list[str]:
         counts, spec = self._counts(), self.spec
-        sources = f" from {', '.join(spec['sources'])}" * any(spec["sources"])
-        return [
+        sources = f" from {', '.join(spec['sources'])}" if any(spec["sources"]) else ""
+        notes = [
             f"{self.title}: {len(spec['classes'])} classes; {counts['train']:,} training and {counts['val']:,} "
-            f"validation images{sources}; {counts['test']:,} test images from {self._target_name or 'the same data'}",
+            f"validation images{sources}; {counts['test']:,} test images from {self.target_name or 'the same data'}",
             *super().describe(),
-            *(
-                f"{domain} has no images of: {truncated_list(names)}"
-                for domain, names in self._absent_classes().items()
-            ),
+            *(f"{name} has no images of: {truncated_list(own)}" for name, own in self._absent_by_domain().items()),
         ]
+        of_sources = np.flatnonzero(np.isin(self.index.domains, self.domains.sources))
+        if unused := len(np.setdiff1d(of_sources, np.concatenate(list(self.contents.assigned.values())))):
+            notes.append(f"{unused:,} images of the sources are not used: they are marked as test, or not listed.")
+        if self.target_name is None and (untested := self._absent_classes(self.contents.splits["test"])):
+            notes.append(f"The test has no images of: {truncated_list(untested)}")
+        return notes
 
     def protocol(self) -> Protocol:
-        images = self.images_by_split()
+        images = self.contents.assigned
         training = [(split, normalize_path(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
         return self._protocol(
-            target=self._target_name,
+            target=self.target_name,
             sources=self.spec["sources"],
             training_split=digest([*map(normalize_name, self.index.class_names), *training])[:16],
             images=self._counts(),
-            absent_classes=self._absent_classes(),
+            absent_classes=self._absent_by_domain(),
             eval_batch_size=self.eval_batch_size,
         )
+
+
+class BalancedBatches:
+    """Training batches that take images from the source domains in turn. Each domain is reshuffled every epoch."""
+
+    def __init__(self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int) -> None:
+        self.cache = cache
+        self.labels = labels
+        self.sources = sources
+        self.seed = seed
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # caches each domain's current epoch and its order
+
+    def _image(self, item: int) -> int:
+        position, domain = divmod(item, len(self.sources))
+        epoch, offset = divmod(position, len(self.sources[domain]))
+        if domain not in self._orders or self._orders[domain][0] != epoch:
+            rng = random_state(self.seed, "order", domain, epoch)
+            self._orders[domain] = (epoch, rng.permutation(self.sources[domain]))
+        return int(self._orders[domain][1][offset])
+
+    def __call__(self, part: BatchSlice) -> ImageBatch:
+        ids = np.array([self._image(item) for item in part.items])
+        return ImageBatch(
+            self.cache[ids],
+            labels=torch.from_numpy(self.labels[ids]),
+            domains=torch.tensor(part.items) % len(self.sources),
+            ids=torch.from_numpy(ids),
+            meta_target=part.step % len(self.sources),
+            seed=draw_seed(random_state(self.seed, "noise", part.items.start)),
+        )
+
+
+def evaluation_batch(
+    cache: ImageCache, labels: np.ndarray, batches: list[tuple[int, np.ndarray]], number: int
+) -> ImageBatch:
+    domain, ids = batches[number]
+    return ImageBatch(cache[ids], torch.tensor(labels[ids]), torch.full((len(ids),), domain), torch.tensor(ids))

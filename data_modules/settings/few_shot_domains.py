@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-
-from data_modules.batches import DataSpec, Setting, Split
-from data_modules.datasets.held_out import HeldOut
+from data_modules.batches import DataSpec, Split
+from data_modules.datasets.splits import HeldOut
 from data_modules.protocol import Protocol
-from data_modules.sampling.episodes import Layout
+from data_modules.sampling.episodes import Sides
 from data_modules.settings.few_shot import FewShotDataModule
 
 
@@ -24,7 +22,7 @@ class FewShotDomainsDataModule(FewShotDataModule):
         sources: The domains to train on. By default, all the others.
     """
 
-    setting: ClassVar[Setting] = "few_shot_domains"
+    setting = "few_shot_domains"
 
     def __init__(self, target: str | None = None, sources: list[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -34,45 +32,36 @@ class FewShotDomainsDataModule(FewShotDataModule):
     def domains(self) -> HeldOut:
         return self._hold_out(*self.named_domains)
 
-    def layouts(self, split: Split) -> list[Layout]:
+    def sides(self, split: Split) -> list[Sides]:
         target, sources = self.domains
         if split == "test":
-            return [Layout(tuple(sources), target)]
+            return [Sides(tuple(sources), target)]
         # With a single source domain, that domain gives both the support set and the queries.
-        return [Layout(tuple(other for other in sources if other != query) or (query,), query) for query in sources]
-
-    def images_by_split(self) -> dict[Split, np.ndarray]:
-        target, sources = self.domains
-        return {
-            split: images[np.isin(self.index.domains[images], [*sources, target] if split == "test" else sources)]
-            for split, images in super().images_by_split().items()
-        }
-
-    def _copied_queries(self) -> int:
-        """The test classes are never trained on, but a query can also be given away by a copy in its support set."""
-        images = self.contents.splits["test"]
-        is_query = self.index.domains[images] == self.domains.target
-        return len(self.contents.among(images[is_query], self.contents.hashes[images[~is_query]]))
+        return [Sides(tuple(other for other in sources if other != query) or (query,), query) for query in sources]
 
     @property
     def spec(self) -> DataSpec:
-        spec = super().spec
-        spec["sources"] = [self.scanned.domain_names[source] for source in self.domains.sources]
-        return spec
+        sources = [self.scanned.domain_names[source] for source in self.domains.sources]
+        return {**super().spec, "sources": sources}
+
+    @property
+    def target_name(self) -> str:
+        return self.scanned.domain_names[self.domains.target]
 
     def describe(self) -> list[str]:
-        target = self.scanned.domain_names[self.domains.target]
-        notes = [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {target}"]
-        if count := self._copied_queries():
-            notes.append(
-                f"WARNING: {count:,} test images of {target} are copies of images of the sources, which give the "
-                "support sets, and can raise the accuracy. `mnorm data` lists the copies."
-            )
-        return notes
+        return [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {self.target_name}"]
 
     def protocol(self) -> Protocol:
-        target = self.scanned.domain_names[self.domains.target]
-        copies = self._copied_queries() or None
+        copies = None if self.keep_apart else self._copied_queries() or None
         return replace(
-            super().protocol(), target=target, sources=self.spec["sources"], queries_copied_from_sources=copies
+            super().protocol(),
+            target=self.target_name,
+            sources=self.spec["sources"],
+            queries_copied_from_sources=copies,
         )
+
+    def _copied_queries(self) -> int:
+        """The target's test images that a copy in the support set can give away."""
+        images = self.contents.splits["test"]
+        is_query = self.index.domains[images] == self.domains.target
+        return len(self.contents.among(images[is_query], self.contents.hashes[images[~is_query]]))

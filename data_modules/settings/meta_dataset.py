@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from data_modules.batches import SPLITS, DataSpec, Episode, Setting, Split
+from data_modules.batches import SPLITS, DataSpec, Episode, Split
+from data_modules.copies import Contents
 from data_modules.datasets.meta_dataset.sources import (
     TEST,
     TORCHVISION,
@@ -19,14 +20,13 @@ from data_modules.datasets.meta_dataset.sources import (
     download_test_set,
 )
 from data_modules.datasets.meta_dataset.specs import MIN_WAYS
-from data_modules.errors import DataError, check_at_least, check_at_most, truncated_list
+from data_modules.errors import DataError, truncated_list
+from data_modules.limits import check_range
 from data_modules.protocol import Protocol
-from data_modules.sampling.loading import EvaluationBatches, Part
-from data_modules.sampling.meta_dataset import Sampler
-from data_modules.sampling.variable_shots import MAX_QUERIES, Limits, usable_groups
+from data_modules.sampling.loading import BatchSlice, EvaluationBatches
+from data_modules.sampling.meta_dataset import MAX_QUERIES, LargestEpisode, VariableEpisodes, usable_groups
 from data_modules.seeding import digest
-from data_modules.settings.base import MAX_BATCH_SIZE, MAX_EPISODES, DataModule
-from data_modules.settings.overlap import Contents
+from data_modules.settings.base import DataModule
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import absolute, nearest, subfolders
 
@@ -45,9 +45,10 @@ class MetaDataset(DataModule):
         val_episodes: Validation episodes from each source.
         test_episodes: Test episodes from each source.
         image_size: The side of the square images, in pixels.
+        upright: Turn the images by their EXIF tag, which the official reader does not.
     """
 
-    setting: ClassVar[Setting] = "few_shot"
+    setting = "few_shot"
     title = "Meta-Dataset"
     downloadable = "MNIST and CIFAR"
 
@@ -63,22 +64,23 @@ class MetaDataset(DataModule):
         val_episodes: int = 200,
         test_episodes: int = 600,
         image_size: int = 84,
+        upright: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(image_size=image_size, **kwargs)
-        check_at_least(MIN_WAYS, train_max_ways=train_max_ways)
-        check_at_least(train_max_ways, train_max_support=train_max_support)
-        check_at_least(1, batch_size=batch_size, val_episodes=val_episodes, test_episodes=test_episodes)
-        check_at_most(MAX_BATCH_SIZE, batch_size=batch_size, train_max_support=train_max_support)
-        check_at_most(MAX_EPISODES, val_episodes=val_episodes, test_episodes=test_episodes)
+        check_range(MIN_WAYS, train_max_ways=train_max_ways)
+        check_range(train_max_ways, "images, classes or episodes at once", train_max_support=train_max_support)
+        check_range(1, "images, classes or episodes at once", batch_size=batch_size)
+        check_range(1, "episodes in a split", val_episodes=val_episodes, test_episodes=test_episodes)
         self.root = absolute(root)
+        self.upright = upright
         self.names: dict[Split, list[str]] = {
             "train": _chosen("train_sources", train_sources, TRAINING),
             "val": _chosen("val_sources", val_sources, VALIDATION),
             "test": _chosen("test_sources", test_sources, TEST),
         }
         self.tests_on_imagenet = "ilsvrc_2012" in self.names["test"]
-        self.train_limits = Limits(train_max_ways, train_max_support)
+        self.largest = LargestEpisode(train_max_ways, train_max_support)
         self.batch_size = batch_size
         self.episodes = {"val": val_episodes, "test": test_episodes}
 
@@ -98,7 +100,7 @@ class MetaDataset(DataModule):
         return {
             name: TorchvisionSource(name, self._folder)
             if name in TORCHVISION
-            else RecordSource(self._folder / name, self.cache_dir)
+            else RecordSource(self._folder / name, self.cache_dir, self.upright)
             for name in TEST
             if any(name in names for names in self.names.values())
         }
@@ -107,21 +109,24 @@ class MetaDataset(DataModule):
         for name in (name for name in TORCHVISION if name in self.names["test"]):
             download_test_set(name, self._folder, mirror)
 
-    def sampler(self, split: Split) -> Sampler:
+    def sampler(self, split: Split) -> VariableEpisodes:
         chosen = {name: self.sources[name] for name in self.names[split]}
-        groups = {name: usable_groups(source.spec, split) for name, source in chosen.items()}
+        copied = [self._classes[n] for n in np.setdiff1d(self.contents.assigned[split], self.contents.splits[split])]
+        groups = {
+            name: usable_groups(source.spec, split, without={class_id for _, own, class_id in copied if own == name})
+            for name, source in chosen.items()
+        }
         if empty := [name for name in chosen if not groups[name]]:
             raise DataError(
                 f"{truncated_list(empty)}: fewer than {MIN_WAYS} {split} classes. Set --data.{split}_sources."
             )
-        seed, limits = (self.seed, self.train_limits) if split == "train" else (self.eval_seed, Limits())
-        return Sampler(chosen, groups, split, seed, limits, self.preprocessing, self.episodes.get(split, 0))
+        seed, largest = (self.seed, self.largest) if split == "train" else (self.eval_seed, LargestEpisode())
+        count = self.episodes.get(split, 0)
+        return VariableEpisodes(chosen, groups, split, seed, largest, self.preprocessing, count, self.keep_apart)
 
     def setup(self, stage: str) -> None:
         for split in SPLITS:
             self.sampler(split)
-        for source in self.sources.values():  # fail now rather than hours into a run
-            source.verify()
 
     @property
     def update_size(self) -> int:
@@ -129,23 +134,33 @@ class MetaDataset(DataModule):
 
     @property
     def images_per_item(self) -> int:
-        return self.train_limits.support + MAX_QUERIES * self.train_limits.ways
+        return self.largest.support + MAX_QUERIES * self.largest.ways
+
+    @cached_property
+    def _classes(self) -> list[tuple[Split, str, int]]:
+        """The split, the source and the id of each class that has images."""
+        return [
+            (split, name, class_id)
+            for split in SPLITS
+            for name in self.names[split]
+            for class_id in self.sources[name].spec.classes(split)
+            if self.sources[name].spec.sizes.get(class_id)
+        ]
 
     @cached_property
     def contents(self) -> Contents:
         """By class, since there are 50 million images."""
-        names: list[str] = []
-        hashes, sizes, splits = [], [], {}
-        for split in SPLITS:
-            start = len(names)
-            for name in self.names[split]:
-                (source := self.sources[name]).verify()
-                for class_id in filter(source.spec.sizes.get, source.spec.classes(split)):
-                    names.append(f"{name}/{source.spec.names[class_id]}")
-                    hashes.append([source.content_hash(class_id)])
-                    sizes.append(source.spec.sizes[class_id])
-            splits[split] = np.arange(start, len(names))
-        return Contents(names, np.array(hashes, np.int64).reshape(-1, 1), np.array(sizes, int), splits)
+        for source in self.sources.values():  # fail now rather than hours into a run
+            source.verify()
+        classes = [(name, self.sources[name], class_id) for _, name, class_id in self._classes]
+        hashes = np.array([source.content_hash(class_id) for _, source, class_id in classes], np.int64).reshape(-1, 1)
+        return Contents(
+            names=[f"{name}/{source.spec.names[class_id]}" for name, source, class_id in classes],
+            hashes=hashes,
+            sizes=np.array([source.spec.sizes[class_id] for _, source, class_id in classes], int),
+            units=self._units(hashes),
+            assigned={split: np.flatnonzero([own == split for own, _, _ in self._classes]) for split in SPLITS},
+        )
 
     @property
     def spec(self) -> DataSpec:
@@ -155,10 +170,10 @@ class MetaDataset(DataModule):
             preprocessing=self.preprocessing.as_dict(),
             classes=[f"{name}/{spec.names[i]}" for name, spec in specs.items() for i in spec.classes("train")],
             sources=[],
-            ways=list(range(MIN_WAYS, max(Limits().ways, self.train_limits.ways) + 1)),
+            ways=list(range(MIN_WAYS, max(LargestEpisode().ways, self.largest.ways) + 1)),
         )
 
-    def training_batches(self) -> Callable[[Part], list[Episode]]:
+    def training_batches(self) -> Callable[[BatchSlice], list[Episode]]:
         return self.sampler("train").training_batch
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
@@ -178,7 +193,7 @@ class MetaDataset(DataModule):
         notes = [f"{self.title}, {split} sources: {', '.join(names)}" for split, names in self.names.items()]
         if left_out := self._left_out():
             notes.append(f"Left out, for having under 2 images: {truncated_list(left_out)}")
-        return [*notes, *self._overlap_warnings()]
+        return [*notes, *self._notes_on_copies()]
 
     def protocol(self) -> Protocol:
         return Protocol(

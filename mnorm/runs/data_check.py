@@ -16,22 +16,22 @@ from mnorm.errors import ConfigError, check_choice
 
 
 def check_data(request: Request, download: bool, mirror: str | None) -> None:
-    """Prints the counts, the duplicates and the split. Raises if a file cannot be read or the episodes do not fit."""
+    """Prints the counts, the copies and the split. Raises if a file cannot be read, or a split is too small."""
     parsed = parse(request)
     data = parsed.components.build_data(parsed.config)
-    if download or mirror:
+    with suggesting_download(parsed):
         try:
-            _ = data.spec
+            report = data.inspect()
         except DataNotFound:
-            if not data.downloadable:
+            if not (data.downloadable and (download or mirror)):
                 raise
             data.download(mirror)
-    with suggesting_download(parsed):
-        print(*data.inspect(), sep="\n")
+            report = data.inspect()
+    print(*report, sep="\n")
     data.setup("fit")
-    print(*(notes := data.describe()), sep="\n")
-    is_doubtful = any(note.startswith("WARNING") for note in notes)
-    print("The data can be used, but read the warnings above first." if is_doubtful else "The data is ready.")
+    print(*data.describe(), sep="\n")
+    if not data.protocol().test_images_trained_on:
+        print("The data is ready.")
 
 
 def preset_for(dataset: str) -> Path:

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from torchvision.transforms import v2
 
 from data_modules import DataError, GeneratedDomains, GeneratedFewShot
-from data_modules.sampling import augmentation, changes
-from data_modules.sampling.augmented import Unaugmented
-from data_modules.sampling.loading import Part
+from data_modules.sampling import augmentation, transforms
+from data_modules.sampling.augmentation import Unaugmented
+from data_modules.sampling.loading import BatchSlice
 from tests.devices import ON_META, staying_on_the_device
 
 GLYPHS = {"classes": 10, "images_per_class": 3, "image_size": 16}
@@ -29,8 +29,8 @@ def noisy(image):
 
 def training_images(setting, items, **options):
     if setting == "domains":
-        return GeneratedDomains(target="ink", **GLYPHS, **options).training_batches()(Part(0, items)).images
-    episodes = GeneratedFewShot(ways=2, queries=2, **GLYPHS, **options).training_batches()(Part(0, items))
+        return GeneratedDomains(target="ink", **GLYPHS, **options).training_batches()(BatchSlice(0, items)).images
+    episodes = GeneratedFewShot(ways=2, queries=2, **GLYPHS, **options).training_batches()(BatchSlice(0, items))
     return torch.stack([torch.cat([episode.support_images, episode.query_images]) for episode in episodes])
 
 
@@ -68,13 +68,13 @@ def cropped(image, top, left, height, width, flip):
 @pytest.mark.parametrize(
     ("function", "reference", "values", "tolerance"),
     [
-        (changes.crop_and_flip, cropped, [(0, 0, 9, 9, 1), (1, 2, 8, 6, 0), (3, 0, 6, 7, 1)], 0.501),
-        (changes.brightness, v2.functional.adjust_brightness, [[0.7], [1.0], [1.3]], 0),
-        (changes.contrast, v2.functional.adjust_contrast, [[0.7], [1.0], [1.3]], 1),
-        (changes.saturation, v2.functional.adjust_saturation, [[0.7], [1.0], [1.3]], 1),
-        (changes.hue, v2.functional.adjust_hue, [[-0.3], [0.0], [0.17]], 1),
-        (changes.solarize, v2.functional.solarize, [[64], [128], [191]], 0),
-        (changes.posterize, v2.functional.posterize, [[2], [3], [2]], 0),
+        (transforms.crop_and_flip, cropped, [(0, 0, 9, 9, 1), (1, 2, 8, 6, 0), (3, 0, 6, 7, 1)], 0.501),
+        (transforms.brightness, v2.functional.adjust_brightness, [[0.7], [1.0], [1.3]], 0),
+        (transforms.contrast, v2.functional.adjust_contrast, [[0.7], [1.0], [1.3]], 1),
+        (transforms.saturation, v2.functional.adjust_saturation, [[0.7], [1.0], [1.3]], 1),
+        (transforms.hue, v2.functional.adjust_hue, [[-0.3], [0.0], [0.17]], 1),
+        (transforms.solarize, v2.functional.solarize, [[64], [128], [191]], 0),
+        (transforms.posterize, v2.functional.posterize, [[2], [3], [2]], 0),
     ],
 )
 def test_a_change_of_a_batch_is_torchvisions_of_each_image(function, reference, values, tolerance, channels):
@@ -86,7 +86,7 @@ def test_a_change_of_a_batch_is_torchvisions_of_each_image(function, reference, 
 
 def test_a_random_convolution_is_scipys_stretched_to_the_full_range():
     images, kernels = torch.randint(256, (2, 3, 7, 7), dtype=torch.uint8), torch.randn(2, 3, 3, 5, 5)
-    outputs = changes.random_convolution(images, kernels.flatten(1))
+    outputs = transforms.random_convolution(images, kernels.flatten(1))
     for image, kernel, output in zip(images.double().numpy(), kernels.double().numpy(), outputs.numpy(), strict=True):
         maps = np.stack([sum(map(partial(ndimage.correlate, mode="nearest"), image, row)) for row in kernel])
         assert abs(output - 255 * (maps - maps.min()) / np.ptp(maps)).max() < 0.51
@@ -128,7 +128,7 @@ def test_the_jitter_has_the_distribution_of_torchvisions():
 def test_edges_are_darkest_where_the_sobel_gradient_is_largest():
     image = torch.randint(256, (1, 9, 9), dtype=torch.uint8)
     strength = np.hypot(*(ndimage.sobel(image[0].double().numpy(), axis, mode="nearest") for axis in (0, 1)))
-    drawn = changed(image, (changes.edges, [2, 0.8]))[0].numpy()
+    drawn = changed(image, (transforms.edges, [2, 0.8]))[0].numpy()
     by_strength = drawn.flatten()[strength.flatten().argsort()].astype(int)
     assert (np.diff(by_strength) <= 0).all()
     assert (by_strength[0] > 170, by_strength[-1]) == (True, 0)
@@ -155,3 +155,10 @@ def test_a_style_keeps_a_flat_image_flat(style, channels):
 def test_refusals(options, message):
     with pytest.raises(DataError, match=message):
         training_images("domains", range(1), **options)
+
+
+@pytest.mark.parametrize("name", augmentation.AUGMENTATIONS)
+def test_channels_that_are_no_colours_are_only_cropped_and_flipped(name):
+    image = torch.arange(0, 250, 50, dtype=torch.uint8)[:, None, None].expand(5, 8, 8)
+    for seed in range(20):
+        assert torch.equal(augmentation.Augmentation(name).apply(image, np.random.RandomState(seed)), image)

@@ -6,7 +6,7 @@ import torch
 
 from data_modules import DataError, FolderFewShot, FolderFewShotDomains, GeneratedDomains, Omniglot
 from data_modules.sampling.augmentation import Augmentation
-from data_modules.sampling.loading import Part
+from data_modules.sampling.loading import BatchSlice
 from tests.data_modules import trees
 
 SHAPE = {"ways": 3, "shots": 2, "queries": 2, "image_size": 8}
@@ -86,16 +86,16 @@ def test_a_class_too_small_in_one_domain_is_left_out_of_the_draws_that_need_it(t
     assert small in data.describe()[2]
     drawn = {name[1] for n in range(20) for name in identify(data)(data.sampler("test")(n).query_images)}
     assert drawn == set(data.class_names("test")) - {small}
-    with pytest.raises(DataError, match=f"Only 3 of the 4 test classes .* {small} has 1 images in b"):
+    with pytest.raises(DataError, match=f"test split has 4 classes, of which 3 .* {small} has 1 images in b"):
         FolderFewShotDomains(root, target="b", **SHAPE | {"ways": 4}).setup("fit")
 
 
 def test_domain_batches_are_balanced_rotate_the_meta_target_and_use_each_image_once_a_round():
     data = GeneratedDomains(target="ink", classes=3, images_per_class=10, image_size=8, batch_size=9, augment=False)
     draw = data.training_batches()
-    batches = [draw(Part(step, range(9 * step, 9 * step + 9))) for step in range(9)]
+    batches = [draw(BatchSlice(step, range(9 * step, 9 * step + 9))) for step in range(9)]
     assert [batch.meta_target for batch in batches] == [0, 1, 2] * 3
-    assert sorted(torch.cat([batch.ids for batch in batches]).tolist()) == sorted(data.images_by_split()["train"])
+    assert sorted(torch.cat([batch.ids for batch in batches]).tolist()) == sorted(data.contents.splits["train"])
     for batch in batches:
         names = identify(data)(batch.images)
         assert batch.domains.bincount().tolist() == [3, 3, 3]
@@ -103,7 +103,7 @@ def test_domain_batches_are_balanced_rotate_the_meta_target_and_use_each_image_o
         assert [data.spec["classes"][label] for label in batch.labels] == [name[1] for name in names]
 
     data.augmentation = Augmentation(True)
-    whole, half = (data.training_batches()(Part(0, items)).images for items in (range(9), range(4, 9)))
+    whole, half = (data.training_batches()(BatchSlice(0, items)).images for items in (range(9), range(4, 9)))
     assert torch.equal(whole[4:], half)
     assert not torch.equal(whole, batches[0].images)
 
@@ -143,32 +143,16 @@ def test_vinyals_lists(real_data):
     assert "Gurmukhi/character42" in data.class_names("test")
 
 
-@pytest.mark.parametrize(
-    ("classes", "options", "advice"),
-    [
-        (12, {"ways": 9}, "--data.ways 3"),  # the training split fails first, but has room for 6
-        (12, {"ways": 3, "train_ways": 9}, "--data.train_ways 6"),
-        (12, {"ways": 5, "train_ways": 5}, "--data.ways 3 --data.train_ways 3"),
-        (12, {"ways": 3, "queries": 15}, "--data.queries 3"),
-        (12, {"ways": 3, "train_queries": 15}, "--data.train_queries 3"),
-        (8, {"ways": 5, "shots": 5, "queries": 15}, "--data.ways 2 --data.shots 2 --data.queries 2"),
-    ],
-)
-def test_following_the_advice_once_makes_the_episodes_fit(tmp_path, classes, options, advice):
-    root, options = trees.tree(tmp_path, classes=classes, images=4), {"image_size": 8, "queries": 1} | options
-    with pytest.raises(DataError) as refusal:
-        FolderFewShot(root, **options).setup("fit")
-    assert str(refusal.value).endswith(f"enough for {advice}")
-    flags = advice.replace("--data.", "").split()
-    FolderFewShot(root, **options | dict(zip(flags[::2], map(int, flags[1::2]), strict=True))).setup("fit")
+def test_a_shortage_is_stated_for_every_split_that_has_it(tmp_path):
+    root = trees.tree(tmp_path, classes=12, images=4)
+    with pytest.raises(DataError, match="^The val split has 3 .* The test split has 3 .* needs 5.*--data.ways"):
+        FolderFewShot(root, 8, queries=1).setup("fit")
+    with pytest.raises(DataError, match="^The train split .* has 4 images and needs 16.*--data.train_queries"):
+        FolderFewShot(root, 8, ways=3, queries=1, train_queries=15).setup("fit")
+    FolderFewShot(root, 8, ways=3, queries=1, train_queries=15).setup("test")
 
 
-def test_where_no_setting_helps_the_advice_is_to_add_classes_or_images(tmp_path):
-    def setup(classes, images):
-        FolderFewShot(trees.tree(tmp_path, classes=classes, images=images), 8, ways=2, queries=1).setup("fit")
-
-    with pytest.raises(DataError, match="Add classes: each split needs two, which takes 7"):
-        setup(6, 1)
-    with pytest.raises(DataError, match="Add images"):
-        setup(7, 1)
-    setup(7, 2)
+def test_seven_classes_are_the_fewest_for_episodes(tmp_path):
+    with pytest.raises(DataError, match="takes 7"):
+        FolderFewShot(trees.tree(tmp_path, classes=6), 8, ways=2, queries=1).setup("fit")
+    FolderFewShot(trees.tree(tmp_path, classes=7), 8, ways=2, queries=1).setup("fit")

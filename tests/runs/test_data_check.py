@@ -116,8 +116,8 @@ def test_a_check_counts_images_and_finds_a_planted_copy(mnorm, tmp_path):
     lines = mnorm("data pacs --data.image_size 8 --data.root", root).splitlines()
     assert lines[0].split() == ["class", *trees.PACS_DOMAINS]
     assert lines[3].split() == ["giraffe", "10", "10", "10", "11"]
-    assert lines[5] == "Sets of duplicates across splits or domains: 1"
-    assert "photo/dog/1.png" in lines[6]
+    assert lines[5] == "Groups and sets of copies: 1"
+    assert "photo/dog/1.png (unused)" in lines[6]
     assert "sketch/giraffe/copy.png (test)" in lines[6]
 
 
@@ -135,8 +135,12 @@ def test_a_check_of_meta_dataset(mnorm, meta_dataset_root):
     assert "fungi: 994 / 200 / 200 classes" in mnorm("data metadataset --data.root", meta_dataset_root)
 
 
-def test_data_that_draws_a_warning_is_not_called_ready(mnorm):
-    shutil.copytree(trees.tree(Path("mine"), "ab", classes=2) / "a", "mine/copy")
-    said = mnorm("data --config folder_domains.yaml --data.root mine --data.image_size 8 --data.target copy")
-    assert "WARNING: 6 test images were trained on" in said
-    assert said.endswith("The data can be used, but read the warnings above first.\n")
+def test_a_check_lists_the_copies_that_empty_a_split_and_does_not_call_leaking_data_ready(mnorm):
+    shutil.copytree(trees.tree(Path("mine"), "ab", classes=3, images=7) / "a", "mine/copy")
+    check = "data --config folder_domains.yaml --data.root mine --data.image_size 8 --data.target copy"
+    status, out, err = mnorm.run(check)
+    assert status != 0
+    assert "domain a" in err
+    assert out.count("(unused), copy/") == 21
+    assert "ready" in mnorm(check, "--data.sources [b]")
+    assert "ready" not in mnorm(check, "--data.keep_apart false")

@@ -9,10 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from data_modules import FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
+from data_modules import DataError, FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.runs.checkpoint_files import RECORD_KEY
+from mnorm.migrations.data import migrate_data
 from mnorm.runs.resuming import refuse_other_images
 from tests.command import checkpoint, results
 from tests.data_modules import trees
@@ -46,16 +46,29 @@ def split_folders(root, train="ab", val="cd", test="ef"):
     return root
 
 
-def test_a_target_that_copies_a_source_is_counted_and_a_swap_of_domains_is_refused(mnorm):
-    root = trees.tree(Path("mine"), "ab", classes=2)
-    shutil.copytree(root / "a", root / "copy")
-    trees.save(root / "copy" / "class 00" / "0.png", "the only new one")
-    Image.open(root / "a" / "class 01" / "0.png").save(root / "copy" / "class 01" / "0.png", "BMP")
-    assert "WARNING: 5 test images were trained on" in mnorm(FIT, "--config folder_domains.yaml --data.target copy")
-    assert results("run")["protocol"]["test_images_trained_on"] == 5
-    assert "WARNING: 5 test images were trained on" in mnorm("test", BEST)
-    trees.swap(root / "b", root / "copy")
-    assert "6 of the test images were trained on" in mnorm.refused("test", BEST)
+def test_a_run_leaves_out_the_copies_of_its_target_and_refuses_a_target_that_it_trained_on(mnorm):
+    root = trees.tree(Path("mine"), "abc", classes=2, images=10)
+    shutil.copy(root / "c" / "class 00" / "0.png", root / "a" / "class 00" / "copy.png")
+    Image.open(root / "c" / "class 01" / "0.png").save(root / "a" / "class 01" / "copy.bmp")
+    shutil.copy(root / "a" / "class 01" / "3.png", root / "b" / "class 01" / "copy.png")
+    assert "copies" in mnorm(FIT, "--config folder_domains.yaml --data.target c --data.sources [a]")
+    protocol = results("run")["protocol"]
+    assert (sum(protocol["copies_left_out"].values()), protocol["images"]["test"]) == (2, 20)
+    assert "test_images_trained_on" not in protocol
+    assert "b/class 01/copy.png" in mnorm.refused("test", BEST, "--data.target b")
+
+
+def test_a_new_image_of_a_group_that_was_trained_on_is_refused(tmp_path):
+    trees.tree(tmp_path, "ab", classes=2)
+    rows = ["path,label,domain,group"]
+    rows += [f"{d}/class 0{c}/{n}.png,{c},{d},{d}{c}{n}" for d in "ab" for c in range(2) for n in range(3)]
+    (table := tmp_path / "list.csv").write_text("\n".join(rows))
+    state = FolderDomains(table, 8, target="b").state_dict()
+    trees.save(tmp_path / "new.png")
+    table.write_text("\n".join([*rows, "new.png,0,b,a11"]))
+    (data := FolderDomains(table, 8, target="b")).load_state_dict(state)
+    with pytest.raises(DataError, match="1 of the test images .*new.png"):
+        data.refuse_seen_images("test")
 
 
 def test_training_images_cannot_be_moved_into_a_held_out_split(mnorm):
@@ -83,19 +96,17 @@ def test_training_images_cannot_be_moved_into_a_held_out_split(mnorm):
 
 def test_the_count_is_the_checkpoints_even_if_the_training_copy_is_gone(tmp_path):
     copy = shutil.copy(split_folders(tmp_path) / "test" / "e" / "0.png", tmp_path / "train" / "a" / "copy.png")
-    state = FolderFewShot(tmp_path, 8).state_dict()
+    state = FolderFewShot(tmp_path, 8, keep_apart=False).state_dict()
     copy.unlink()
     assert FolderFewShot(tmp_path, 8).protocol().test_images_trained_on is None
     (data := FolderFewShot(tmp_path, 8)).load_state_dict(state)
     assert data.protocol().test_images_trained_on == 1
 
 
-def test_across_domains_queries_with_a_copy_in_the_sources_are_counted(tmp_path):
+def test_without_keep_apart_the_queries_with_a_copy_in_the_sources_are_counted(tmp_path):
     shutil.copytree(trees.tree(tmp_path, "ab", classes=8, images=2) / "a", tmp_path / "copy")
-    data = FolderFewShotDomains(tmp_path, 8, target="copy")
+    data = FolderFewShotDomains(tmp_path, 8, target="copy", keep_apart=False)
     assert (data.protocol().queries_copied_from_sources, data.protocol().test_images_trained_on) == (4, None)
-    assert "WARNING: 4 test images of copy" in data.describe()[-1]
-    assert FolderFewShotDomains(tmp_path, 8, target="b").protocol().queries_copied_from_sources is None
 
 
 def test_a_run_knows_its_images_at_any_path_and_without_opening_them_again(tmp_path, monkeypatch):
@@ -135,25 +146,10 @@ def files_that_the_first_release_could_not_read(root):
 
 def test_a_run_of_the_first_release_keeps_its_view_of_the_files(tmp_path):
     root = files_that_the_first_release_could_not_read(tmp_path)
-    saved = Protocol.from_dict(FIRST_RELEASE_PROTOCOL)
-    data = FolderDomains(root, 8, target="b", skip_broken=True)
-    refuse_other_images(data, CONFIG, saved)
-    assert data.protocol() == saved
+    config = {"data": {"root": root, "image_size": 8, "split_folders": True, "target": "b", "skip_broken": True}}
+    config["data"]["eval_seed"] = 0
+    migrate_data(config, FIRST_RELEASE_PROTOCOL)
+    protocol = FolderDomains(**config["data"]).protocol()
+    assert replace(protocol, split_fingerprint=None) == Protocol.from_dict(FIRST_RELEASE_PROTOCOL)
     today = FolderDomains(root, 8, target="b", subfolders="own_class").protocol()
     assert today.images == {"train": 6, "val": 1, "test": 7}
-    (root / "b" / "b0" / "0.ppm").write_bytes(b"P6 1 4 255 " + bytes(12))
-    with pytest.raises(ConfigError, match="not those that this run began with"):
-        refuse_other_images(FolderDomains(root, 8, target="b", skip_broken=True), CONFIG, saved)
-
-
-def test_a_run_of_the_first_release_resumes_beside_a_file_that_it_ignored(mnorm):
-    root = trees.tree(Path("mine"), "ab", classes=2)
-    mnorm(FIT, "--config folder_domains.yaml --data.target b")
-    Path("run/results.json").unlink()
-    for name in ("last", "best"):
-        saved = checkpoint("run", name)
-        del saved["FolderDomains"], saved[RECORD_KEY]["protocol"]["split_fingerprint"]
-        torch.save(saved, f"run/checkpoints/{name}.ckpt")
-    trees.save(root / "b" / "class 00" / "ignored then.jpe")
-    assert "resumed at step 1" in mnorm("fit --run_dir run --trainer.max_steps 2")
-    assert results("run")["n"] == 6

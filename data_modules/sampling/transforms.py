@@ -1,4 +1,4 @@
-"""The changes that augmentations are made of. Each takes a batch on any device, and never reads from the device.
+"""The steps of the augmentations. Each takes a batch on any device, and never reads from the device.
 
 Images are (B, C, S, S) uint8, and `values` are (B, N) float32: the numbers that were drawn for each image.
 """
@@ -6,7 +6,7 @@ Images are (B, C, S, S) uint8, and `values` are (B, N) float32: the numbers that
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, grid_sample, pad
-from torchvision.transforms.v2 import functional as transforms
+from torchvision.transforms.v2 import functional
 
 KERNEL_SIDE = 5  # smaller random kernels are padded with zeros to this size
 
@@ -16,8 +16,8 @@ def crop_and_flip(images: Tensor, values: Tensor) -> Tensor:
     size = images.shape[-1]
     if images.is_cpu and len(images) == 1:  # the loader's case. torchvision is quicker, and differs only in rounding
         top, left, height, width, flip = map(int, values[0])
-        images = transforms.resized_crop(images[0], top, left, height, width, [size, size])[None]
-        return transforms.horizontal_flip(images) if flip else images
+        images = functional.resized_crop(images[0], top, left, height, width, [size, size])[None]
+        return functional.horizontal_flip(images) if flip else images
     start, length = values[:, :2, None], values[:, 2:4, None]
     centres = (torch.arange(size, device=images.device) + 0.5) * length / size
     rows, columns = (2 * (start + centres.clamp(min=0.5).minimum(length - 0.5)) / size - 1).unbind(1)
@@ -27,7 +27,7 @@ def crop_and_flip(images: Tensor, values: Tensor) -> Tensor:
 
 
 def grey(images: Tensor, values: Tensor) -> Tensor:
-    return transforms.rgb_to_grayscale(images, num_output_channels=images.shape[1])
+    return functional.rgb_to_grayscale(images, num_output_channels=images.shape[1])
 
 
 # Colour jitter, as torchvision defines it, but with an amount for each image.
@@ -38,11 +38,11 @@ def brightness(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def contrast(images: Tensor, factor: Tensor) -> Tensor:
-    return _blend(transforms.rgb_to_grayscale(images).float().mean((1, 2, 3), keepdim=True), images, factor)
+    return _blend(functional.rgb_to_grayscale(images).float().mean((1, 2, 3), keepdim=True), images, factor)
 
 
 def saturation(images: Tensor, factor: Tensor) -> Tensor:
-    return _blend(transforms.rgb_to_grayscale(images).float(), images, factor)
+    return _blend(functional.rgb_to_grayscale(images).float(), images, factor)
 
 
 def hue(images: Tensor, turn: Tensor) -> Tensor:

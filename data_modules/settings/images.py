@@ -1,0 +1,182 @@
+"""A data set × a setting: the steps from files to splits, which all settings share.
+
+A setting is a subclass in a file of its own. It supplies `split`, and draws its batches from `prepared`.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_modules.batches import SPLITS, Split
+from data_modules.copies import Contents
+from data_modules.datasets.base import DataSet
+from data_modules.datasets.splits import HeldOut, ImageSplit, choose_domains, is_no_target
+from data_modules.errors import DataError
+from data_modules.limits import check_range
+from data_modules.protocol import Protocol
+from data_modules.seeding import digest
+from data_modules.settings.base import DataModule
+from data_modules.settings.inspection import copies_report, count_table
+from data_modules.storage.cache import ImageCache
+from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.index import ImageIndex
+
+
+class Prepared(NamedTuple):
+    index: ImageIndex  # a skipped image is in no class and no domain
+    cache: ImageCache
+    contents: Contents
+    split_rule: str
+    skipped: list[int]
+
+
+class ImageDataModule(DataModule):
+    """Serves the images of a `DataSet`, which are decoded once into a cache.
+
+    Args:
+        split_seed: The seed of the split, where no official list or folder gives one.
+        skip_broken: Leave out images that cannot be decoded, instead of stopping.
+        skip_images: Further images to leave out as if they were broken, by their names in a run's results.
+        bit_depth: The bits in use in images deeper than 8 bits, such as 10 or 12. By default your own images are
+            looked at to find it.
+        data_set: Finds the images and splits them.
+    """
+
+    _trained_preprocessing: Preprocessing | None = None
+
+    def __init__(
+        self,
+        split_seed: int = 0,
+        skip_broken: bool = False,
+        *,
+        skip_images: list[str] | None = None,
+        bit_depth: int | None = None,
+        data_set: DataSet,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_range(1, "bits in a pixel's value", bit_depth=bit_depth)
+        self.data_set = data_set
+        self.title = data_set.title
+        self.tests_on_imagenet = data_set.tests_on_imagenet
+        self.split_seed = split_seed
+        self.skip_broken = skip_broken
+        self.skip_images = set(skip_images or ())
+        self.bit_depth = bit_depth
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        """Runs the steps, once. The last, drawing, is left to `training_batches` and `evaluation_batches`."""
+        # 1. Find the images. `spec` needs no more, so a wrong domain or list fails before the slow step.
+        index, _ = self.scanned, self.spec
+        # 2. Decode them.
+        cache = ImageCache(index, self.preprocessing, self.cache_dir)
+        skipped = self._skipped(cache)
+        # 3. Join copies and groups into units. Skipped images, which may all be blank, link to nothing.
+        hashes = cache.hashes.copy()
+        hashes[skipped] = np.array(skipped, np.int64)[:, None]
+        units = self._units(hashes, index.groups)
+        # 4. Split. What is drawn takes whole units, and `Contents` resolves the units that given splits share.
+        images, rule = self.split(replace(index, groups=list(map(str, units.tolist()))))
+        assigned = {split: np.array(images[split], np.int64) for split in SPLITS}
+        assigned = {split: numbers[~np.isin(numbers, skipped)] for split, numbers in assigned.items()}
+        contents = Contents(index.names, hashes, np.ones(len(hashes), int), units, assigned)
+        return Prepared(index.without(skipped), cache, contents, rule, skipped)
+
+    def split(self, index: ImageIndex) -> ImageSplit:
+        """The images that each split can draw. Each of `index.groups` is a unit."""
+        raise NotImplementedError
+
+    @cached_property
+    def scanned(self) -> ImageIndex:
+        """The images that were found, including any that will turn out to be broken."""
+        return self.data_set.scan(self.cache_dir)
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:  # type: ignore[override]
+        """With the channels and the scale of the loaded checkpoint, or else those that the images need."""
+        trained = self._trained_preprocessing
+        start = replace(trained, size=self.image_size) if trained else self.data_set.preprocessing(self.image_size)
+        if self.bit_depth is not None:
+            start = replace(start, bit_depth=self.bit_depth, value_range=None)
+        return self.data_set.fit_pixels(start, self.scanned, self.cache_dir, trained=trained is not None)
+
+    def _skipped(self, cache: ImageCache) -> list[int]:
+        if cache.broken and not self.skip_broken:
+            lines = [f"  {self.scanned.location(number)}: {why}" for number, why in cache.broken.items()]
+            head = f"{len(lines):,} images cannot be read. Replace them, or pass --data.skip_broken true."
+            raise DataError("\n".join([head, *lines]))
+        return [n for n, name in enumerate(self.scanned.names) if n in cache.broken or name in self.skip_images]
+
+    @property
+    def index(self) -> ImageIndex:
+        return self.prepared.index
+
+    @property
+    def cache(self) -> ImageCache:
+        return self.prepared.cache
+
+    @property
+    def contents(self) -> Contents:
+        return self.prepared.contents
+
+    def relative_paths(self) -> list[str]:
+        return self.scanned.relative_paths()
+
+    def download(self, mirror: str | None = None) -> None:
+        self.data_set.download(self.cache_dir, mirror)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"preprocessing": self.preprocessing.as_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        try:
+            if "preprocessing" in state_dict:
+                self._trained_preprocessing = Preprocessing(**state_dict["preprocessing"])
+        except TypeError as error:
+            raise DataError("The checkpoint's preprocessing is damaged. Copy the file again.") from error
+
+    def describe(self) -> list[str]:
+        notes = [f"Split: {self.prepared.split_rule}"]
+        if self.index.ignored_files:
+            notes.append(f"Ignored {self.index.ignored_files:,} files that are not images.")
+        if self.prepared.skipped:
+            notes.append(f"Skipped {len(self.prepared.skipped):,} broken images.")
+        return [*notes, *self.index.notes, *self.preprocessing.describe(), *self._notes_on_copies()]
+
+    def inspect(self) -> list[str]:
+        return [*count_table(self.index), *copies_report(self.contents)]
+
+    def _hold_out(self, target: str | None, sources: list[str] | None, may_be_none: bool = False) -> HeldOut:
+        index = self.scanned
+        if len(index.domain_names) < 2 and not (may_be_none and is_no_target(target, index.domain_names)):
+            raise DataError(self.data_set.no_domains_message())
+        return choose_domains(self.title, index.domain_names, target, sources, index.domain_aliases, may_be_none)
+
+    def _shortage(self, problem: str, fix: str) -> DataError:
+        """Copies are often why a folder holds fewer images than it seems to."""
+        return DataError(" ".join([problem, *self._notes_on_copies(), fix]))
+
+    def _protocol(self, **setting_fields: Any) -> Protocol:
+        index, cache, _, rule, skipped = self.prepared
+        images = cache.fingerprint_without(set(skipped))
+        return Protocol(
+            setting=self.setting,
+            fingerprint=digest((images, *index.labels.tolist(), *index.domains.tolist()))[:16],
+            preprocessing=self.preprocessing.as_dict(),
+            split_rule=rule,
+            eval_seed=self.eval_seed,
+            ignored_files=index.ignored_files,
+            skipped_images=[index.names[number] for number in skipped],
+            **self._content_fields(),
+            **setting_fields,
+        )
+
+
+def splits_of(stage: str) -> tuple[Split, ...]:
+    """The splits that one of Lightning's stages checks. Training checks the test too, so that it cannot fail later."""
+    needed: dict[str, tuple[Split, ...]] = {"fit": SPLITS, "validate": ("val",)}
+    return needed.get(stage, ("test",))
