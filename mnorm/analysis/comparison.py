@@ -1,9 +1,10 @@
-"""Summarizes and compares the scores of runs with several training seeds."""
+"""Summarizes, compares and ranks the scores of runs with several training seeds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from mnorm.analysis.accuracy import Unit
 from mnorm.analysis.intervals import student_interval, wilson_interval
 
 BySeed = dict[int, np.ndarray]  # each seed's accuracy on each episode or image, in one order
+Score = tuple[float, float]  # an accuracy, and half its 95% interval
+Method = TypeVar("Method")
 
 
-class Summary(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     """A mean accuracy with two 95% intervals, one over test items and one over seeds. Reports show them apart.
 
     Attributes:
@@ -69,6 +73,29 @@ def mean_over_test_sets(summaries: Sequence[Summary | None]) -> Summary | None:
         math.hypot(*margins) / len(present) if len(margins) == len(present) else None,
         {seed: fmean(summary.by_seed[seed] for summary in present) for seed in present[0].by_seed},
     )
+
+
+def tied_with_best(scores: Mapping[Method, Score]) -> list[Method]:
+    """The best method, and those within √(ci_best² + ci²) of it."""
+    best, best_margin = max(scores.values())
+    return [method for method, (mean, margin) in scores.items() if best - mean <= math.hypot(best_margin, margin)]
+
+
+def ranks(scores: Sequence[Score]) -> list[float]:
+    """Meta-Dataset's rule: the methods tied with the best share the top places, then the rest are ranked likewise."""
+    left, ranked = dict(enumerate(scores)), [0.0] * len(scores)
+    while left:
+        tied, next_place = tied_with_best(left), len(scores) - len(left) + 1
+        for method in tied:
+            ranked[method] = next_place + (len(tied) - 1) / 2
+            del left[method]
+    return ranked
+
+
+def average_ranks(rows: Sequence[Sequence[Score]]) -> list[float]:
+    """Each method's mean rank, given one row per method and one column per data set."""
+    by_column = [ranks(column) for column in zip(*rows, strict=True)]
+    return [fmean(places) for places in zip(*by_column, strict=True)]
 
 
 def _over_seeds(scores: BySeed) -> np.ndarray:

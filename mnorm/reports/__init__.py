@@ -1,1 +1,1 @@
-"""From run folders to tables and figures."""
+"""From run folders to tables and figures: records → selection → tables → cells → sheets and figures → render."""

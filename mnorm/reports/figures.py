@@ -1,149 +1,294 @@
-"""The figures that a table's runs allow."""
+"""The figures that a table's runs allow, and how matplotlib draws them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+import io
+import textwrap
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+import matplotlib
+import matplotlib.figure
+import matplotlib.lines
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.colors import to_hex
 from scipy.special import expit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mnorm.analysis.comparison import summarize
-from mnorm.reports.plotting import Figure, Line, Look, Panel, Point, draw, figure_of, looks_for
+from mnorm.reports.cells import Cell
 from mnorm.reports.records import Record
-from mnorm.reports.sheets import accuracies, marked
-from mnorm.reports.tables import Table, grouped
+from mnorm.reports.tables import MEAN, Table, label, printable
+from mnorm.runs.mistakes import confusion_figure
 
 CURVES = {"train/cross_entropy": "training cross-entropy", "val/accuracy": "validation accuracy"}
-POINTS = 60  # a longer curve is averaged down to this many
-SIZE_KEYS = ("data.train_queries", "data.batch_size")
+CURVE_POINTS = 60  # a longer curve is averaged down to this many
+WIDTH, HEIGHT = 4.2, 2.9  # of a panel, in inches: legible on a telephone
+PANELS_ACROSS = 2
+COLOURS = [to_hex(matplotlib.colormaps["tab10"](n)) for n in range(10)]
+COLOURS += [to_hex(matplotlib.colormaps["tab20b"](n)) for n in (0, 4, 8, 12, 16, 2, 6, 10, 14, 18)]
+DASHES = ("solid", "dashed", "dotted")  # matplotlib and CSS both know these names
+STYLE: Any = {
+    "text.parse_math": False,  # a dollar in a name is a dollar
+    "svg.fonttype": "none",  # the browser has fonts for every script
+    "svg.hashsalt": "mnorm",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "font.size": 9,
+}
 
 
-def row_looks(tables: list[Table]) -> dict[str, Look]:
-    """One colour for each row's name, throughout a report. The commonest names get the clearest colours."""
-    counts = Counter(marked(table, row) for table in tables for row in table.rows)
-    return looks_for([name for name, _ in counts.most_common()])
+class Line(NamedTuple):
+    x: Sequence[Any]
+    y: Sequence[float]
+    margins: Sequence[float] | None = None
 
 
-def figures_of(table: Table, looks: dict[str, Look]) -> list[Figure]:
+class Panel(NamedTuple):
+    """Lines by their names. Without a `y_label`, each has one point, which is drawn in a row beside its name."""
+
+    title: str
+    x_label: str
+    y_label: str
+    lines: dict[str, Line]
+    is_logarithmic: bool = False
+
+
+class Figure(NamedTuple):
+    caption: str
+    panels: list[Panel]
+
+    @property
+    def legend(self) -> list[str]:
+        return list(dict.fromkeys(name for panel in self.panels if panel.y_label for name in panel.lines))
+
+
+class LineStyle(NamedTuple):
+    colour: str
+    dashes: str
+
+
+class Styles(dict[str, LineStyle]):
+    """Gives each name the next free style, so that a row has one colour throughout a report."""
+
+    def __missing__(self, name: str) -> LineStyle:
+        dashes, colour = divmod(len(self), len(COLOURS))
+        return self.setdefault(name, LineStyle(COLOURS[colour], DASHES[dashes % len(DASHES)]))
+
+
+def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
+    tests = cells[cells.column != MEAN]
+    evaluations = tests.drop_duplicates(["row", "evaluation"])
     figures = {
-        "The table's accuracies, with 95% intervals over episodes or images.": _accuracies(table),
-        "Training curves, as means over seeds.": _curves(table),
-        "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table),
-        "Accuracy against the shots at test, with 95% intervals.": _by_shots(table),
-        "TaskNorm's α, the weight of the support's moments, by layer. A run has seen only the support sizes of its "
-        "training, and the rest of its curve is the formula's extrapolation.": _alphas(table),
+        "Accuracy, with 95% intervals over episodes or images.": accuracy_panels(table, cells),
+        "Training curves, as means over seeds.": _curves(evaluations),
+        "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table, tests),
+        "Accuracy against the shots at test, with 95% intervals.": _by_shots(table, tests),
+        "α, the weight of the support's moments, by layer. A run has seen only the support sizes of its training, "
+        "and the rest of its curve is the formula's extrapolation.": _alphas(evaluations),
         "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
-        "between the two Gaussians, as a mean over channels and images. 0 is an exact match.": _moments(table),
+        "between the two Gaussians, as a mean over channels and images. 0 is an exact match.": _moments(evaluations),
     }
-    drawn = {caption: [p for p in panels if p.lines or p.points] for caption, panels in figures.items()}
-    return [figure_of(caption, panels, looks) for caption, panels in drawn.items() if panels]
+    drawn = [Figure(caption, [panel for panel in panels if panel.lines]) for caption, panels in figures.items()]
+    return [figure for figure in drawn if figure.panels]
 
 
-def accuracy_figure(tables: list[Table]) -> bytes:
-    """SVG, with a panel for each column of each table."""
-    panels = [p._replace(title=f"{table.title}: {p.title}") for table in tables for p in _accuracies(table) if p.points]
-    return draw(panels, row_looks(tables))
+def accuracy_panels(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
+    for column in [*table.columns, MEAN]:
+        if own := list(cells[cells.column == column].itertuples()):
+            yield Panel(column, "accuracy, %", "", {_name(cell): _accuracies({0: cell}) for cell in own})
 
 
-def _accuracies(table: Table) -> Iterator[Panel]:
-    grid = accuracies(table)
-    for place, title in enumerate(table.columns_and_mean):
-        cells = {marked(table, row): summaries[place] for row, summaries in grid.items()}
-        points = {name: Point(100 * own.mean, 100 * (own.ci95 or 0)) for name, own in cells.items() if own}
-        yield Panel(title, "accuracy, %", points=points)
+def _name(cell: Cell) -> str:
+    return f"{cell.name} (failed)" if cell.failure else cell.name
 
 
-def _curves(table: Table) -> Iterator[Panel]:
-    for column, cells in table.evaluations():
+def _accuracies(cells: dict[int, Cell]) -> Line:
+    summaries = [cells[x].accuracy for x in sorted(cells)]
+    return Line(sorted(cells), [100 * own.mean for own in summaries], [100 * (own.ci95 or 0) for own in summaries])
+
+
+def _curves(cells: pd.DataFrame) -> Iterator[Panel]:
+    for title, own in cells.groupby("evaluation", sort=False):
         events = {
-            marked(table, row): [EventAccumulator(str(record.folder), {"scalars": 0}).Reload() for record in cell]
-            for row, cell in cells.items()
+            _name(cell): [EventAccumulator(str(run.folder), {"scalars": 0}).Reload() for run in cell.runs]
+            for cell in own.itertuples()
         }
-        for tag, name in CURVES.items():
-            lines = {row: line for row, of_seeds in events.items() if (line := _curve(of_seeds, tag))}
-            yield Panel(column, "update", name, lines)
+        for tag, y_label in CURVES.items():
+            lines = {name: line for name, of_seeds in events.items() if (line := _curve(of_seeds, tag))}
+            yield Panel(title, "update", y_label, lines)
 
 
 def _curve(of_seeds: list[Any], tag: str) -> Line | None:
-    by_step = defaultdict(list)
-    for events in of_seeds:
-        for event in events.Scalars(tag) if tag in events.Tags()["scalars"] else ():
-            by_step[event.step].append(event.value)
-    if not by_step:
+    points = [(e.step, e.value) for own in of_seeds if tag in own.Tags()["scalars"] for e in own.Scalars(tag)]
+    if not points:
         return None
-    points = np.array([(step, fmean(values)) for step, values in sorted(by_step.items())])
-    steps, values = zip(*(part.mean(0) for part in np.array_split(points, min(len(points), POINTS))), strict=True)
+    means = pd.DataFrame(points).groupby(0, as_index=False).mean().to_numpy()
+    steps, values = zip(*(part.mean(0) for part in np.array_split(means, min(len(means), CURVE_POINTS))), strict=True)
     return Line(steps, values)
 
 
-def _against(records: list[Record], series: Callable[[Record], str], x: Callable[[Record], Any]) -> dict[str, Line]:
-    """The series that have more than one point. A point is one cell of the table."""
-    lines = {}
-    for name, own in grouped((record for record in records if x(record) is not None), series).items():
-        cells = sorted(grouped(own, lambda record: (x(record), record.test_set)).items())
-        points = [summarize({r.seed: r.scores for r in cell}, cell[0].result.unit) for _, cell in cells]
-        if len({x(record) for record in own}) > 1:
-            means, margins = [100 * p.mean for p in points], [100 * (p.ci95 or 0) for p in points]
-            lines[name] = Line([position for (position, _), _ in cells], means, margins)
-    return lines
+def _against(cells: pd.DataFrame, series: Callable[[Cell], str], x: Callable[[Record], int | None]) -> dict[str, Line]:
+    """The series of cells that have more than one value of x."""
+    points: dict[str, dict[int, Cell]] = defaultdict(dict)
+    for cell in cells.itertuples():
+        if (position := x(cell.runs[0])) is not None:
+            points[series(cell)].setdefault(position, cell)
+    return {name: _accuracies(own) for name, own in points.items() if len(own) > 1}
 
 
-def _series(table: Table, record: Record, x_key: str) -> str:
-    """The name of the line that joins the rows that differ only in `x_key`. A line within one row has its name."""
-    if x_key in table.row_keys:
-        return table.label(record, without=[x_key])
-    return marked(table, table.label(record))
+def _series(table: Table, cell: Cell, x_key: str) -> str:
+    """The name of the line that joins the rows that differ only in `x_key`."""
+    return label(cell.runs[0], [k for k in table.row_keys if k != x_key]) if x_key in table.row_keys else cell.name
 
 
-def _by_target_set(table: Table) -> Iterator[Panel]:
-    key = SIZE_KEYS[table.records[0].result.unit == "image"]
-    label = "queries in a training episode" if key == SIZE_KEYS[0] else "images of each source in a batch"
-    for column in table.columns:
-        records = [record for cell in table.in_column(column).values() for record in cell]
-        lines = _against(records, lambda r: _series(table, r, key), lambda r: r.target_set_size)
-        yield Panel(column, label, "accuracy, %", lines)
+def _by_target_set(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
+    is_episodic = table.records[0].result.unit == "episode"
+    key = "data.train_queries" if is_episodic else "data.batch_size"
+    x_label = "queries in a training episode" if is_episodic else "images of each source in a batch"
+
+    def size(run: Record) -> int | None:
+        protocol, count = run.protocol, run.settings.get(key, run.protocol.queries)
+        ways = run.settings.get("data.train_ways", protocol.ways)
+        if not isinstance(count, int):
+            return None
+        if is_episodic:
+            return ways * count if isinstance(ways, int) else None
+        return count // len(protocol.sources) if protocol.sources else None
+
+    for column, own in cells.groupby("column", sort=False):
+        yield Panel(column, x_label, "accuracy, %", _against(own, lambda cell: _series(table, cell, key), size))
 
 
-def _by_shots(table: Table) -> Iterator[Panel]:
-    records = [record for record in table.records if record.protocol.shots is not None]
+def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
+    def trained_shots(run: Record) -> int | None:
+        return run.settings.get("data.train_shots", run.protocol.shots)
 
-    def trained_shots(record: Record) -> int | None:
-        return record.settings.get("data.train_shots", record.protocol.shots)
+    is_retested = any("data.train_shots" in run.settings for run in table.records)
+    is_mixed = is_retested and len(set(map(trained_shots, table.records))) > 1
 
-    is_retested = any("data.train_shots" in record.settings for record in records)
-    is_mixed = is_retested and len(set(map(trained_shots, records))) > 1
+    def series(cell: Cell) -> str:
+        name = _series(table, cell, "data.train_shots")
+        return f"{name}, trained with {trained_shots(cell.runs[0])} shot(s)" if is_mixed else name
 
-    def series(record: Record) -> str:
-        label = _series(table, record, "data.train_shots")
-        return f"{label}, trained with {trained_shots(record)} shot(s)" if is_mixed else label
-
-    for title, own in grouped(records, lambda r: f"{r.protocol.target or ''} {r.protocol.ways}-way").items():
-        yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda r: r.protocol.shots))
-
-
-def _by_layer(cell: list[Record], key: str) -> dict[str, list[float]]:
-    """Each seed's value, for the layers that have one."""
-    layers = cell[0].result.layers
-    return {name: [r.result.layers[name][key] for r in cell] for name, layer in layers.items() if key in layer}
+    titles = cells.runs.map(lambda runs: printable(f"{runs[0].protocol.target or ''} {runs[0].protocol.ways}-way"))
+    for title, own in cells.groupby(titles, sort=False):
+        yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda run: run.protocol.shots))
 
 
-def _alphas(table: Table) -> Iterator[Panel]:
+def _by_layer(cell: Cell, key: str) -> dict[str, list[float]]:
+    """Each run's value, for the layers that have one."""
+    values = defaultdict(list)
+    for run in cell.runs:
+        for name, layer in run.result.layers.items():
+            if key in layer:
+                values[name].append(layer[key])
+    return values
+
+
+def _alphas(cells: pd.DataFrame) -> Iterator[Panel]:
+    """For a norm whose layers record a weight α = sigmoid(scale × support size + offset)."""
     seen = []
-    for column, cells in table.evaluations():
-        for row, cell in cells.items():
-            scales, offsets = _by_layer(cell, "alpha_scale"), _by_layer(cell, "alpha_offset")
-            if scales not in seen:  # a checkpoint's further tests have the same α
-                seen.append(scales)
-                sizes = np.arange(1, max(2 * (cell[0].support_size or 250), 50) + 1)
-                alphas = {name: expit(np.outer(sizes, scales[name]) + offsets[name]).mean(1) for name in scales}
-                lines = {name: Line(sizes.tolist(), alpha) for name, alpha in alphas.items()}
-                yield Panel(f"{table.short_names[row]}, {column}", "images in the support set", "α", lines)
+    for cell in cells.itertuples():
+        scales, offsets = _by_layer(cell, "alpha_scale"), _by_layer(cell, "alpha_offset")
+        if scales not in seen:  # a checkpoint's further tests have the same α
+            seen.append(scales)
+            protocol = cell.runs[0].protocol
+            support = protocol.ways * protocol.shots * len(protocol.sources or [0]) if protocol.ways else 250
+            sizes = np.arange(1, max(2 * support, 50) + 1)
+            alphas = {name: expit(np.outer(sizes, scales[name]) + offsets[name]).mean(1) for name in scales}
+            lines = {name: Line(sizes.tolist(), alpha) for name, alpha in alphas.items()}
+            yield Panel(f"{_name(cell)}, {cell.evaluation}", "images in the support set", "α", lines)
 
 
-def _moments(table: Table) -> Iterator[Panel]:
-    for column, cells in table.evaluations():
-        distances = {marked(table, row): _by_layer(cell, "moment_kl") for row, cell in cells.items()}
-        lines = {row: Line(list(own), [*map(fmean, own.values())]) for row, own in distances.items() if own}
-        yield Panel(column, "layer", "KL from the true moments", lines, is_logarithmic=True)
+def _moments(cells: pd.DataFrame) -> Iterator[Panel]:
+    for title, own in cells.groupby("evaluation", sort=False):
+        distances = {_name(cell): _by_layer(cell, "moment_kl") for cell in own.itertuples()}
+        lines = {name: Line(list(kl), [*map(fmean, kl.values())]) for name, kl in distances.items() if kl}
+        yield Panel(title, "layer", "KL from the true moments", lines, is_logarithmic=True)
+
+
+def as_svg(panels: Sequence[Panel], styles: Styles) -> bytes:
+    with _styled():
+        _draw(panels, styles).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def as_pdf(figures: Sequence[tuple[str, Figure]], styles: Styles, creator: str) -> bytes:
+    """A page for each title and figure."""
+    with _styled(), PdfPages(pdf := io.BytesIO(), metadata={"Creator": creator, "CreationDate": None}) as pages:
+        for title, figure in figures:
+            page = _draw(figure.panels, styles)
+            page.suptitle(_wrapped(title, 12 * int(page.get_figwidth())), fontsize=10)
+            if names := figure.legend:
+                lines = [matplotlib.lines.Line2D([], [], color=styles[n].colour, ls=styles[n].dashes) for n in names]
+                texts = [_wrapped(name, 32) for name in names]
+                page.legend(lines, texts, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False)
+            pages.savefig(page, bbox_inches="tight")
+    return pdf.getvalue()
+
+
+def confusion_png(pairs: np.ndarray) -> bytes:
+    """Takes (images, 2): each image's class and its predicted one."""
+    classes, numbers = np.unique(pairs, return_inverse=True)
+    with _styled():
+        figure = confusion_figure(numbers.reshape(-1, 2).tolist(), [printable(name) for name in classes.tolist()])
+        figure.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its font lacks
+        yield
+
+
+def _draw(panels: Sequence[Panel], styles: Styles) -> matplotlib.figure.Figure:
+    across = min(len(panels), PANELS_ACROSS)
+    heights = [max(map(_height, panels[start : start + across])) for start in range(0, len(panels), across)]
+    figure = matplotlib.figure.Figure(figsize=(WIDTH * across, sum(heights)), layout="constrained")
+    parts: Any = figure.subfigures(len(heights), across, squeeze=False, height_ratios=heights)
+    for part, panel in zip(parts.flat, panels, strict=False):
+        part.suptitle(_wrapped(panel.title, 50), fontsize=10)
+        axes = part.add_subplot(xlabel=panel.x_label, ylabel=panel.y_label)
+        (_draw_lines if panel.y_label else _draw_rows)(axes, panel.lines, styles)
+        if panel.is_logarithmic:
+            axes.set_yscale("symlog", linthresh=1e-3)
+            axes.yaxis.set_major_formatter("{x:g}")
+    return figure
+
+
+def _height(panel: Panel) -> float:
+    if panel.y_label:
+        return HEIGHT
+    text_lines = max(_wrapped(name, 30).count("\n") + 1 for name in panel.lines)
+    return 1 + len(panel.lines) * (0.08 + 0.14 * text_lines)
+
+
+def _draw_lines(axes: Axes, lines: dict[str, Line], styles: Styles) -> None:
+    for name, line in lines.items():
+        marker = "o" if len(line.x) <= 25 else None
+        axes.errorbar(*line, marker=marker, markersize=3, capsize=2, color=styles[name].colour, ls=styles[name].dashes)
+        if isinstance(line.x[0], str):
+            axes.tick_params("x", labelrotation=90, labelsize=7)
+        else:
+            axes.locator_params("x", integer=True)
+
+
+def _draw_rows(axes: Axes, lines: dict[str, Line], styles: Styles) -> None:
+    for place, (name, line) in enumerate(lines.items()):
+        axes.errorbar(line.y, [place], xerr=line.margins, fmt="o", markersize=4, capsize=2, color=styles[name].colour)
+    axes.set_yticks(range(len(lines)), [_wrapped(name, 30) for name in lines], fontsize=8)
+    axes.set_ylim(len(lines) - 0.5, -0.5)
+    axes.locator_params("x", nbins=5)
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width)

@@ -4,12 +4,13 @@ import csv
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -17,20 +18,33 @@ from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
 from mnorm.config.roles import Role, setting
 from mnorm.errors import ConfigError
-from mnorm.norms.core.factory import CHOICES
-from mnorm.norms.inferred import InferredNorm
+from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, read_results
 
+Settings = dict[str, Any]  # by dotted key
+CELL = re.compile(r"[^=,]+=[^=,]*(,[^=,]+=[^=,]*)*")  # a sweep's folder, such as lr=0.001,norm=frozen
+COPIES = "copies"
+SHOWN_BY_PROTOCOL = ("data.keep_apart", "data.ignore")  # they matter only where the protocol shows their effect
 
-@dataclass(eq=False)
+
+class Choice(NamedTuple):
+    """How a run won a selection: with these settings and this score, among so many candidates."""
+
+    settings: Settings
+    score: float
+    candidates: int
+
+
+@dataclass(frozen=True, eq=False)
 class Record:
     """One model's scores on one test set. A Meta-Dataset result is one record for each source.
 
     Attributes:
         scores: The accuracy on each episode or image of `ids`.
-        settings: The settings that distinguish this model from another, by dotted key. The seed is not among them.
-        repeats: If this is the mean of several runs with one seed, those runs.
+        settings: All that can tell this model from another on the same test set, but the seed.
+        axes: Its place in a sweep, such as {"lr": "0.001", "norm": "no_kl", "trial": "3"}.
+        options: Those of the axes that name a method, and are not simply one setting: {"norm": "no_kl"}.
     """
 
     folder: Path
@@ -38,8 +52,10 @@ class Record:
     source: str | None
     ids: tuple[int, ...]
     scores: np.ndarray
-    settings: dict[str, Any]
-    repeats: list["Record"] = field(default_factory=list)
+    settings: Settings
+    axes: dict[str, str]
+    options: dict[str, str]
+    choice: Choice | None = None
 
     @property
     def protocol(self) -> Protocol:
@@ -51,42 +67,35 @@ class Record:
 
     @property
     def norm(self) -> str:
-        return str(self.settings["model.norm"])
+        return self.result.config.norm
 
     @property
     def test_set(self) -> str:
         """Equal for two records only if they were scored on the very same episodes or images."""
-        return json.dumps([self.result.split, self.protocol.test_set(), self.source, hash(self.ids)], sort_keys=True)
+        split: Any = self.result.split
+        return json.dumps([split, self.protocol.test_set(split), self.source, hash(self.ids)], sort_keys=True)
 
     @property
     def val_accuracy(self) -> float | None:
         """The validation accuracy with this record's settings. None for a test that changed some."""
-        if self.repeats:
-            known = [repeat.val_accuracy for repeat in self.repeats if repeat.val_accuracy is not None]
-            return fmean(known) if known else None
         if self.result.split == "val":
             return self.result.accuracy
         return None if self.result.trained_with else self.result.val_accuracy
 
-    @property
-    def support_size(self) -> int | None:
-        """Images in a test episode's support set, where that is fixed."""
-        ways, shots, sources = self.protocol.ways, self.protocol.shots, self.protocol.sources
-        return ways * shots * len(sources or [0]) if ways and shots else None
-
-    @property
-    def target_set_size(self) -> int | None:
-        """Queries in a training episode, or images of each source in a batch where that was set."""
-        protocol, settings = self.protocol, self.settings
-        if protocol.ways is not None:
-            return settings.get("data.train_ways", protocol.ways) * settings.get("data.train_queries", protocol.queries)
-        if protocol.setting == "domains" and protocol.sources and "data.batch_size" in settings:
-            return int(settings["data.batch_size"] // len(protocol.sources))
-        return None
+    def predictions(self) -> np.ndarray | None:
+        """(images, 2): the names of each image's class and of its predicted one. None unless the classes are fixed."""
+        if not (path := RunFolder(self.folder).predictions).is_file():
+            return None
+        try:
+            with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                rows = {int(row["id"]): (row["label"], row["prediction"]) for row in csv.DictReader(file)}
+            return np.array([rows[number] for number in self.ids], dtype=str)
+        except (KeyError, ValueError, TypeError, csv.Error) as error:
+            raise ConfigError(f"{path} is not as the run wrote it. Restore it, or delete it.") from error
 
 
 def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
-    """The records at or below `roots`, and the runs there that have no result yet."""
+    """The records at or below `roots`, and the runs there that have no result."""
     folders: dict[Path, RunFolder] = {}
     for root in roots:
         if not root.is_dir():
@@ -95,80 +104,77 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             is_new = (real := Path(parent).resolve()) not in folders
             children[:] = sorted(name for name in children if is_new and not name.startswith((".", "__MACOSX")))
             folders.setdefault(real, RunFolder(Path(parent)))
-    records, unfinished = [], []
+    results, unfinished = {}, []
     for folder in folders.values():
-        is_run = is_written_by_a_run(folder.config)
-        if (is_run or _is_written_by_mnorm(folder.results)) and (result := read_results(folder)) is not None:
-            records += _records(folder, result)
-        elif is_run:
+        if (result := read_results(folder)) is not None:
+            results[folder.path] = result
+        elif is_written_by_a_run(folder.config):
             unfinished.append(folder.path)
-    _name_weights_by_content(records)
+    weights = _names_of_weights(results.values())
+    keys = {part for result in results.values() for key in result.config.flat() for part in key.split(".")}
+    not_options = keys - {"norm"} | {"trial", "fold"}
+    records = []
+    for path, result in results.items():
+        settings = _settings(result)
+        if result.pretrained_sha256 in weights:
+            settings["model.pretrained"] = weights[result.pretrained_sha256]
+        axes = _sweep_axes(path.absolute())
+        options = {axis: label for axis, label in axes.items() if axis not in not_options}
+        for source, scores in _scores_by_source(RunFolder(path), result).items():
+            values = np.array(list(scores.values()))
+            records.append(Record(path, result, source, tuple(scores), values, settings, axes, options))
     return records, unfinished
 
 
-def _name_weights_by_content(records: list[Record]) -> None:
-    """Copies of one file get one name, and different files of one name get the start of their hash."""
-    files = [record for record in records if record.result.pretrained_sha256 and "model.pretrained" in record.settings]
-    pairs = sorted({(record.settings["model.pretrained"], record.result.pretrained_sha256) for record in files})
-    first_names = {digest: name for name, digest in reversed(pairs)}
-    hashes_by_name = Counter(name for name, _ in pairs)
-    for record in files:
-        name = first_names[digest := record.result.pretrained_sha256]
-        record.settings["model.pretrained"] = name if hashes_by_name[name] == 1 else f"{name}@{str(digest)[:8]}"
-
-
-def _is_written_by_mnorm(results: Path) -> bool:
-    """Other tools write files of that name too."""
-    return results.is_file() and b'"query_dependence"' in results.read_bytes()
-
-
-def _records(folder: RunFolder, result: Result) -> list[Record]:
+def _scores_by_source(folder: RunFolder, result: Result) -> dict[str | None, dict[int, float]]:
+    """The accuracy on each episode or image, by its id. Only Meta-Dataset has sources other than None."""
     try:
         with folder.scores.open(encoding="utf-8-sig", newline="") as file:
-            scores = {int(row["id"]): int(row["correct"]) / int(row["total"]) for row in csv.DictReader(file)}
-        if len(scores) != result.n or not math.isclose(np.mean(list(scores.values())), result.accuracy):
+            scores = sorted((int(row["id"]), int(row["correct"]) / int(row["total"])) for row in csv.DictReader(file))
+        if len(dict(scores)) != result.n or not math.isclose(np.mean(scores, axis=0)[1], result.accuracy):
             raise ValueError
-        settings, ids = _settings(result), sorted(scores)
-        whole: dict[Any, Any] = {None: {"first_id": ids[0], "n": len(ids)}}
-        sources: dict[Any, Any] = result.sources or whole
-        parts = {name: [i for i in ids if i >= own["first_id"]][: own["n"]] for name, own in sources.items()}
+        by_source: dict[str | None, dict[int, float]] = {
+            name: dict([score for score in scores if score[0] >= source["first_id"]][: source["n"]])
+            for name, source in result.sources.items()
+        }
     except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError, csv.Error) as error:
         raise ConfigError(
             f"In {folder.path}, scores.csv is missing, or does not agree with results.json. Restore both as the run "
             "wrote them, or delete results.json and run it again."
         ) from error
-    return [
-        Record(folder.path, result, name, tuple(own), np.array([scores[number] for number in own]), dict(settings))
-        for name, own in parts.items()
-    ]
+    return by_source or {None: dict(scores)}
 
 
-def _settings(result: Result) -> dict[str, Any]:
+def _settings(result: Result) -> Settings:
     """The settings that can make a row: those of the model and its training, and not those of the test set."""
     settings = {
         key: value
         for key, value in result.config.flat().items()
-        if "." in key and value is not None and setting(key).role != Role.FREE and not setting(key).chooses_test_set
+        if "." in key and key not in SHOWN_BY_PROTOCOL
+        if setting(key).role != Role.FREE and not setting(key).chooses_test_set
     }
     for key, value in result.trained_with.items():
-        if setting(key).shapes_training:
-            section, _, name = key.partition(".")
-            settings.setdefault(f"{section}.train_{name}", value or "default")
-    if settings.get("data.train_queries") == "default":
+        section, _, name = key.partition(".")
+        if setting(key).shapes_training and settings.get(f"{section}.train_{name}") is None:
+            settings[f"{section}.train_{name}"] = value or "default"
+    if settings.get("data.train_queries") == "default":  # as many as the shots
         settings["data.train_queries"] = settings.get("data.train_shots", result.config.data["shots"])
-    if result.extensions:  # it has followed another schedule than a run of that length
-        settings["extended_at"] = [extension["step"] for extension in result.extensions]
-    if result.callbacks:
-        settings["callbacks"] = [_callback_text(span) for span in result.callbacks]
+
+    # An extended run has followed another schedule than a run of its length.
+    settings["extended_at"] = [extension["step"] for extension in result.extensions] or None
+    settings["callbacks"] = [_callback_text(span) for span in result.callbacks] or None
+    settings["ranks"] = result.ranks if result.ranks > 1 else None
+    settings[COPIES] = "kept apart" if result.protocol.copies else None
     if result.val_accuracy is None or result.of_unfinished_run:  # not the weights that a finished run chose
         settings["weights_of_step"] = result.step
-    has_kl = _may_have_kl(result.config.norm)
-    used_anyway = ["model.hypernet_lr"] * (result.config.norm == "instcal")
-    return {
-        key: value
-        for key, value in settings.items()
-        if value not in setting(key).same_as_unset and (has_kl or key in used_anyway or not setting(key).needs_kl)
-    }
+
+    # A report imports no plug-in, so it takes every setting to matter for a user's norm.
+    if (norm := CHOICES.get(result.config.norm)) is not None and norm.__module__.startswith("mnorm."):
+        if not norm.has_kl:
+            settings["model.kl_weight"] = None
+        if not norm.hypernet_parts:
+            settings["model.hypernet_lr"] = None
+    return {key: value for key, value in settings.items() if value not in (None, *setting(key).same_as_unset)}
 
 
 def _callback_text(span: dict[str, Any]) -> str:
@@ -177,7 +183,19 @@ def _callback_text(span: dict[str, Any]) -> str:
     return f"{span['name']}{start}{end}"
 
 
-def _may_have_kl(norm: str) -> bool:
-    """A report imports no plug-in, so it must assume that a user's norm has a KL term."""
-    kind = CHOICES.get(norm)
-    return kind is None or issubclass(kind, InferredNorm) or not kind.__module__.startswith("mnorm.norms.")
+def _names_of_weights(results: Iterable[Result]) -> dict[str | None, str]:
+    """By hash. Copies of one file get one name, and different files of one name get the start of their hash."""
+    files = {(str(r.config.model.get("pretrained")), r.pretrained_sha256) for r in results if r.pretrained_sha256}
+    hashes_by_name = Counter(name for name, _ in files)
+    return {
+        digest: name if hashes_by_name[name] == 1 else f"{name}@{digest[:8]}"
+        for name, digest in sorted(files, reverse=True)
+    }
+
+
+def _sweep_axes(folder: Path) -> dict[str, str]:
+    """The labels in the names of a run's folders, as a sweep lays them out: <cell>/trial=N/tests/<further test>."""
+    if folder.parent.name == "tests":
+        folder = folder.parent.parent
+    axes = dict(map(unquote, pair.split("=")) for pair in folder.name.split(",")) if CELL.fullmatch(folder.name) else {}
+    return _sweep_axes(folder.parent) | axes if axes.keys() in ({"trial"}, {"fold"}) else axes

@@ -2,35 +2,44 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from data_modules.errors import truncated_list
 from mnorm.config.plugins import name_of
 from mnorm.config.request import PathLike
-from mnorm.errors import ConfigError
-from mnorm.reports.classes import by_class
-from mnorm.reports.figures import accuracy_figure, figures_of, row_looks
-from mnorm.reports.formats import as_latex, as_markdown, print_sheets
-from mnorm.reports.page import Section, as_html, as_html_page
+from mnorm.errors import ConfigError, check_choice
+from mnorm.reports import figures, render, selection, sheets
+from mnorm.reports.cells import Row, cells_of, rows_of
 from mnorm.reports.records import find_records
-from mnorm.reports.rows import Row, rows_as_csv, rows_of
-from mnorm.reports.sheets import Sheet, accuracy_sheet, difference_sheet, validation_sheet
-from mnorm.reports.summary import Contents, contents_of
-from mnorm.reports.tables import Table, build_tables
-from mnorm.runs.printing import show
+from mnorm.reports.render import Gallery, Picture, Section
+from mnorm.reports.sheets import Sheet
+from mnorm.reports.tables import MEAN, Table, build_tables
+from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result
-from mnorm.writing import atomic_write
+from mnorm.text import as_csv, show
+from mnorm.writing import check_output, write_output
 
-# How a report of each format begins. A file that begins otherwise is never overwritten.
+SIGNATURE = "mnorm report"
+# How a report of each format begins. A PDF has the signature as its creator.
 FIRST_LINES = {
-    ".md": "<!-- mnorm report -->\n\n",
-    ".tex": "% mnorm report\n",
-    ".html": "<!-- mnorm report -->\n",
-    ".svg": "<!-- mnorm report -->\n",
-    ".csv": ",".join(Row._fields[:3]),
+    ".md": f"<!-- {SIGNATURE} -->\n\n",
+    ".tex": f"% {SIGNATURE}\n",
+    ".html": f"<!-- {SIGNATURE} -->\n",
+    ".svg": f"<!-- {SIGNATURE} -->\n",
+    ".csv": ",".join(Row._fields[:9]),
+    ".pdf": "%PDF",
 }
+
+
+class Part(NamedTuple):
+    table: Table
+    cells: pd.DataFrame
+    baseline: str | None
 
 
 class Report:
@@ -38,58 +47,78 @@ class Report:
 
     Attributes:
         rows: One named tuple for each cell of each table, with the columns of the CSV file.
-        unfinished: The runs that were left out, since they have no result yet.
+        unfinished: The runs that were left out, since they have no result.
     """
 
-    def __init__(self, tables: list[Table], baseline: str | None, validation: bool, unfinished: list[Path]) -> None:
-        baselines = [_baseline_row(table, baseline) for table in tables]
-        if baseline and not any(baselines):
-            names = dict.fromkeys(row for table in tables for row in table.rows)
-            raise ConfigError(f"--baseline {baseline} is not a row. The rows are: {'; '.join(names)}.")
-        pairs = list(zip(tables, baselines, strict=True))
-        self.rows = [row for pair in pairs for row in rows_of(*pair, with_scores=not validation)]
+    def __init__(
+        self, parts: list[Part], validation: bool, rule: str | None, left_out: list[str], unfinished: list[Path]
+    ) -> None:
+        self.rows = [row for part in parts for row in rows_of(*part, with_test=not validation)]
         self.unfinished = unfinished
-        self._sections = [
-            (table, [validation_sheet(table)] if validation else _sheets(table, row)) for table, row in pairs
-        ]
-        self._sheets = [sheet for _, sheets in self._sections for sheet in sheets]
-        self._baselines = pairs
-        self._validation = validation
+        self._parts, self._validation, self._rule, self._left_out = parts, validation, rule, left_out
 
     def __repr__(self) -> str:
-        return f"<Report of {len(self._sections)} table(s), with {len(self.rows)} rows>"
-
-    @cached_property
-    def _contents(self) -> list[Contents]:
-        """Only HTML and Markdown have them."""
-        return [contents_of(*pair) for pair in self._baselines]
+        return f"<Report of {len(self._parts)} table(s), with {len(self.rows)} rows>"
 
     def _repr_html_(self) -> str:
-        if self._validation:
-            return as_html([], [Section(self._sheets)])
-        looks = row_looks([table for table, _ in self._sections])
-        sections = [Section(own, figures_of(table, looks), list(by_class(table))) for table, own in self._sections]
-        return as_html(self._contents, sections)
+        return self._as_html(is_page=False)
 
-    def _as_file(self, suffix: str) -> str:
+    def _sheets(self, part: Part, for_paper: bool = False) -> list[Sheet]:
+        table, cells, baseline = part
+        if self._validation:
+            return [sheets.validation_sheet(table, cells)]
+        own = [sheets.accuracy_sheet(table, cells, for_paper)]
+        if baseline and len(table.names) > 1:
+            own.append(sheets.difference_sheet(table, cells, baseline, for_paper))
+        if self._rule:
+            own.append(sheets.choice_sheet(table, cells, selection.RULES[self._rule], self._left_out))
+        return own
+
+    def _as_html(self, is_page: bool) -> str:
+        if self._validation:
+            return render.as_html([Section(self._sheets(part)) for part in self._parts], is_page)
+        styles, sections = self._styles(), []
+        for part in self._parts:
+            galleries = [_gallery(figure, styles) for figure in figures.figures_of(part.table, part.cells)]
+            sections.append(Section(self._sheets(part), sheets.findings(*part), galleries, list(_by_class(part))))
+        return render.as_html(sections, is_page)
+
+    def _styles(self) -> figures.Styles:
+        """The rows take the clearest colours, ahead of the layers."""
+        styles = figures.Styles()
+        styles |= {name: styles[name] for part in self._parts for name in part.cells.name}
+        return styles
+
+    def _as_file(self, suffix: str) -> bytes:
+        parts = self._parts
+        if suffix == ".pdf":
+            pages = [(table.title, figure) for table, cells, _ in parts for figure in figures.figures_of(table, cells)]
+            return figures.as_pdf(pages, self._styles(), SIGNATURE)
         if suffix == ".csv":
-            return rows_as_csv(self.rows)
-        if suffix == ".html":
-            text = as_html_page(self._repr_html_())
-        elif suffix == ".svg":
-            svg = accuracy_figure([table for table, _ in self._sections]).decode()
+            rounded = [[round(value, 6) if isinstance(value, float) else value for value in row] for row in self.rows]
+            return as_csv(Row._fields, rounded).encode(errors="replace")
+        if suffix == ".svg":
+            panels = [
+                panel._replace(title=f"{table.title}: {panel.title}")
+                for table, cells, _ in parts
+                for panel in figures.accuracy_panels(table, cells)
+            ]
+            svg = figures.as_svg(panels, self._styles()).decode()
             text = svg[svg.index("<svg") :]  # an XML declaration may not follow the opening comment
         elif suffix == ".md":
-            text = as_markdown(self._contents, self._sheets)
+            text = render.as_markdown([Section(self._sheets(part), sheets.findings(*part)) for part in parts])
+        elif suffix == ".tex":
+            text = render.as_latex([sheet for part in parts for sheet in self._sheets(part, for_paper=True)])
         else:
-            text = as_latex(self._sheets)
-        return FIRST_LINES[suffix] + text
+            text = self._as_html(is_page=True)
+        return (FIRST_LINES[suffix] + text).encode()
 
 
 def report(
     *runs: PathLike | Result | Iterable[PathLike | Result],
     baseline: str | type | None = None,
     output: PathLike | Iterable[PathLike] | None = None,
+    select: str | None = None,
     validation: bool = False,
     pool_precisions: bool = False,
 ) -> Report:
@@ -98,33 +127,44 @@ def report(
     Args:
         runs: Run folders, folders above them, or the results that `fit` and `sweep` returned.
         baseline: A row's name, such as frozen, or a norm's class. Adds each row's paired difference from it.
-        output: One file or several to write: .md, .tex, .html, .svg or .csv.
+        output: One file or several to write: .md, .tex, .html, .csv, .svg or .pdf.
+        select: Make each method one row, with its settings chosen by source_validation, leave_one_out or oracle.
         validation: Show only validation accuracy, and no test score. Use it to choose settings.
         pool_precisions: Put runs that differ only in seed and `trainer.precision` into one row, with a note.
 
     Example:
         >>> report("lightning_logs", baseline="frozen", output="report.html").rows[0].accuracy
     """
-    outputs = [
-        Path(path).expanduser() for path in ([output] if isinstance(output, str | os.PathLike) else output or ())
-    ]
-    if validation and (baseline or outputs):
-        raise ConfigError("--validation only prints. Leave out --baseline and --output.")
+    given = [output] if isinstance(output, str | os.PathLike) else output or ()
+    outputs = [Path(path).expanduser() for path in given]
+    if validation and (baseline or outputs or select):
+        raise ConfigError("--validation only prints. Leave out --baseline, --output and --select.")
+    if select is not None:
+        check_choice("--select", select, selection.RULES)
     for path in outputs:
         _check_output(path)
-    baseline = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
+
     folders = _folders(runs)
     records, unfinished = find_records(folders)
     if not records:
         why = f"{len(unfinished)} run(s) there are unfinished" if unfinished else "There is no results.json there"
         raise ConfigError(f"No results in {truncated_list(folders) or 'no folder'}. {why}: run `mnorm fit`.")
+    left_out: list[str] = []
+    if select:
+        records, left_out = selection.select(records, select)
+    else:
+        records = [record for record in records if "fold" not in record.axes] or records
+    tables = build_tables(records, pool_precisions, selection.RULES[select].title if select else "")
+    name = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
+    made = Report(_parts(tables, name), validation, select, left_out, unfinished)
 
-    made = Report(build_tables(records, pool_precisions), baseline, validation, unfinished)
-    print_sheets(made._sheets)
+    render.print_sheets([sheet for part in made._parts for sheet in made._sheets(part)])
     if unfinished:
         show(f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list(unfinished)}", file=sys.stderr)
+    if not select and not validation and any("trial" in record.axes for record in records):
+        show("Note: each trial is a row here. For a row per method, give --select source_validation.", file=sys.stderr)
     for path in outputs:
-        atomic_write(path, made._as_file(path.suffix.lower()).encode(errors="replace"))
+        write_output(path, made._as_file(path.suffix.lower()))
         show(f"Wrote {path}")
     return made
 
@@ -142,23 +182,47 @@ def _folders(runs: object) -> list[Path]:
 
 
 def _check_output(path: Path) -> None:
-    if path.suffix.lower() not in FIRST_LINES or path.is_dir():
+    if (suffix := path.suffix.lower()) not in FIRST_LINES or path.is_dir():
         raise ConfigError(f"--output {path} must be a file that ends in {', '.join(FIRST_LINES)}.")
-    first_line = FIRST_LINES[path.suffix.lower()].strip().encode()
-    if path.is_file() and (old := path.read_bytes()) and not old.startswith(first_line):
-        raise ConfigError(f"{path} holds something other than a report. Choose another --output, or delete it.")
+    start, creator = FIRST_LINES[suffix].strip().encode(), f"/Creator ({SIGNATURE})".encode()
+    check_output(path, lambda content: content.startswith(start) and (suffix != ".pdf" or creator in content))
 
 
-def _baseline_row(table: Table, name: str | None) -> str | None:
-    """The row of that name or short name, or else the only row of that norm."""
-    if name is None or name in table.rows:
-        return name
-    rows = [row for row in table.rows if table.in_row(row)[0].norm == name]
-    rows = rows or [row for row, short in table.short_names.items() if short == name]
+def _parts(tables: list[Table], baseline: str | None) -> list[Part]:
+    rows = [_baseline_row(table, baseline) if baseline else None for table in tables]
+    if baseline and not any(rows):
+        names = dict.fromkeys(name for table in tables for name in table.names.values())
+        raise ConfigError(f"--baseline {baseline} is not a row. The rows are: {'; '.join(names)}.")
+    return [Part(table, cells_of(table, row), row) for table, row in zip(tables, rows, strict=True)]
+
+
+def _baseline_row(table: Table, name: str) -> str | None:
+    """The row with that name or those settings, or else the only row of that norm."""
+    rows = [row for row in table.names if table.names[row] == name] or [row for row in table.names if row == name]
+    rows = rows or [row for row in table.names if table.in_row(row)[0].norm == name]
     if len(rows) > 1:
-        raise ConfigError(f"--baseline {name} fits several rows of {table.title}. Give one of: {'; '.join(rows)}.")
+        names = "; ".join(table.names[row] for row in rows)
+        raise ConfigError(f"--baseline {name} fits several rows of {table.title}. Give one of: {names}.")
     return rows[0] if rows else None
 
 
-def _sheets(table: Table, baseline: str | None) -> list[Sheet]:
-    return [accuracy_sheet(table), *([difference_sheet(table, baseline)] if baseline and len(table.rows) > 1 else [])]
+def _gallery(figure: figures.Figure, styles: figures.Styles) -> Gallery:
+    pictures = [Picture("svg+xml", figures.as_svg([panel], styles), panel.title) for panel in figure.panels]
+    return Gallery(figure.caption, pictures, {name: styles[name] for name in figure.legend})
+
+
+def _by_class(part: Part) -> Iterator[tuple[Sheet, list[Gallery]]]:
+    """For each column with fixed classes: the accuracy by class, and each row's confusion matrix and worst errors."""
+    for column, cells in part.cells[part.cells.column != MEAN].groupby("column", sort=False):
+        predictions, galleries = {}, []
+        for cell in cells.itertuples():
+            if of_runs := [pairs for run in cell.runs if (pairs := run.predictions()) is not None]:
+                predictions[cell.name] = of_runs
+                caption = f"{cell.name}: the confusion matrix over all seeds"
+                pictures = [Picture("png", figures.confusion_png(np.concatenate(of_runs)), "confusion")]
+                if (mistakes := RunFolder(cell.runs[0].folder).mistakes).is_file():
+                    caption += f", and the most confident errors of seed {cell.runs[0].seed}"
+                    pictures.append(Picture("jpeg", mistakes.read_bytes(), "errors"))
+                galleries.append(Gallery(f"{caption}.", pictures, {}))
+        if predictions:
+            yield sheets.class_sheet(column, predictions), galleries

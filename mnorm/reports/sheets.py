@@ -1,20 +1,27 @@
-"""Turns a table into text cells and notes, which every output format can lay out."""
+"""Puts a table's cells into words: sheets of text with their notes, which every format can lay out."""
 
+from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
-from mnorm.analysis.comparison import Summary, mean_over_test_sets, paired_difference, summarize
-from mnorm.analysis.ranks import average_ranks, tied_with_best
-from mnorm.reports.published import Published, published_for
-from mnorm.reports.records import Record
-from mnorm.reports.tables import PRECISION, Table, grouped, setting_text, value_text
+import numpy as np
+import pandas as pd
+
+from mnorm.analysis.comparison import Summary, difference_margin
+from mnorm.reports.cells import SAW_TEST_CLASSES, TRANSDUCTIVE, Cell, marks, ranks_of
+from mnorm.reports.selection import Rule
+from mnorm.reports.tables import MEAN, PRECISION, Table, grouped, settings_text, short_keys, value_text
 
 MISSING = "–"
 MARKS = {
-    "†": "† Transductive: a prediction depends on the other test images.",
-    "‡": "‡ The pretrained weights may have seen the test classes.",
+    TRANSDUCTIVE: "Transductive: a prediction depends on the other test images.",
+    SAW_TEST_CLASSES: "The pretrained weights may have seen the test classes.",
 }
 RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", PRECISION, "callbacks")
+VERDICTS = (
+    "Better or worse means by more than the 95% intervals over test items and over seeds, taken together. "
+    "A row with one seed has only the first, so another seed may change its verdict."
+)
 
 
 class Entry(NamedTuple):
@@ -23,233 +30,263 @@ class Entry(NamedTuple):
 
 
 class Sheet(NamedTuple):
+    """A table as text.
+
+    Attributes:
+        labels: How many columns name the row. The others hold numbers.
+        legend: What a reader must know to read the numbers.
+        remarks: Facts about the runs, which a paper's caption leaves out.
+    """
+
     title: str
     header: list[str]
     rows: list[list[Entry]]
-    notes: list[str]
+    labels: int
+    legend: list[str]
+    remarks: list[str]
 
 
-def accuracy(table: Table, row: str, column: str) -> Summary | None:
-    scores = table.scores(row, column)
-    return summarize(scores, table.records[0].result.unit) if scores else None
-
-
-def difference(table: Table, row: str, column: str, baseline: str) -> Summary | None:
-    ours, theirs = table.scores(row, column), table.scores(baseline, column)
-    return paired_difference(ours, theirs) if ours and theirs and row != baseline else None
-
-
-def accuracies(table: Table) -> dict[str, list[Summary | None]]:
-    """Each row's columns, and then their mean, if the table has one."""
-    return {row: _with_mean(table, [accuracy(table, row, column) for column in table.columns]) for row in table.rows}
-
-
-def differences(table: Table, row: str, baseline: str) -> list[Summary | None]:
-    """The row's paired difference in each column, and then their mean, if the table has one."""
-    gains = _with_mean(table, [difference(table, row, column, baseline) for column in table.columns])
-    if table.has_mean and not (_is_complete(table, row) and _is_complete(table, baseline)):
-        gains[-1] = None
-    return gains
-
-
-def marked(table: Table, row: str, name: str | None = None) -> str:
-    """The row's short name, or `name`, with the MARKS that apply to the row."""
-    marks = {mark for record in table.in_row(row) for mark in _marks(record)}
-    return " ".join([name or table.short_names[row], *sorted(marks)])
-
-
-def _row_start(table: Table, row: str) -> list[Entry]:
-    """The norm, with the number by which figures know the row, and a cell for each setting in which rows differ."""
-    first, short = table.in_row(row)[0], table.short_names[row]
-    name = marked(table, row, short if short.startswith(f"{first.norm} #") else first.norm)
-    return [Entry(name), *(Entry(value_text(first.settings.get(key, ""))) for key in table.row_keys)]
-
-
-def _header_start(table: Table) -> list[str]:
-    names = [key.rpartition(".")[2] for key in table.row_keys]
-    return ["Norm", *(name if names.count(name) == 1 else key for name, key in zip(names, table.row_keys, strict=True))]
-
-
-def accuracy_sheet(table: Table) -> Sheet:
-    grid = accuracies(table)
-    best = [_best(list(column)) for column in zip(*grid.values(), strict=True)]
-    ranks = _ranks({row: summaries[: len(table.columns)] for row, summaries in grid.items()})
+def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -> Sheet:
+    """For a paper, a row has only its name, and a cell one interval."""
+    header, starts = _row_starts(table, cells, for_paper)
+    columns = _columns(table)
+    entries = {
+        (cell.row, cell.column): Entry(_cell_text(cell, cell.accuracy, for_paper), cell.is_best)
+        for cell in cells.itertuples()
+    }
+    ranks = ranks_of(table, cells)
+    published = [cell for cell in cells.itertuples() if cell.published]
+    follows = {cell.published.row: cell.row for cell in published}  # the last of our rows that compares with it
     rows = []
-    published, follows = _published(table)
-    sources = {figure.source for by_column in published.values() for figure in by_column.values()}
-    for number, (row, summaries) in enumerate(grid.items()):
-        figures = [Entry(_figure(summary), number in tied) for summary, tied in zip(summaries, best, strict=True)]
-        rows.append([*_row_start(table, row), *figures, *[Entry(ranks.get(row, MISSING))] * bool(ranks)])
-        for name in [name for name in published if follows[name] == row]:
-            texts = [f"{name} (published)", *[""] * len(table.row_keys)]
-            texts += [*_published_texts(table, published[name]), *[""] * bool(ranks)]
+    for row, start in starts.items():
+        rank = [Entry(f"{ranks[row]:.2f}" if row in ranks else MISSING)] if ranks else []
+        rows.append([*start, *(entries.get((row, column), Entry(MISSING)) for column in columns), *rank])
+        for name in (name for name in follows if follows[name] == row):
+            texts = _published_texts(table, [cell for cell in published if cell.published.row == name], for_paper)
+            texts = [f"{name} (published)", *[""] * (len(header) - 1), *texts, *[""] * len(rank)]
             rows.append([*map(Entry, texts)])
 
-    notes = [f"Accuracy in %, {_intervals(table)}"]
-    if any(best):
-        notes.append("Bold: the best, and those that tie with it within their intervals.")
-    if table.row_keys:
-        notes.append("An empty setting is at its default, or does not apply.")
+    legend = [f"Accuracy in %, {_intervals(table, cells, for_paper)}"]
+    if cells.is_best.any():
+        legend.append("Bold: the best, and those that tie with it within their intervals.")
     if ranks:
-        notes.append("Rank: the mean over the columns, with ties shared.")
-    notes += [note for mark, note in MARKS.items() if any(mark in _marks(record) for record in table.records)]
-    if len(devices := sorted({run.result.hardware["devices"] for run in table.runs()})) > 1:
-        counts = " or ".join(map(str, devices))
-        notes.append(f"These ran on {counts} devices. Batch and running moments can depend on that number.")
-    notes += [f"Published: from {source}. Its training differs from these runs'." for source in sorted(sources)]
-    return Sheet(table.title, [*_header(table), *["Rank"] * bool(ranks)], rows, [*notes, *_notes_on_runs(table)])
+        legend.append("Rank: the mean over the columns, with ties shared.")
+    legend += [f"{mark} {MARKS[mark]}" for mark in marks(table.records)]
+    sources = sorted({cell.published.source for cell in published})
+    legend += [f"Published: from {source}. Its training differs from these runs'." for source in sources]
+    titles = [*header, *_titles(table, cells, for_paper), *(["Rank"] if ranks else [])]
+    remarks = [*_row_remarks(table, for_paper), *_run_remarks(table, cells)]
+    return Sheet(table.title, titles, rows, len(header), [*legend, *_warnings(cells)], remarks)
 
 
-def difference_sheet(table: Table, baseline: str) -> Sheet:
-    rows, unpaired = [], []
-    for row in table.rows:
-        if row != baseline:
-            gains = differences(table, row, baseline)
-            if any(gain and not gain.by_seed for gain in gains):
-                unpaired.append(table.short_names[row])
-            rows.append([*_row_start(table, row), *(Entry(_figure(gain, "+")) for gain in gains)])
-    notes = [f"Points of accuracy, paired on identical {table.records[0].result.unit}s, {_intervals(table)}"]
-    if unpaired:
-        notes.append(f"These have other seeds than the baseline, so seeds are not paired: {'; '.join(unpaired)}.")
-    return Sheet(f"{table.title}: difference from {table.short_names[baseline]}", _header(table), rows, notes)
-
-
-def validation_accuracy(records: list[Record]) -> Summary | None:
-    by_seed = {record.seed: record.val_accuracy for record in records if record.val_accuracy is not None}
-    return Summary(fmean(by_seed.values()), None, by_seed) if by_seed else None
-
-
-def validation_sheet(table: Table) -> Sheet:
-    """The accuracy by which each run chose its checkpoint. It has no test score, so it is safe for tuning."""
-    columns = {
-        title: [validation_accuracy(cells.get(row, [])) for row in table.rows] for title, cells in table.evaluations()
-    }
-    if table.has_mean and len(columns) > 1:
-        columns["Mean"] = [mean_over_test_sets(of_row) for of_row in zip(*columns.values(), strict=True)]
-    columns = {title: summaries for title, summaries in columns.items() if any(summaries)}
+def difference_sheet(table: Table, cells: pd.DataFrame, baseline: str, for_paper: bool = False) -> Sheet:
+    header, starts = _row_starts(table, cells, for_paper)
+    paired = [cell for cell in cells.itertuples() if cell.difference]
+    texts = {(cell.row, cell.column): _cell_text(cell, cell.difference, for_paper, "+") for cell in paired}
     rows = [
-        [*_row_start(table, row), *(Entry(_figure(summary)) for summary in summaries)]
-        for row, *summaries in zip(table.rows, *columns.values(), strict=True)
-        if any(summaries)
+        [*start, *(Entry(texts.get((row, column), MISSING)) for column in _columns(table))]
+        for row, start in starts.items()
+        if row != baseline
     ]
-    note = "Each run's accuracy in % on its own validation data: held-out classes, or the source domains."
-    header = [*_header_start(table), *columns]
-    return Sheet(f"{table.title}: validation", header, rows, [note, *_notes_on_runs(table)])
+    unit = table.records[0].result.unit
+    legend = [f"Points of accuracy, paired on identical {unit}s, {_intervals(table, cells, for_paper)}"]
+    if unpaired := dict.fromkeys(table.names[cell.row] for cell in paired if not cell.difference.by_seed):
+        legend.append(f"These have other seeds than the baseline, so seeds are not paired: {'; '.join(unpaired)}.")
+    title = f"{table.title}: difference from {table.names[baseline]}"
+    legend += _failures(cells)
+    return Sheet(title, [*header, *_titles(table, cells, for_paper)], rows, len(header), legend, [])
 
 
-def _with_mean(table: Table, summaries: list[Summary | None]) -> list[Summary | None]:
-    return [*summaries, mean_over_test_sets(summaries)] if table.has_mean else summaries
+def validation_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
+    """The accuracy by which each run chose its checkpoint. It has no test score, so it is safe for tuning."""
+    header, starts = _row_starts(table, cells, for_paper=False)
+    validated = cells.dropna(subset="validation")
+    texts = {(cell.row, cell.evaluation): _summary_text(cell.validation) for cell in validated.itertuples()}
+    columns = list(dict.fromkeys(e for c in _columns(table) for e in validated.evaluation[validated.column == c]))
+    rows = [
+        [*starts[row], *(Entry(texts.get((row, column), MISSING)) for column in columns)]
+        for row in validated.row.unique()
+    ]
+    legend = ["Each run's accuracy in % on its own validation data: held-out classes, or the source domains."]
+    remarks = _run_remarks(table, cells)
+    return Sheet(f"{table.title}: validation", [*header, *columns], rows, len(header), legend, remarks)
 
 
-def _is_complete(table: Table, row: str) -> bool:
-    return mean_over_test_sets([accuracy(table, row, column) for column in table.columns]) is not None
+def choice_sheet(table: Table, cells: pd.DataFrame, rule: Rule, notes: list[str]) -> Sheet:
+    """The settings that the rule chose for each method, target and seed."""
+    choices = {
+        (cell.name, cell.evaluation, str(run.seed)): run.choice
+        for cell in cells[cells.column != MEAN].itertuples()
+        for run in cell.runs
+    }
+    keys = short_keys(sorted({key for choice in choices.values() for key in choice.settings}))
+    rows = []
+    for place, (settings, score, candidates) in choices.items():
+        values = [settings.get(key, "") for key in keys]
+        texts = [f"{value:.3g}" if isinstance(value, float) else value_text(value) for value in values]
+        rows.append([*map(Entry, [*place, *texts, f"{100 * score:.2f}", str(candidates)])])
+    header = ["Method", "Test", "Seed", *keys.values(), "Score", "Candidates"]
+    legend = [f"Each seed has the candidate with the best score, which is its {rule.description}."]
+    if len({choice.candidates for choice in choices.values()}) > 1:
+        legend.append("The numbers of candidates differ, which favours those with more.")
+    return Sheet(f"{table.title}: chosen settings", header, rows, len(header) - 2, [*legend, *notes], [])
 
 
-def _header(table: Table) -> list[str]:
-    sizes = [len(next(iter(table.in_column(column).values()))[0].ids) for column in table.columns]
-    columns = [f"{column} (n = {n:,})" for column, n in zip(table.columns, sizes, strict=True)]
-    return [*_header_start(table), *columns, *["Mean"] * table.has_mean]
+def class_sheet(column: str, predictions: dict[str, list[np.ndarray]]) -> Sheet:
+    """Takes each row's name, with `Record.predictions` of each of its runs."""
+    pairs = [(name, *pair) for name, runs in predictions.items() for pair in np.concatenate(runs).tolist()]
+    frame = pd.DataFrame(pairs, columns=["name", "label", "prediction"], dtype=object)
+    shares = (frame.label == frame.prediction).groupby([frame.label, frame.name]).mean()
+    labels, counts = np.unique(next(iter(predictions.values()))[0][:, 0], return_counts=True)
+    rows = [
+        [label, f"{count:,}", *(f"{100 * shares.get((label, name), np.nan):.1f}" for name in predictions)]
+        for label, count in zip(labels.tolist(), counts, strict=True)
+    ]
+    entries = [[*map(Entry, row)] for row in rows]
+    title = f"{column}: accuracy by class, and mistakes"
+    return Sheet(title, ["Class", "Images", *predictions], entries, 1, ["Accuracy in %, over all seeds."], [])
 
 
-def _marks(record: Record) -> str:
-    return "†" * record.result.transductive + "‡" * bool(record.protocol.pretraining_saw_test_classes)
+def findings(table: Table, cells: pd.DataFrame, baseline: str | None) -> list[str]:
+    """What beats the baseline, or else what is best: by the mean if every row has one, or column by column."""
+    sentences = []
+    for column in [MEAN] if sum(cells.column == MEAN) == len(table.names) else table.columns:
+        by_row = {cell.row: cell for cell in cells[cells.column == column].itertuples()}
+        verdicts = defaultdict(list)
+        is_compared = baseline in by_row and len(by_row) > 1
+        better = f"Better than {by_row[baseline].name}{_failed(by_row[baseline])}" if is_compared else ""
+        for cell in sorted(by_row.values(), key=lambda cell: -cell.accuracy.mean):
+            if cell.failure:
+                verdicts["Failed"].append(cell.name)
+            elif is_compared and (gain := cell.difference):
+                is_clear = abs(gain.mean) > difference_margin(gain, cell.accuracy, by_row[baseline].accuracy)
+                verdict = (better if gain.mean > 0 else "Worse") if is_clear else "No clear difference"
+                verdicts[verdict].append(f"{cell.name} ({100 * gain.mean:+.1f})")
+            elif not is_compared and (cell.is_best or len(by_row) == 1):
+                verdict = "Only" if len(by_row) == 1 else "Tied with it" if verdicts["Best"] else "Best"
+                verdicts[verdict].append(f"{cell.name} ({cell.accuracy.mean:.1%})")
+        if is_compared and not verdicts[better]:
+            verdicts[better] = ["none"]
+        order = ["Only", "Best", "Tied with it", better, "No clear difference", "Worse", "Failed"]
+        sentences.append(" ".join([f"{column}.", *(f"{v}: {'; '.join(verdicts[v])}." for v in order if verdicts[v])]))
+    return sentences
 
 
-def _figure(summary: Summary | None, sign: str = "") -> str:
-    if summary is None:
-        return MISSING
+def _columns(table: Table) -> list[str]:
+    return [*table.columns, MEAN] if table.has_mean else table.columns
+
+
+def _sizes(table: Table, cells: pd.DataFrame) -> dict[str, int]:
+    sizes = {cell.column: len(cell.runs[0].ids) for cell in cells.itertuples()}
+    return {column: sizes[column] for column in table.columns}
+
+
+def _titles(table: Table, cells: pd.DataFrame, for_paper: bool) -> list[str]:
+    sizes = {} if for_paper else _sizes(table, cells)
+    return [f"{column} (n = {sizes[column]:,})" if column in sizes else column for column in _columns(table)]
+
+
+def _row_starts(table: Table, cells: pd.DataFrame, for_paper: bool) -> tuple[list[str], dict[str, list[Entry]]]:
+    """The columns that say what each row is: its name in the sweep, its norm, and the settings in which rows differ."""
+    if for_paper:
+        return ["Method"], {cell.row: [Entry(cell.name)] for cell in cells.itertuples()}
+    header, starts = ["Norm", *short_keys(table.row_keys).values()], {}
+    for row in table.names:
+        records = table.in_row(row)
+        values = [value_text(records[0].settings.get(key, "")) for key in table.row_keys]
+        starts[row] = [" ".join([records[0].norm, *marks(records)]), *values]
+    if any(not set(name.split(", ")) <= set(row.split(", ")) for row, name in table.names.items()):
+        header, starts = ["Name", *header], {row: [table.names[row], *start] for row, start in starts.items()}
+    return header, {row: [*map(Entry, start)] for row, start in starts.items()}
+
+
+def _summary_text(summary: Summary, sign: str = "") -> str:
     text = f"{100 * summary.mean:{sign}.2f}" + ("" if summary.ci95 is None else f" ± {100 * summary.ci95:.2f}")
     seeds = summary.seed_ci95
     return text if seeds is None else f"{text} ({len(summary.by_seed)} seeds: ± {100 * seeds:.2f})"
 
 
-def _best(column: list[Summary | None]) -> list[int]:
-    figures = {number: (summary.mean, summary.margin) for number, summary in enumerate(column) if summary}
-    return tied_with_best(figures) if len(figures) > 1 else []
+def _cell_text(cell: Cell, summary: Summary, for_paper: bool, sign: str = "") -> str:
+    if not for_paper:
+        return _summary_text(summary, sign) + _failed(cell)
+    margin = f" ± {max(100 * summary.margin, 0.1):.1f}" if summary.margin else ""  # never rounded down to 0
+    return f"{100 * summary.mean:{sign}.1f}{margin}{_failed(cell)}"
 
 
-def _ranks(grid: dict[str, list[Summary | None]]) -> dict[str, str]:
-    """Among the rows that have every column."""
-    complete = {row: [(s.mean, s.margin) for s in own if s] for row, own in grid.items() if all(own) and len(own) > 1}
-    if len(complete) < 2:
-        return {}
-    return {row: f"{rank:.2f}" for row, rank in zip(complete, average_ranks(list(complete.values())), strict=True)}
+def _failed(cell: Cell) -> str:
+    return " (failed)" if cell.failure else ""
 
 
-def _published(table: Table) -> tuple[dict[str, dict[str, Published]], dict[str, str]]:
-    """For each of the papers' models: its figures by column, and the last of our rows that it compares with."""
-    figures: dict[str, dict[str, Published]] = {}
-    follows = {}
-    for row in table.rows:
-        for column in table.columns:
-            if (cell := table.cells.get((row, column))) and (figure := published_for(cell[0])):
-                figures.setdefault(figure.row, {})[column] = figure
-                follows[figure.row] = row
-    return figures, follows
+def _published_texts(table: Table, cells: list[Cell], for_paper: bool) -> list[str]:
+    decimals = 1 if for_paper else 2
+    by_column = {cell.column: cell.published for cell in cells if cell.published}
+    texts = {
+        column: f"{own.accuracy:.{decimals}f}" if own.ci95 is None else f"{own.accuracy} ± {own.ci95}"
+        for column, own in by_column.items()
+    }
+    if len(by_column) == len(table.columns):
+        texts[MEAN] = f"{fmean(own.accuracy for own in by_column.values()):.{decimals}f}"
+    return [texts.get(column, "") for column in _columns(table)]
 
 
-def _published_texts(table: Table, by_column: dict[str, Published]) -> list[str]:
-    figures, found = [by_column.get(column) for column in table.columns], by_column.values()
-    texts = [
-        "" if f is None else f"{f.accuracy:.2f}" if f.ci95 is None else f"{f.accuracy} ± {f.ci95}" for f in figures
-    ]
-    mean = f"{fmean(figure.accuracy for figure in found):.2f}" if len(found) == len(figures) else ""
-    return [*texts, *[mean] * table.has_mean]
+def _intervals(table: Table, cells: pd.DataFrame, for_paper: bool) -> str:
+    sizes = " / ".join(f"{n:,}" for n in _sizes(table, cells).values()) if for_paper else "n"
+    over = f"± the 95% interval over the {sizes} {table.records[0].result.unit}s"
+    seeds = sorted({len(summary.by_seed) for summary in cells.accuracy})
+    if seeds == [1]:
+        return f"{over}. One training seed each, so the spread over seeds is not known."
+    if for_paper:
+        return f"{over} and over {' or '.join(map(str, seeds))} training seeds, combined in quadrature."
+    return f"{over}. In brackets, that over training seeds, where there are several."
 
 
-def _intervals(table: Table) -> str:
-    over = f"± the 95% interval over the n {table.records[0].result.unit}s."
-    if all(len(cell) == 1 for cell in table.cells.values()):
-        return f"{over} One training seed each, so the spread over seeds is not known."
-    return f"{over} In brackets, that over training seeds, where there are several."
+def _failures(cells: pd.DataFrame) -> list[str]:
+    failed = cells[(cells.failure != "") & (cells.column != MEAN)].drop_duplicates(["row", "evaluation"])
+    return [f"Failed, in {cell.name}, {cell.evaluation}, {cell.failure}." for cell in failed.itertuples()]
 
 
-def _notes_on_runs(table: Table) -> list[str]:
-    """What a cell's figure hides: copies of training images, repeated runs, and runs that ended before max_steps."""
-    notes = []
-    for column in table.columns:
-        runs = table.runs([record for row in table.rows for record in table.cells.get((row, column), [])])
-        if copies := max(run.protocol.test_images_trained_on or 0 for run in runs):
+def _warnings(cells: pd.DataFrame) -> list[str]:
+    """Failed runs, and test images that were trained on."""
+    notes = _failures(cells)
+    for column, own in cells[cells.column != MEAN].groupby("column", sort=False):
+        if copies := max(run.protocol.test_images_trained_on or 0 for runs in own.runs for run in runs):
             notes.append(f"In {column}, {copies:,} test images are copies of training or validation images.")
-    for column, cells in table.evaluations():
-        for row, cell in cells.items():
-            for record in cell:
-                if record.repeats:
-                    notes.append(
-                        f"Repeats, averaged and counted as one seed, in {table.short_names[row]}, {column}: "
-                        f"{' and '.join(str(repeat.folder) for repeat in record.repeats)}."
-                    )
-            if any(run.result.stopped_early for run in table.runs(cell)):
-                lengths = [
-                    f"seed {run.seed} ran {run.result.steps_trained or 'an unknown number'}" for run in table.runs(cell)
-                ]
-                most = cell[0].result.config.max_steps
-                name = table.short_names[row]
-                notes.append(f"Stopped early, in {name}, {column}: of {most} steps, {', '.join(lengths)}.")
-    return [*notes, *_pooled_precisions(table), _recipe(table)]
+    return notes
 
 
-def _pooled_precisions(table: Table) -> list[str]:
-    """A note on the precisions of the runs, if neither the rows nor the columns show them."""
-
-    def by_precision(records: list[Record]) -> dict[str, list[Record]]:
-        return grouped(table.runs(records), lambda run: str(run.settings.get(PRECISION, "32-true")))
-
-    columns = [[record for cell in table.in_column(column).values() for record in cell] for column in table.columns]
-    if PRECISION in table.row_keys or all(len(by_precision(records)) == 1 for records in columns):
-        return []
-    parts = [
-        f"{len(runs)} run(s) in {precision}, with seed(s) {', '.join(map(str, sorted({run.seed for run in runs})))}"
-        for precision, runs in sorted(by_precision(table.records).items())
-    ]
-    return [f"Precisions are pooled: {'; '.join(parts)}."]
+def _row_remarks(table: Table, for_paper: bool) -> list[str]:
+    if for_paper:
+        return [f"{name} is {row}." for row, name in table.names.items() if name != row]
+    return ["An empty setting is at its default, or does not apply."] if table.row_keys else []
 
 
-def _recipe(table: Table) -> str:
-    first, *others = table.records
-    shared = [key for key in RECIPE if all(other.settings.get(key) == first.settings.get(key) for other in others)]
-    if any(run.result.stopped_early for run in table.runs()):
+def _run_remarks(table: Table, cells: pd.DataFrame) -> list[str]:
+    """What a cell's mean hides: repeats, runs that ended early and pooled precisions. Then what all runs share."""
+    notes = []
+    for cell in cells[cells.column != MEAN].drop_duplicates(["row", "evaluation"]).itertuples():
+        place = f"{table.names[cell.row]}, {cell.evaluation}"
+        for repeats in grouped(cell.runs, lambda run: run.seed).values():
+            if len(repeats) > 1:
+                folders = " and ".join(str(run.folder) for run in repeats)
+                notes.append(f"Repeats, averaged and counted as one seed, in {place}: {folders}.")
+        if any(run.result.stopped_early for run in cell.runs):
+            lengths = ", ".join(f"seed {r.seed} ran {r.result.steps_trained or 'an unknown number'}" for r in cell.runs)
+            notes.append(f"Stopped early, in {place}: of {cell.runs[0].result.config.max_steps} steps, {lengths}.")
+
+    records = table.records
+    by_precision = grouped(records, lambda record: str(record.settings.get(PRECISION, "32-true")))
+    in_columns = table.runs.groupby("column").record.agg(lambda own: len({r.settings.get(PRECISION) for r in own}))
+    if PRECISION not in table.row_keys and in_columns.max() > 1:
+        parts = [
+            f"{len(own)} run(s) in {precision}, with seed(s) {', '.join(map(str, sorted({r.seed for r in own})))}"
+            for precision, own in sorted(by_precision.items())
+        ]
+        notes.append(f"Precisions are pooled: {'; '.join(parts)}.")
+
+    shared = [key for key in RECIPE if all(r.settings.get(key) == records[0].settings.get(key) for r in records)]
+    if any(record.result.stopped_early for record in records):
         shared = [key for key in shared if key != "trainer.max_steps"]
-    facts = [setting_text(key, first.settings[key]) for key in shared if key in first.settings]
-    splits = sorted({record.protocol.split_rule for record in table.records})
-    return f"Split: {'; or '.join(splits)}." + (f" All runs: {', '.join(facts)}." if facts else "")
+    notes.append(f"Split: {'; or '.join(sorted({record.protocol.split_rule for record in records}))}.")
+    if recipe := settings_text(records[0].settings, shared):
+        notes.append(f"All runs: {recipe}.")
+    return notes

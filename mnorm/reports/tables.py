@@ -1,22 +1,26 @@
-"""Sorts records into tables: a column for each test set, and a row for each kind of model."""
+"""Sorts records into tables: a column for each test set, and a row for each kind of model.
+
+Runs share a cell only if they differ in nothing but their seed.
+"""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
+import pandas as pd
 
-from mnorm.analysis.comparison import BySeed
-from mnorm.config.roles import setting
-from mnorm.norms.core.factory import CHOICES
-from mnorm.reports.records import Record
+from mnorm.norms import CHOICES
+from mnorm.reports.records import COPIES, Record
 
 Key = TypeVar("Key", bound=Hashable)
-LONGEST_NAME = 32  # characters
+MEAN = "Mean"
 PRECISION = "trainer.precision"
+CIRCUMSTANCES = (PRECISION, COPIES)  # they come with a run's machine and images, and are no part of a recipe
+NORM_KEYS = ("model.kl_weight", "model.hypernet_lr", "model.norm_options.")
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -24,64 +28,37 @@ class Table:
     """The records of one algorithm on one copy of a data set.
 
     Attributes:
-        cells: By row and column, one record for each seed.
+        runs: A line for each record: its `row`, `column` and `seed`, and the `record`. A row is known by its norm
+            and all the settings in which the rows differ, as in "frozen, lr=0.001".
+        names: Each row's short name, in the order of the rows.
         row_keys: The settings in which the rows differ.
         has_mean: Whether the columns differ in nothing but the target domain or source, and the precision.
     """
 
     title: str
-    rows: list[str]
+    runs: pd.DataFrame
+    names: dict[str, str]
     columns: list[str]
-    cells: dict[tuple[str, str], list[Record]]
     row_keys: list[str]
     has_mean: bool
 
     @property
     def records(self) -> list[Record]:
-        return [record for cell in self.cells.values() for record in cell]
-
-    @property
-    def columns_and_mean(self) -> list[str]:
-        return [*self.columns, *["Mean"] * self.has_mean]
+        return list(self.runs.record)
 
     def in_row(self, row: str) -> list[Record]:
-        return [record for column in self.columns for record in self.cells.get((row, column), [])]
+        return list(self.runs.record[self.runs.row == row])
 
-    def in_column(self, column: str) -> dict[str, list[Record]]:
-        return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}
 
-    def evaluations(self) -> Iterator[tuple[str, dict[str, list[Record]]]]:
-        """Each column's title and cells, with Meta-Dataset's sources as one, since they come from the same runs."""
-        seen = set()
-        for column in self.columns:
-            cells = self.in_column(column)
-            records = [record for cell in cells.values() for record in cell]
-            if (folders := frozenset(record.folder for record in records)) not in seen:
-                seen.add(folders)
-                yield "all sources" if records[0].source else column, cells
-
-    def runs(self, records: Iterable[Record] | None = None) -> list[Record]:
-        """The table's records, or those given, with each mean of repeats replaced by its runs."""
-        return [run for record in records or self.records for run in record.repeats or [record]]
-
-    def scores(self, row: str, column: str) -> BySeed:
-        return {record.seed: record.scores for record in self.cells.get((row, column), [])}
-
-    def label(self, record: Record, without: Collection[str] = ()) -> str:
-        """Its norm, and the settings in which it differs from the other rows."""
-        return _label(record, [key for key in self.row_keys if key not in without])
-
-    @cached_property
-    def short_names(self) -> dict[str, str]:
-        """For figures: each row's norm with what tells it from that norm's other rows, or a number if that is long."""
-        names: dict[str, str] = {}
-        for norm, firsts in grouped((self.in_row(row)[0] for row in self.rows), lambda record: record.norm).items():
-            keys = [key for key in self.row_keys if len(_values(firsts, key)) > 1]
-            texts = [_label(record, keys) for record in firsts]
-            if len(texts) > 1 and max(map(len, texts)) > LONGEST_NAME:
-                texts = [f"{norm} #{number + 1}" for number in range(len(texts))]
-            names |= dict(zip(map(self.label, firsts), texts, strict=True))
-        return names
+def build_tables(records: list[Record], pool_precisions: bool = False, remark: str = "") -> list[Table]:
+    """`remark` ends each title."""
+    by_data = grouped(records, lambda record: (_title(record), record.protocol.fingerprint))
+    titles = [title for title, _ in by_data]
+    tables = []
+    for (title, fingerprint), own in sorted(by_data.items()):
+        data = f"data {fingerprint[:8]}" if titles.count(title) > 1 else ""
+        tables.append(_table(_joined([title, data, remark]), own, pool_precisions))
+    return tables
 
 
 def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
@@ -91,22 +68,41 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     return dict(groups)
 
 
+def differing_keys(records: Sequence[Record]) -> list[str]:
+    keys = sorted({key for record in records for key in record.settings} - {"model.norm"})
+    return [key for key in keys if len(_values(records, key)) > 1]
+
+
+def printable(text: str) -> str:
+    """Writes what a terminal would obey, or a file could not hold, as an escape such as \\x1b."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def value_text(value: Any) -> str:
-    text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = "+".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value)
     return text.removesuffix(".0") if isinstance(value, float) else text
 
 
-def setting_text(key: str, value: Any) -> str:
-    return f"{key.rpartition('.')[2]}={value_text(value)}"
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """Each key's last part, or the whole key if another ends alike."""
+    ends = [key.rpartition(".")[2] for key in keys]
+    return {key: end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)}
 
 
-def build_tables(records: list[Record], pool_precisions: bool = False) -> list[Table]:
-    by_data = grouped(records, lambda record: (_title(record), record.protocol.fingerprint))
-    titles = [title for title, _ in by_data]
-    return [
-        _table(title if titles.count(title) == 1 else f"{title}, data {fingerprint[:8]}", of_data, pool_precisions)
-        for (title, fingerprint), of_data in sorted(by_data.items())
-    ]
+def settings_text(settings: dict[str, Any], keys: Collection[str]) -> str:
+    return _joined(f"{end}={value_text(settings[key])}" for key, end in short_keys(keys).items() if key in settings)
+
+
+def label(record: Record, keys: Collection[str]) -> str:
+    return _joined([record.norm, settings_text(record.settings, keys)])
+
+
+def episode_shape(record: Record) -> str:
+    return f"{record.protocol.ways}-way {record.protocol.shots}-shot" if record.protocol.ways else ""
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return printable(", ".join(filter(None, parts)))
 
 
 def _title(record: Record) -> str:
@@ -118,99 +114,93 @@ def _title(record: Record) -> str:
 def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:
     test_sets = [part for own in grouped(records, lambda record: record.test_set).values() for part in _by_images(own)]
     test_sets.sort(key=lambda own: _column_order(own[0]))
-    varying = [key for key in sorted({key for r in records for key in r.settings}) if len(_values(records, key)) > 1]
-    varying = [key for key in varying if key != "model.norm"]
+    differing = differing_keys(records)
     # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
-    column_keys = [key for key in varying if all(len(_values(own, key)) <= 1 for own in test_sets)]
-    row_keys = [key for key in varying if key not in column_keys and not (pool_precisions and key == PRECISION)]
-    column_settings = [
-        [setting_text(key, json.loads(value)) for key in column_keys for value in _values(own, key) if value != "null"]
-        for own in test_sets
+    column_keys = [key for key in differing if all(len(_values(own, key)) <= 1 for own in test_sets)]
+    row_keys = [key for key in differing if key not in column_keys and not (pool_precisions and key == PRECISION)]
+    recipes = [{key: value for record in own for key, value in record.settings.items()} for own in test_sets]
+    columns = _column_titles([own[0] for own in test_sets], [settings_text(own, column_keys) for own in recipes])
+
+    lines = [
+        (label(record, row_keys), column, record.seed, record)
+        for column, own in zip(columns, test_sets, strict=True)
+        for record in own
     ]
-    columns = _column_titles([own[0] for own in test_sets], column_settings)
+    lines.sort(key=lambda line: (_row_order(line[-1], row_keys), line[-1].seed))
+    runs = pd.DataFrame(lines, columns=["row", "column", "seed", "record"], dtype=object)
+    names = _names({row: list(own) for row, own in runs.groupby("row", sort=False).record}, row_keys)
 
-    cells: dict[tuple[str, str], list[Record]] = {}
-    places = {}
-    for column, own in zip(columns, test_sets, strict=True):
-        for row, of_row in grouped(own, lambda record: _label(record, row_keys)).items():
-            cells[row, column] = _one_for_each_seed(of_row)
-            places[row] = _row_order(of_row[0], row_keys)
-    # Precision depends on the machine that a column ran on, so it does not prevent a mean over columns.
-    recipes = [[text for text in own if not text.startswith("precision=")] for own in column_settings]
-    shapes = {(episode_shape(own[0]), *recipe) for own, recipe in zip(test_sets, recipes, strict=True)}
-    has_mean = len(shapes) == 1 and len({_domain(own[0]) for own in test_sets}) == len(columns) > 1
-    return Table(title, sorted(places, key=places.__getitem__), columns, cells, row_keys, has_mean)
+    recipe_keys = [key for key in column_keys if key not in CIRCUMSTANCES]
+    shapes = {episode_shape(own[0]) for own in test_sets}
+    domains = {own[0].source or own[0].protocol.target for own in test_sets}
+    is_one_recipe = len(shapes) == len({settings_text(own, recipe_keys) for own in recipes}) == 1
+    return Table(title, runs, names, columns, row_keys, is_one_recipe and len(domains - {None}) == len(columns) > 1)
 
 
-def _by_images(records: list[Record]) -> list[list[Record]]:
-    """Renamed folders can put other images into one split. A run of the first release does not say which it had."""
-    parts = grouped(records, lambda record: record.protocol.split_fingerprint)
-    return [records] if len(parts.keys() - {None}) <= 1 else list(parts.values())
-
-
-def _values(records: list[Record], key: str) -> set[str]:
-    """The distinct values of a setting. A norm's option is compared only among the norms that have it."""
-    if setting(key).needs_kl or key.startswith("model.norm_options."):
+def _values(records: Sequence[Record], key: str) -> set[str]:
+    """The distinct values of a setting. A norm's own setting is compared only among the norms that have it."""
+    if key.startswith(NORM_KEYS):
         norms = {record.norm for record in records if key in record.settings}
         records = [record for record in records if record.norm in norms]
     return {json.dumps(record.settings.get(key)) for record in records}
 
 
-def _label(record: Record, keys: list[str]) -> str:
-    return ", ".join(
-        [record.norm, *(setting_text(key, record.settings[key]) for key in keys if key in record.settings)]
-    )
+def _by_images(records: list[Record]) -> list[list[Record]]:
+    """Renamed folders can put other images into one split. Only known hashes under one rule for copies show that."""
+    parts = grouped(records, lambda record: (COPIES in record.settings, record.protocol.split_fingerprint))
+    rules = [rule for rule, digest in parts if digest is not None]
+    return [records] if len(rules) == len(set(rules)) else list(parts.values())
 
 
 def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
     """Norms in the order of `mnorm list`, and numbers by their size."""
     values = [record.settings.get(key, "") for key in keys]
-    order = [(value, "") if isinstance(value, int | float) else (-np.inf, str(value)) for value in values]
-    return [*CHOICES, record.norm].index(record.norm), order
+    order = [(1, value, "") if isinstance(value, int | float) else (0, 0, str(value)) for value in values]
+    return [*CHOICES, record.norm].index(record.norm), record.norm, order
 
 
-def _one_for_each_seed(records: list[Record]) -> list[Record]:
-    by_seed = grouped(records, lambda record: record.seed)
-    return [_mean_of_repeats(by_seed[seed]) for seed in sorted(by_seed)]
-
-
-def _mean_of_repeats(records: list[Record]) -> Record:
-    """Runs with one seed differ on a GPU, but less than seeds do, so they count as one. A copy does not count."""
-    repeats = [copies[0] for copies in grouped(records, lambda record: record.scores.tobytes()).values()]
-    if len(repeats) == 1:
-        return repeats[0]
-    return replace(repeats[0], scores=np.mean([repeat.scores for repeat in repeats], axis=0), repeats=repeats)
+def _names(rows: dict[str, list[Record]], row_keys: list[str]) -> dict[str, str]:
+    """What its sweep calls each row, or else its norm. Rows of one name add the settings in which they differ."""
+    options = {row: set.intersection(*(set(record.options.items()) for record in own)) for row, own in rows.items()}
+    in_all_rows = set.intersection(*options.values())
+    stems = {}
+    for row, own in rows.items():
+        labels = [text for axis, text in sorted(options[row] - in_all_rows) if axis != "norm"]
+        norm = dict(options[row]).get("norm", "" if labels else own[0].norm)
+        # A built-in norm's name means that norm, whatever a folder is called.
+        stems[row] = _joined([own[0].norm if norm in CHOICES else norm, *labels])
+    names = {}
+    for row, stem in stems.items():
+        namesakes = [rows[other][0] for other in rows if stems[other] == stem]
+        keys = [key for key in ["model.norm", *row_keys] if len(_values(namesakes, key)) > 1]
+        names[row] = _joined([stem, settings_text(rows[row][0].settings, keys)])
+    return names
 
 
 def _column_order(record: Record) -> tuple[Any, ...]:
     protocol = record.protocol
-    return protocol.target or "", protocol.ways or 0, protocol.shots or 0, record.ids[0]
+    return protocol.target or "", protocol.ways or 0, protocol.shots or 0, record.ids[0], protocol.sources or []
 
 
-def _domain(record: Record) -> str:
-    if record.result.split != "test" and record.protocol.target is not None:
-        return f"sources without {record.protocol.target}"
-    if record.protocol.setting == "domains" and record.protocol.target is None:
-        return "within the training domains"
-    return record.source or record.protocol.target or ""
+def _domains(record: Record) -> str:
+    """The domain that was scored. The sources are named too, unless they are simply all the others."""
+    protocol, result = record.protocol, record.result
+    are_all_others = not result.config.data.get("sources") and "data.target" not in result.trained_with
+    sources = "" if are_all_others else value_text(protocol.sources)
+    if protocol.target is None:
+        return _joined(["within the training domains", sources]) if protocol.has_fixed_classes else ""
+    if result.split != "test":
+        return _joined([f"sources without {protocol.target}", sources])
+    return f"{sources} → {protocol.target}" if sources else protocol.target
 
 
-def episode_shape(record: Record) -> str:
-    return f"{record.protocol.ways}-way {record.protocol.shots}-shot" if record.protocol.ways else ""
-
-
-def _column_titles(records: list[Record], column_settings: list[list[str]]) -> list[str]:
+def _column_titles(records: list[Record], settings: list[str]) -> list[str]:
     """A title for each test set, given one of its records. Titles that would be equal say what else differs."""
-    parts = [
-        [_domain(record), episode_shape(record), *own] for record, own in zip(records, column_settings, strict=True)
-    ]
-    facts = [
-        record.protocol.as_dict() | {"n": len(record.ids), "test set": number + 1}
-        for number, record in enumerate(records)
-    ]
+    parts = [[r.source or _domains(r), episode_shape(r), own] for r, own in zip(records, settings, strict=True)]
+    facts = [r.protocol.as_dict() | {"n": len(r.ids), "test set": number + 1} for number, r in enumerate(records)]
     for key in ("queries", "sources", "eval_seed", "training_split", "n", "test set"):
-        same_titles = [[other for other, theirs in enumerate(parts) if theirs == own] for own in parts]
-        for own, fact, others in zip(parts, facts, same_titles, strict=True):
-            if any(facts[other].get(key) != fact.get(key) for other in others):
-                own.append(setting_text(key, fact.get(key)))
-    return [", ".join(filter(None, own)) for own in parts]
+        titles = [_joined(own) for own in parts]
+        for own, title, fact in zip(parts, titles, facts, strict=True):
+            if any(other.get(key) != fact.get(key) for t, other in zip(titles, facts, strict=True) if t == title):
+                own.append(settings_text(fact, [key]))
+    return [f"domain {title}" if title == MEAN else title for title in map(_joined, parts)]

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mnorm.analysis.comparison import mean_over_test_sets, paired_difference, summarize
-from mnorm.analysis.ranks import average_ranks, ranks
+from mnorm.analysis.comparison import average_ranks, mean_over_test_sets, paired_difference, ranks, summarize
 
 # ProtoNets on Meta-Dataset, as published in the TaskNorm slides (Bronskill et al., 2020). A line for each source;
 # TBN, CBN, BRN, LN, IN, RN, MetaBN, TaskNorm-r, TaskNorm-L and TaskNorm-I.

@@ -8,8 +8,8 @@ from tests.reports.runs import write_run
 
 
 def _writer(flags, folder, **defaults):
-    assert main(words(["fit", flags, "--model.norm_options null --run_dir", folder])) == 0
-    return partial(write_run, results(folder), **defaults)
+    assert main(words(["fit", flags, "--run_dir", folder])) == 0
+    return partial(write_run, results(folder), config__model__norm_options=None, **defaults)
 
 
 @pytest.fixture(scope="session")

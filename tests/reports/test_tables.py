@@ -1,6 +1,5 @@
 """What `mnorm report` pools, keeps apart and says, on made-up scores."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.command import results
-from tests.reports.runs import markdown_rows
+from tests.reports.runs import csv_lines, markdown_rows
 
 OMNIGLOT = {
     "config__dataset": "omniglot",
@@ -29,11 +28,6 @@ PACS = {
 def table(mnorm):
     mnorm("report . --output table.md")
     return markdown_rows(Path("table.md").read_text())
-
-
-def lines(mnorm, flags=""):
-    mnorm("report . --output table.csv", flags)
-    return list(csv.DictReader(Path("table.csv").read_text().splitlines()))
 
 
 def test_seeds_ties_and_marks(mnorm, few_shot_run):
@@ -70,16 +64,15 @@ def test_a_half_finished_row_has_no_mean_difference(mnorm, domain_run):
     for norm, target, seeds in [("cbn", "a", 3), ("cbn", "b", 3), ("ln", "a", 2), ("ln", "b", 1)]:
         for seed in range(seeds):
             settings = {"config__model__norm": norm, "protocol__target": target, "config__seed_everything": seed}
-            domain_run(f"{norm}{target}{seed}", [1, 0, 1], hardware__devices=seed + 1, **settings)
+            domain_run(f"{norm}{target}{seed}", [1, 0, 1], **settings)
     out = mnorm("report . --baseline cbn")
     assert [line.count("–") for line in out.splitlines() if line.startswith("ln ")] == [1, 1]
-    assert "1 or 2 or 3 devices" in out
 
 
 def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_run):
     few_shot_run("a", [2, 5, 8, 3], config__model__norm="metabn")
     few_shot_run("b", [3, 6, 9, 5])
-    _, ours = lines(mnorm, "--baseline metabn")
+    _, ours = csv_lines(mnorm, "--baseline metabn")
     assert (float(ours["difference"]), float(ours["difference_ci95"])) == pytest.approx((0.125, 0.0796), abs=1e-4)
     assert "+12.50 ± 7.96" in mnorm("report . --baseline metabn")
     assert "The rows are: metabn; metanorm" in mnorm.refused("report . --baseline cbn")
@@ -100,6 +93,10 @@ def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_r
         ({"config__model__norm_options": {"hidden": 3}}, "row"),
         ({"config__trainer__precision": "bf16-mixed"}, "row"),
         ({"trained_with": {"data.shots": 5}}, "row"),
+        ({"ranks": 2}, "row"),
+        ({"protocol__copies": {"train": 2}, "protocol__split_fingerprint": "other"}, "row"),
+        ({"config__data__transform": "Noise@1234"}, "row"),
+        ({"callbacks": [{"name": "Pruning", "from_step": 0, "until_step": None}]}, "row"),
         ({"checkpoint__val_accuracy": None}, "row"),
         ({"checkpoint__of_unfinished_run": True}, "row"),
         ({"extensions": [{"step": 2, "from": 2, "to": 4}]}, "row"),
@@ -108,8 +105,44 @@ def test_the_paired_difference_is_tighter_than_either_interval(mnorm, few_shot_r
 def test_other_data_protocols_and_settings_are_never_pooled(mnorm, few_shot_run, change, differs):
     few_shot_run("a", [1, 2])
     few_shot_run("b", [3, 4], config__seed_everything=1, **change)
-    one, other = lines(mnorm)
+    one, other = csv_lines(mnorm)
     assert [key for key in ("table", "row", "column") if one[key] != other[key]] == [differs]
+
+
+def test_settings_that_end_alike_are_told_apart(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2], config__model__norm_options={"momentum": 0.5})
+    few_shot_run("b", [3, 4], config__model__norm_options={}, config__model__momentum=0.5, config__seed_everything=1)
+    assert [line["seeds"] for line in csv_lines(mnorm)] == ["1", "1"]
+
+
+def test_devices_that_change_no_weight_are_pooled(mnorm, few_shot_run):
+    few_shot_run("a", [1, 2])
+    few_shot_run("b", [3, 4], config__seed_everything=1, hardware__devices=2)
+    assert [line["seeds"] for line in csv_lines(mnorm)] == ["2"]
+
+
+def test_sources_are_named_unless_they_are_all_the_others(mnorm, domain_run):
+    for source, target in ("ab", "ba"):
+        domain_run(target, [1, 0], protocol__target=target, protocol__sources=[source], config__data__sources=[source])
+    domain_run("c", [1, 0], protocol__target="c", protocol__sources=["a", "b"])
+    domain_run("d", [1, 0], protocol__target="Mean")
+    assert [line["column"] for line in csv_lines(mnorm)] == ["domain Mean", "b → a", "a → b", "c"]
+
+
+def test_rows_have_the_names_of_their_sweep(mnorm, domain_run):
+    for name, weight in [("full", 0.1), ("no%20KL", 0)]:
+        for rate in (0.1, 0.25):
+            for seed in (0, 1):
+                settings = {"config__model__kl_weight": weight, "config__model__lr": rate}
+                folder = f"loss={name},lr={rate},seed_everything={seed}"
+                domain_run(folder, [1, 0], config__seed_everything=seed, **settings)
+    domain_run("norm=ln", [1, 0], config__model__norm="gn")
+    names = {line["name"]: line["row"] for line in csv_lines(mnorm)}
+    assert list(names) == ["gn", "no KL, lr=0.1", "no KL, lr=0.25", "full, lr=0.1", "full, lr=0.25"]
+    assert names["no KL, lr=0.25"] == "metanorm, kl_weight=0, lr=0.25"
+    for baseline in ("no KL, lr=0.25", "metanorm, kl_weight=0, lr=0.25"):
+        assert "difference from no KL, lr=0.25" in mnorm("report . --baseline", Path(baseline))
+    assert "full, lr=0.1" in mnorm.refused("report . --baseline metanorm")
 
 
 def test_precisions_are_pooled_on_request_and_the_note_says_so(mnorm, few_shot_run):
@@ -119,7 +152,7 @@ def test_precisions_are_pooled_on_request_and_the_note_says_so(mnorm, few_shot_r
     few_shot_run("c", [7, 7], config__seed_everything=2, **half)
     few_shot_run("other_rate", [1, 1], config__seed_everything=1, config__model__lr=0.5, **half)
     assert "pooled" not in mnorm("report .")
-    pooled = [(line["seeds"], float(line["accuracy"])) for line in lines(mnorm, "--pool_precisions")]
+    pooled = [(line["seeds"], float(line["accuracy"])) for line in csv_lines(mnorm, "--pool_precisions")]
     assert pooled == [("3", 0.6), ("1", 0.1)]
     mnorm("report . --pool_precisions --output table.md")
     note = "pooled: 1 run(s) in 32-true, with seed(s) 0; 3 run(s) in bf16-mixed, with seed(s) 1, 2."
@@ -143,7 +176,7 @@ def test_the_hypernetworks_learning_rate_makes_a_row_only_where_it_acts(mnorm, d
         domain_run(
             str(seed), [1, 0], config__model__norm=norm, config__model__hypernet_lr=rate, config__seed_everything=seed
         )
-    assert len(lines(mnorm)) == rows
+    assert len(csv_lines(mnorm)) == rows
 
 
 def test_a_setting_that_goes_with_the_column_is_in_its_title(mnorm, few_shot_run):
@@ -156,7 +189,7 @@ def test_a_copy_is_no_second_seed(mnorm, few_shot_run):
     few_shot_run("a", [1, 2])
     shutil.copytree("a", "copy")
     Path("loop").symlink_to(".")
-    assert lines(mnorm)[0]["seeds"] == "1"
+    assert csv_lines(mnorm)[0]["seeds"] == "1"
     assert "Repeats" not in mnorm("report .")
 
 
@@ -164,7 +197,7 @@ def test_runs_with_one_seed_and_other_scores_are_repeats(mnorm, few_shot_run):
     few_shot_run("a", [1, 2])
     few_shot_run("again", [3, 4])
     few_shot_run("b", [7, 8], config__seed_everything=1)
-    (line,) = lines(mnorm)
+    (line,) = csv_lines(mnorm)
     assert (line["seeds"], float(line["accuracy"])) == ("2", pytest.approx(0.5))  # of 0.25 and 0.75, not of three
     assert "counted as one seed, in metanorm, 3-way 1-shot: a and again." in mnorm("report .")
 
@@ -179,7 +212,11 @@ def test_a_users_norm_may_have_a_kl_term(mnorm, few_shot_run):
     for norm in ("mine.Norm", "metabn"):
         for weight in (0.1, 1):
             few_shot_run(f"{norm}{weight}", [1, 2], config__model__norm=norm, config__model__kl_weight=weight)
-    assert [line["row"] for line in lines(mnorm)] == ["metabn", "mine.Norm, kl_weight=0.1", "mine.Norm, kl_weight=1"]
+    assert [line["row"] for line in csv_lines(mnorm)] == [
+        "metabn",
+        "mine.Norm, kl_weight=0.1",
+        "mine.Norm, kl_weight=1",
+    ]
 
 
 def test_files_of_weights_are_told_by_content(mnorm, few_shot_run):
@@ -187,7 +224,7 @@ def test_files_of_weights_are_told_by_content(mnorm, few_shot_run):
     for seed, (name, digest) in enumerate(files):
         changes = {"config__seed_everything": seed, "config__model__pretrained": name, "pretrained_sha256": digest}
         few_shot_run(str(seed), [1, 2], **changes)
-    seeds = {line["row"].partition("pretrained=")[2]: line["seeds"] for line in lines(mnorm)}
+    seeds = {line["row"].partition("pretrained=")[2]: line["seeds"] for line in csv_lines(mnorm)}
     assert seeds == {"w.pth@11111111": "1", "w.pth@22222222": "1", "x.pth": "2"}
 
 
@@ -201,7 +238,7 @@ def test_seeds_that_stopped_at_other_steps_say_so(mnorm, few_shot_run):
     assert "max_steps=12" not in out
 
 
-def test_copies_of_training_images_are_noted_and_the_first_release_is_still_pooled(mnorm, few_shot_run):
+def test_copies_of_training_images_are_noted_and_an_unknown_hash_is_no_other_split(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], protocol__test_images_trained_on=3)
     few_shot_run("old", [3, 4], config__seed_everything=1, protocol__split_fingerprint=None)
     out = mnorm("report .")
@@ -226,6 +263,7 @@ def test_each_source_is_a_column(mnorm, few_shot_run):
         ({"config__model__norm": "tbn", "config__model__query_mode": "class", "protocol__ways": 20}, "0.942"),
         ({"config__model__norm": "tbn", "transductive": True, "protocol__queries": 5}, ""),
         ({"config__model__kl_weight": 0}, ""),
+        ({"config__model__norm": "metanorm_gated"}, ""),
         ({"config__model__norm_options": {"scope": "example"}}, ""),
         ({"config__model__pretrained": "timm/resnet18.a1_in1k"}, ""),
         ({"protocol__preprocessing__size": 32}, ""),
@@ -235,7 +273,7 @@ def test_each_source_is_a_column(mnorm, few_shot_run):
 )
 def test_a_published_few_shot_figure_needs_the_published_protocol(mnorm, few_shot_run, change, published):
     few_shot_run("a", [9, 10], **OMNIGLOT | change)
-    assert lines(mnorm)[0]["published"] == published
+    assert csv_lines(mnorm)[0]["published"] == published
     assert ("(published)" in mnorm("report .")) == bool(published)
 
 
@@ -252,7 +290,7 @@ def test_a_published_few_shot_figure_needs_the_published_protocol(mnorm, few_sho
 )
 def test_a_published_domain_figure_needs_the_published_protocol(mnorm, domain_run, images, change, published):
     domain_run("a", [1] * images, **PACS | change)
-    assert lines(mnorm)[0]["published"] == published
+    assert csv_lines(mnorm)[0]["published"] == published
 
 
 def test_a_published_figure_appears_once_and_without_our_settings(mnorm, few_shot_run):
@@ -261,7 +299,7 @@ def test_a_published_figure_appears_once_and_without_our_settings(mnorm, few_sho
             few_shot_run(f"{norm}{lr}", [9, 10], **OMNIGLOT, config__model__norm=norm, config__model__lr=lr)
     rows = table(mnorm)
     assert {row: cells for row, cells in rows.items() if "published" in row} == {
-        "metanorm (published)": ["", "98.9 ± 0.2"]
+        "MetaNorm (published)": ["", "98.9 ± 0.2"]
     }
 
 
@@ -279,11 +317,13 @@ def test_refusals_lose_nothing(mnorm, few_shot_run):
     assert "No results" in mnorm.refused("report .")
     assert "not a folder" in mnorm.refused("report absent")
     few_shot_run("a", [1, 2])
-    assert ".html" in mnorm.refused("report . --output table.pdf")
-    Path("README.md").write_text("mine")
-    for taken in ("a/scores.csv", "README.md"):
-        assert "something other than a report" in mnorm.refused("report . --output", taken)
-    assert Path("README.md").read_text() == "mine"
+    assert ".html" in mnorm.refused("report . --output table.docx")
+    mnorm("report . --output edited.tex")
+    mine = {"README.md": "mine", "paper.pdf": "%PDF-1.4", "edited.tex": Path("edited.tex").read_text() + "% mine"}
+    for name, text in (mine | {"a/scores.csv": Path("a/scores.csv").read_text()}).items():
+        Path(name).write_text(text)
+        assert name in mnorm.refused("report . --output", name)
+        assert Path(name).read_text() == text
     Path("a/scores.csv").write_text("id,correct,total,cross_entropy\n0,1,10,1\n")
     assert "does not agree" in mnorm.refused("report .")
 
