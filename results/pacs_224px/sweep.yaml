@@ -1,0 +1,14 @@
+# PACS at 224 px, at under a quarter of the preset's length. Give the official lists with --data.lists.
+# Seed 1 ran with --trainer.precision bf16-mixed, and is the only seed of instcal and metanorm_gated_no_kl.
+config: pacs_metanorm.yaml
+model: {average_decay: 0.988}  # averages over about the same share of the run as the preset
+data: {batch_size: 32}
+trainer: {max_steps: 400, val_check_interval: 200}
+grid:
+  seed_everything: [0, 1, 2]
+  data.target: [art_painting, cartoon, photo, sketch]
+  norm:
+    frozen: {model.norm: frozen}
+    metanorm_gated: {model.norm: metanorm_gated}
+    metanorm_gated_no_kl: {model.norm: metanorm_gated, model.kl_weight: 0}
+    instcal: {model.norm: instcal}
