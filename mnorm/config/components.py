@@ -11,13 +11,12 @@ from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import Dataset
 
-from data_modules import DataModule, DataSpec, TorchDomains, TorchFewShot, TorchFewShotDomains
+from data_modules import DataModule, DataSpec
+from data_modules.pairings import for_torch_dataset
 from mnorm.algorithms import Algorithm
 from mnorm.config.plugins import Plugins
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-
-TORCH_DATA_MODULES = (TorchFewShot, TorchDomains, TorchFewShotDomains)
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class Components:
         algorithm, dataset = plugins.load("algorithm", algorithm_name), plugins.load("dataset", dataset_name)
         if isinstance(dataset, type) and issubclass(dataset, DataModule):
             return cls(algorithm, dataset)
-        if "domains" in algorithm.settings:
-            return cls(algorithm, TorchDomains, dataset)
-        return cls(algorithm, TorchFewShotDomains if has_target else TorchFewShot, dataset)
+        return cls(algorithm, for_torch_dataset(algorithm.settings, has_target), dataset)
 
     @property
     def dataset_keys(self) -> tuple[str, ...]:

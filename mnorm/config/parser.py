@@ -15,8 +15,9 @@ from jsonargparse import ArgumentError, Namespace, set_dumper
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
+from data_modules.pairings import TORCH_DATA_MODULES
 from data_modules.storage.hub import is_hub_name
-from mnorm.config.components import TORCH_DATA_MODULES, Components
+from mnorm.config.components import Components
 from mnorm.config.files import check_yaml_size
 from mnorm.config.naming import trained_weights_digest
 from mnorm.config.plugins import is_plugin
@@ -78,9 +79,8 @@ class ParsedConfig:
         return _parser_for(self.components, for_help=True).format_help()
 
 
-def parse(request: Request, stored: Any = None) -> ParsedConfig:
+def parse(request: Request) -> ParsedConfig:
     """The config of a new run: the defaults, then the request's merged settings."""
-    request = replace(request, layers=[stored, *request.layers]) if stored else request  # MOVED
     latest = request.latest()
     for key in ("algorithm", "dataset"):
         if latest.get(key) is None:

@@ -81,10 +81,8 @@ class Request:
                     Layer(str(path), list(given), path.name if path.parent.samefile(PRESETS) else None)
                 )
         request.layers.append(Layer("the keyword arguments", list(request._named(_dotted(settings)))))
-        request.layers.append(Layer("the command line", list(request._named(_read_flags(flags)))))
+        request.layers.append(Layer("the command line", list(request._named(read_flags(flags)))))
         return request
-
-    has_config_file = property(lambda self: len(self.layers) > 2)  # MOVED
 
     def with_only(self, settings: Mapping[str, Any]) -> "Request":
         """A request with the same plug-ins and objects, and no settings but these."""
@@ -154,7 +152,7 @@ def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield key, value
 
 
-def _read_flags(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def read_flags(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """`--key value` and `--key=value`. Most values stay text, until the parser knows their type."""
     if isinstance(flags, str):
         raise ConfigError(f"flags takes a list of words, such as {flags.split()}.")

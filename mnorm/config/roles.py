@@ -17,10 +17,11 @@ class Setting:
     """How one setting is treated.
 
     Attributes:
-        may_change_on_resume: Whether a resumed run may change it, within the rules in `runs/destination.py`.
+        may_change_on_resume: Whether a resumed run may change it, within the rules in `runs/resuming.py`.
         is_data_path: Whether it says where the data is. The data's fingerprint shows if the images changed too.
         chooses_test_set: Whether it decides which episodes or images are scored, and so a report's column.
         shapes_training: Whether a report shows its value in training, when a test has changed it.
+        shown_by_protocol: Whether the data's fingerprints show all its effects, so that a report need not compare it.
         same_as_unset: The values that mean the same as leaving it out.
     """
 
@@ -29,15 +30,13 @@ class Setting:
     is_data_path: bool = False
     chooses_test_set: bool = False
     shapes_training: bool = False
-    needs_kl: bool = False  # MOVED
+    shown_by_protocol: bool = False
     same_as_unset: tuple[Any, ...] = ()
 
 
 SETTINGS = {
     "save_minutes": Setting(Role.MACHINE),
     "model.compile": Setting(Role.MACHINE),
-    "model.kl_weight": Setting(Role.EXPERIMENT, needs_kl=True),
-    "model.hypernet_lr": Setting(Role.EXPERIMENT, needs_kl=True),  # or InstCal's shares
     "model.optimizer": Setting(Role.EXPERIMENT, same_as_unset=("adamw",)),
     "model.momentum": Setting(Role.EXPERIMENT, same_as_unset=(0.9,)),
     "model.equal_head": Setting(Role.EXPERIMENT, same_as_unset=(False,)),
@@ -50,6 +49,12 @@ SETTINGS = {
     "data.lists": Setting(Role.FREE, is_data_path=True),
     "data.num_workers": Setting(Role.FREE),
     "data.cache_dir": Setting(Role.MACHINE),
+    **{
+        f"data.{key}": Setting(Role.EXPERIMENT, shown_by_protocol=True)
+        for key in ("keep_apart", "literal", "ignore", "upright", "skip_images")
+    },
+    "data.bit_depth": Setting(Role.TEST),
+    "data.value_range": Setting(Role.TEST),
     "data.ways": Setting(Role.TEST, chooses_test_set=True, shapes_training=True),
     "data.shots": Setting(Role.TEST, chooses_test_set=True, shapes_training=True),
     "data.queries": Setting(Role.TEST, chooses_test_set=True, shapes_training=True),
