@@ -13,7 +13,7 @@ from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
 from mnorm.runs.folder import SCORE_COLUMNS, RunFolder
-from mnorm.writing import atomic_write, set_aside, write_keeping
+from mnorm.writing import set_aside, write_keeping
 
 DIVERGED_CROSS_ENTROPY = 20  # guessing among a million classes gives 14
 TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
@@ -150,7 +150,7 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
     stored |= {"diverged": result.diverged, "at_chance": result.at_chance, "failure": result.failure}
     if not result.sources:
         del stored["sources"]
-    atomic_write(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
+    write_keeping(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
 
 
 def read_results(folder: RunFolder) -> Result | None:

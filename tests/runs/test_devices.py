@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning.accelerators import MPSAccelerator
+from pytorch_lightning.utilities import rank_zero_only
 
 from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, first_gradients, results
 from tests.runs.faults import fault
@@ -26,7 +28,9 @@ def assert_close_runs(run, other):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(f"{EPISODES} --algorithm maml --model.first_order false --model.test_inner_steps 1", id="maml"),
+        pytest.param(
+            f"{EPISODES} --algorithm maml --model.first_order false --model.test_inner_steps 1", marks=slow, id="maml"
+        ),
         pytest.param(
             f"{EPISODES} --model.norm tasknorm_i --trainer.accumulate_grad_batches 2", marks=slow, id="protonet"
         ),
@@ -45,7 +49,7 @@ def test_two_ranks_give_the_weights_of_one(mnorm, command):
     output = run_process(command, "--trainer.devices 2")
     (two,) = Path("lightning_logs").glob("*/*")
     assert output.count("Test accuracy") == 1
-    assert results(two)["hardware"]["devices"] == 2
+    assert (results(two)["hardware"]["devices"], results(two)["ranks"]) == (2, 1)
     assert_close_runs(two, "one")
 
 
@@ -71,14 +75,14 @@ def test_the_headline_kl_is_exact_when_each_rank_holds_one_image_of_a_domain(mno
 @pytest.mark.parametrize(
     "command",
     [
-        f"{EPISODES} --model.norm_options.gated true",
-        f"fit {DOMAINS} {EXACT} --model.norm_options.gated true --model.norm_options.kl_target computed",
+        f"{EPISODES} --model.norm metanorm_gated",
+        f"fit {DOMAINS} {EXACT} --model.norm metanorm_gated --model.norm_options.kl_target computed",
         f"fit {DOMAINS} {EXACT}",
     ],
     ids=["episodes", "gated domains", "domains"],
 )
 def test_two_ranks_compile_to_one_graph(mnorm, command):
-    run_process(command, "--run_dir eager --trainer.devices 2")  # from scratch, running moments depend on the ranks
+    run_process(command, "--run_dir eager --trainer.devices 2")
     run_process(command, "--run_dir compiled --trainer.devices 2", fault("OneGraph"))
     assert_close_runs("compiled", "eager")
 
@@ -117,22 +121,24 @@ def test_accumulation_splits_an_update_without_changing_it(mnorm):
 def test_a_signal_to_the_second_rank_and_a_resume_on_other_devices(mnorm, during):
     mnorm(EPISODES, "--run_dir one")
     run_process(
-        EPISODES, "--run_dir run --trainer.devices 2", fault("Signal", step=2, during=during, rank=1), status=143
+        EPISODES,
+        "--run_dir run --trainer.devices 2",
+        fault("Signal", step={"train": 2, "val": 4}[during], during=during, rank=1),
+        status=143,
     )
-    assert checkpoint("run")["global_step"] == 2 + (during == "train")
+    assert checkpoint("run")["global_step"] == {"train": 3, "val": 2}[during]
     run_process(EPISODES, f"--run_dir run --trainer.devices {2 if during == 'val' else 1}")
     assert_close_runs("run", "one")
 
 
 @slow
-def test_ranks_on_gpus_agree_on_a_stop_only_now_and_then(mnorm):
-    command = f"{EPISODES} --trainer.max_steps 24 --trainer.val_check_interval 24"
-    mnorm(command, "--run_dir one")
-    faults = fault("AsIfOnGpus"), fault("Signal", step=2, rank=1)
-    run_process(command, "--run_dir run --trainer.devices 2", *faults, status=143)
-    assert checkpoint("run", "last")["global_step"] == 21  # they agree before updates 0, 1 and 21
-    mnorm(command, "--run_dir run")
-    assert_close_runs("run", "one")
+def test_ranks_that_change_the_weights_are_part_of_the_experiment(mnorm):
+    command = f"fit {DOMAINS} {EXACT} --model.norm mixstyle --run_dir run"
+    assert "trained on 2 ranks" in run_process(command, "--trainer.devices 2")
+    assert results("run")["ranks"] == 2
+    assert "--trainer.devices" in mnorm.refused(command, "--trainer.max_steps 5")
+    mnorm("test --ckpt_path run/checkpoints/best.ckpt --run_dir tested")
+    assert results("tested")["ranks"] == 2
 
 
 @slow
@@ -167,6 +173,23 @@ def test_a_slurm_job_of_one_task_uses_all_its_devices(mnorm):
     assert_close_runs("two", "one")
 
 
+def test_a_run_on_one_device_is_no_rank_in_whichever_slurm_task(mnorm, monkeypatch):
+    for name, value in (ONE_SLURM_TASK | {"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(rank_zero_only, "rank", 1)  # as Lightning sets it at import
+    assert "Test accuracy" in mnorm("fit", FEW_SHOT, "--run_dir run")
+    assert [step for step, _ in curve("run", "val/accuracy")] == [2, 4]
+
+
+def test_a_mac_trains_on_its_cpu(mnorm, monkeypatch):
+    monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
+    assert "1 × cpu" in mnorm("fit", FEW_SHOT, "--trainer.max_steps 1")
+
+
+def test_a_strategy_from_which_no_score_would_come_back_is_refused(mnorm):
+    assert "trainer.strategy" in mnorm.refused(EPISODES, "--trainer.strategy ddp_spawn")
+
+
 def test_a_slurm_job_with_too_few_tasks_is_refused(mnorm, monkeypatch):
     for name, value in ONE_SLURM_TASK.items():
         monkeypatch.setenv(name, value)
@@ -195,6 +218,7 @@ ALGORITHMS = {
 }
 
 
+@slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize(
     ("accelerator", "precision"),

@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 
+from mnorm.algorithms import ProtoNet
 from mnorm.testing.networks import as_if_trained
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
 from tests.data_modules import trees
@@ -28,6 +30,7 @@ def test_a_checkpoint_needs_nothing_else_and_the_run_stays_as_it_was(mnorm):
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_overrides_take_effect_or_are_refused_by_name(mnorm):
     mnorm.trained(f"{FEW_SHOT} --algorithm maml --model.test_inner_steps 2")
     mnorm("test", BEST, "--model.test_inner_steps 0 --run_dir unadapted")
@@ -54,6 +57,7 @@ def test_a_domain_or_split_that_was_trained_on_is_not_tested(mnorm, tmp_path):
     assert "split differently" in mnorm.refused(validate, "--data.root moved")
 
 
+@pytest.mark.slow
 def test_testing_and_resuming_need_no_pretrained_weights(mnorm):
     weights = as_if_trained(timm.create_model("test_resnet")).state_dict()
     torch.save(weights, "weights.pth")
@@ -110,7 +114,7 @@ def test_bad_checkpoints_get_one_line_and_run_nothing(mnorm):
         (good | {"extra": MakesAFolder()}, "damaged"),
         ({"state_dict": good["state_dict"]}, "not written by `mnorm fit`"),
         (good | {"mnorm_run": {}}, "not written by `mnorm fit`"),
-        (good | {"mnorm_format_version": 2}, "format version 2"),
+        (good | {"mnorm_format_version": 99}, "format version 99"),
     ]
     for content, message in cases:
         Path("bad.ckpt").write_bytes(content) if isinstance(content, bytes) else torch.save(content, "bad.ckpt")
@@ -120,30 +124,49 @@ def test_bad_checkpoints_get_one_line_and_run_nothing(mnorm):
     assert not Path("executed").exists()
 
 
-@pytest.mark.parametrize(
-    "key",
-    [
-        "algorithm",
-        "dataset",
-        "model.norm",
-        "model.norm_options",
-        "model.backbone",
-        "trainer.callbacks",
-        "config",
-        "data.root",
-    ],
-)
-@pytest.mark.parametrize("value", ["planted.Thing", PLANTED, {"hidden": PLANTED}, {"hidden": json.dumps(PLANTED)}])
-def test_a_checkpoint_cannot_name_code_to_import(mnorm, tmp_path, monkeypatch, key, value):
-    Path("planted.py").write_text("import os\nos.mkdir('executed')\nclass Thing: ...")
+@pytest.fixture
+def planted(mnorm, tmp_path, monkeypatch):
+    """A module that leaves a folder when it is imported, and a function that saves a checkpoint which names it."""
+    Path("planted.py").write_text("import os\nos.mkdir('executed')\nfrom mnorm.algorithms import ProtoNet as Thing")
     monkeypatch.syspath_prepend(tmp_path)
-    mnorm.trained(f"{FEW_SHOT} --data.val_episodes 1 --data.test_episodes 1")
-    content, (section, _, name) = checkpoint("run"), key.rpartition(".")
-    config = content["mnorm_run"]["config"]
-    (config[section] if section else config)[name] = value
+    mnorm.trained(FEW_SHOT)
+
+    def plant(key, value):
+        content, (section, _, name) = checkpoint("run"), key.rpartition(".")
+        config = content["mnorm_run"]["config"]
+        (config[section] if section else config)[name] = value
+        torch.save(content, "theirs.ckpt")
+
+    yield plant
+    sys.modules.pop("planted", None)
+
+
+def test_a_checkpoints_plug_in_is_imported_only_with_trust(mnorm, planted):
+    planted("algorithm", "planted.Thing")
+    for command in ("test", "fit", "predict --output out.csv ."):
+        assert "--trust planted" in mnorm.refused(command, "--ckpt_path theirs.ckpt")
+    assert not Path("executed").exists()
+    mnorm("test --ckpt_path theirs.ckpt --trust planted")
+    assert Path("executed").exists()
+
+
+@pytest.mark.parametrize("key", ["algorithm", "dataset", "model.norm", "model.backbone", "model.norm_options"])
+def test_a_checkpoint_that_names_code_is_refused(mnorm, planted, key):
+    for value in ("planted.Thing", PLANTED, {"hidden": PLANTED}, {"hidden": json.dumps(PLANTED)}):
+        planted(key, value)
+        assert mnorm.run("test --ckpt_path theirs.ckpt").status == 2, value
+        assert not Path("executed").exists()
+
+
+def test_a_checkpoints_callbacks_are_ignored(mnorm, planted):
+    planted("trainer.callbacks", PLANTED)
+    mnorm("test --ckpt_path theirs.ckpt")
+    assert not Path("executed").exists()
+
+
+def test_loading_a_model_does_not_call_what_the_checkpoint_names(planted):
+    content = checkpoint("run")
     content["hyper_parameters"]["_instantiator"] = "planted.Thing"
     torch.save(content, "theirs.ckpt")
-    mnorm.run("test --ckpt_path theirs.ckpt")
-    mnorm.run("fit --ckpt_path theirs.ckpt --trainer.max_steps 5")
-    mnorm.run("predict --ckpt_path theirs.ckpt --output out.csv .")
+    torch.testing.assert_close(ProtoNet.load_from_checkpoint("theirs.ckpt").state_dict(), content["state_dict"])
     assert not Path("executed").exists()

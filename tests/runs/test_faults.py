@@ -5,11 +5,14 @@ import os
 import random
 import resource
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
+from mnorm import Stopped
+from mnorm.runs.process import StopRequest, call_in_worker
 from tests.command import FEW_SHOT, assert_same_run, checkpoint
 from tests.runs.faults import fault
 from tests.runs.processes import Process, run_process
@@ -41,6 +44,22 @@ def test_a_signal_saves_and_leaves_no_process(mnorm, number, devices, whole_grou
     assert output.count(f"Stopped and saved at step {step}.") == 1
     assert "Traceback" not in output
     assert not Path("run/results.json").exists()
+
+
+def waits_for_a_stop():
+    with (stop := StopRequest()).listening():
+        os.kill(os.getppid(), signal.SIGTERM)
+        while not stop.status:
+            time.sleep(0.01)
+    raise Stopped(stop.status, step=7)
+
+
+@slow
+def test_a_worker_can_save_where_terminating_it_would_kill_it(monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)  # as on Windows
+    with pytest.raises(Stopped) as stopped:
+        call_in_worker(waits_for_a_stop)
+    assert (stopped.value.status, stopped.value.step) == (143, 7)
 
 
 @slow

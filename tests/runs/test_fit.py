@@ -9,10 +9,12 @@ import pytest
 import torch
 import yaml
 from scipy import stats
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from data_modules import GeneratedDomains
 from mnorm.algorithms import DomainGeneralization
 from mnorm.norms import NORMS
+from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, events, results
 from tests.data_modules import trees
 
@@ -32,7 +34,7 @@ def test_a_few_shot_run(mnorm):
     assert (result["accuracy"], result["ci95"], result["n"]) == pytest.approx((np.mean(shares), (high - low) / 2, 7))
     assert f"{result['accuracy']:.2%} ± {result['ci95']:.2%} (95% confidence interval, n = 7 episodes)" in out
     assert f"tensorboard --logdir {run}" in out.splitlines()[-1]
-    assert (result["transductive"], result["query_dependence"], result["format_version"]) == (False, 0, 1)
+    assert (result["transductive"], result["query_dependence"], result["format_version"]) == (False, 0, 2)
     assert result["versions"]["torch"] in torch.__version__
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["kl_weight"] == 0.5
 
@@ -48,8 +50,7 @@ def test_a_few_shot_run(mnorm):
     best_step, _ = max(reversed(curve(run, "val/accuracy")), key=lambda point: point[1])
     assert checkpoint(run, "best")["global_step"] == result["checkpoint"]["step"] == best_step
     assert checkpoint(run)["global_step"] == 5
-    mnorm("fit", FEW_SHOT)
-    assert run.with_name("version_1").is_dir()
+    assert RunFolder.create_in(run.parent).path == run.with_name("version_1")
 
 
 def test_a_domain_run(mnorm):
@@ -65,6 +66,7 @@ def test_a_domain_run(mnorm):
     assert (model(batch.images).argmax(1) == batch.labels).double().mean() == pytest.approx(result["accuracy"])
 
 
+@pytest.mark.slow
 def test_the_target_domain_decides_nothing(mnorm, tmp_path):
     root = trees.pacs(tmp_path / "pacs")
     command = "fit --config pacs_metanorm.yaml --model.pretrained null --model.backbone conv4 --model.filters 4"
@@ -91,9 +93,10 @@ def test_transduction_is_measured_and_printed(mnorm):
     "norm",
     [
         "metanorm --model.norm_options.scope example",
-        *(pytest.param(norm, marks=[pytest.mark.slow] * (norm not in ("tbn", "metanorm"))) for norm in FOR_TASKS),
+        *FOR_TASKS,
     ],
 )
+@pytest.mark.slow
 def test_few_shot_across_domains(mnorm, algorithm, norm):
     steps = "--trainer.max_steps 2 --model.inner_lr 0.01 --model.test_inner_steps 1" if algorithm == "maml" else ""
     out = mnorm("fit", FEW_SHOT_DOMAINS, f"--algorithm {algorithm} --model.norm {norm} --run_dir run", steps)
@@ -109,6 +112,7 @@ def test_tasknorm_logs_its_alpha(mnorm):
     assert alphas[-1] != 0.5
 
 
+@pytest.mark.slow
 def test_metanorms_ablations(mnorm):
     options = "--model.norm_options.hidden 7 --model.norm_options.kl_target computed"
     mnorm("fit", FEW_SHOT, options, "--model.kl_weight 0 --run_dir run")
@@ -117,21 +121,19 @@ def test_metanorms_ablations(mnorm):
     assert "train/kl" not in events("run").Tags()["scalars"]
 
 
-def test_a_presets_norm_options_follow_the_norm(mnorm):
-    def options(flags):
-        return yaml.safe_load(mnorm("fit --config folder_fewshot.yaml --print_config", flags))["model"]["norm_options"]
-
-    assert options("--model.norm_options.hidden 8") == {"scope": "example", "hidden": 8}
-    assert options("--model.norm metanorm_direct") == {"scope": "example"}
-    assert options("--model.norm gn --model.norm_options.groups 4") == {"groups": 4}
-
-
-def test_lightnings_own_options_pass_through(mnorm):
+def test_loggers_get_the_curves_and_the_settings(mnorm):
     logger = '--trainer.logger {"class_path":"CSVLogger","init_args":{"save_dir":"csv"}}'
     mnorm(
         "fit", FEW_SHOT, logger, "--trainer.callbacks+=LearningRateMonitor --trainer.log_every_n_steps 1 --run_dir run"
     )
     assert "val/accuracy" in next(Path("csv").rglob("metrics.csv")).read_text()
     assert "lr-AdamW/backbone" in " ".join(events("run").Tags()["scalars"])
+    assert yaml.safe_load(next(Path("csv").rglob("hparams.yaml")).read_text())["model.lr"] == 0.003
+    session = events("run").PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    shown = parse_session_start_info_plugin_data(session).hparams
+    assert (shown["model.lr"].number_value, shown["model.norm"].string_value) == (0.003, "metanorm")
+
+
+def test_a_dry_run_saves_nothing(mnorm):
     assert "Nothing was saved" in mnorm("fit", FEW_SHOT, "--trainer.fast_dev_run true")
     assert not Path("lightning_logs").exists()

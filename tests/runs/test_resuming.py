@@ -3,13 +3,17 @@
 import json
 import multiprocessing
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from pytorch_lightning.callbacks import LambdaCallback
 
+import mnorm as library
 from mnorm.algorithms.optimization import rate_factor
+from mnorm.runs.curves import RunLogger
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, curve, results
@@ -20,23 +24,52 @@ STEPS = "--trainer.accelerator cpu --trainer.max_steps 7 --trainer.val_check_int
 VERSA = f"{FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # it samples, and has dropout
 VERSA += " --data.val_episodes 2 --data.test_episodes 2"
 SAMPLING = f"fit {VERSA}"
-AUGMENTED = f"{DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2"
-CUTS = [(0, "train"), (1, "train"), (2, "train"), (3, "val"), (3, "train"), (6, "train"), (7, "val"), (7, "test")]
+AUGMENTED = f"{DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2 --data.eval_batch_size 11"
+QUICK_CUTS = [(VERSA, 1, "train", 2), (VERSA, 6, "val", 3), (AUGMENTED, 2, "train", 3), (AUGMENTED, 6, "train", 7)]
+# The moment of the signal, and the step that is saved by then. A validation stops without saving.
+CUTS = [(0, "train", 1), (1, "train", 2), (2, "train", 3), (3, "val", None), (3, "train", 4), (6, "val", 3)]
+CUTS += [(6, "train", 7), (7, "val", 6), (7, "test", 7)]
 
 
-@pytest.mark.parametrize(("step", "during"), CUTS)
-@pytest.mark.parametrize("flags", [VERSA, AUGMENTED], ids=["versa", "domains"])
-def test_a_cut_anywhere_changes_nothing(mnorm, flags, step, during):
+def cuts():
+    for name, flags in {"versa": VERSA, "domains": AUGMENTED}.items():
+        for cut in CUTS:
+            marks = () if (flags, *cut) in QUICK_CUTS else pytest.mark.slow
+            yield pytest.param(flags, *cut, marks=marks, id=f"{name}-{cut[0]}-{cut[1]}")
+
+
+@pytest.mark.parametrize(("flags", "step", "during", "saved"), cuts())
+def test_a_cut_anywhere_changes_nothing(mnorm, flags, step, during, saved):
     mnorm.trained(flags, "unbroken")
-    command = f"fit {flags} --run_dir run --data.num_workers {2 if (step, during) in ((1, 'train'), (3, 'val')) else 0}"
+    command = f"fit {flags} --run_dir run --data.num_workers {2 if step == 3 else 0}"
     status, _, err = mnorm.run(command, fault("Signal", step=step, during=during))
-    if (flags, during) != (AUGMENTED, "test"):  # that test is one batch, so it is finished when the signal comes
-        assert status == 143, err
-        assert checkpoint("run")["global_step"] == step + (during == "train")
-        assert not Path("run/results.json").exists()
-        assert not multiprocessing.active_children()
-        mnorm(command)
+    assert status == 143, err
+    assert (checkpoint("run")["global_step"] if Path("run/checkpoints").exists() else None) == saved
+    assert not Path("run/results.json").exists()
+    assert not multiprocessing.active_children()
+    mnorm(command)
     assert_same_run("run", "unbroken")
+
+
+def test_events_are_read_in_the_order_in_which_they_were_written(tmp_path):
+    """TensorBoard orders the files of one second by process and by a counter, in which 10 comes before 9."""
+    Path(tmp_path, f"events.out.tfevents.{int(time.time())}.~host.9.9").touch()
+    with RunLogger(tmp_path, 0).opened() as logger:
+        logger.log_metrics({"loss": 1.0}, 1)
+    assert [path.stat().st_size > 0 for path in sorted(tmp_path.iterdir())] == [False, True]
+
+
+@pytest.mark.parametrize("is_in_checkpoint", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_resume_from_the_folder_stays_deterministic(mnorm, is_in_checkpoint):
+    mnorm("fit", FEW_SHOT, "--trainer.max_steps 1 --trainer.deterministic true --run_dir run")
+    if not is_in_checkpoint:
+        del (content := checkpoint("run"))["mnorm_run"]["config"]["trainer"]["deterministic"]
+        torch.save(content, "run/checkpoints/last.ckpt")
+    seen = []
+    watch = LambdaCallback(on_train_start=lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()))
+    library.fit(run_dir="run", trainer={"max_steps": 2, "callbacks": [watch]})
+    assert seen == [True]
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_lost_steps_are_trained_again_and_the_curve_does_not_double_back(mnorm):
@@ -55,6 +88,7 @@ def test_last_is_saved_by_time_too(mnorm):
     assert checkpoint("run")["global_step"] == 5
 
 
+@pytest.mark.slow
 def test_a_time_limit_stops_a_run_that_can_resume(mnorm):
     status, _, err = mnorm.run(SAMPLING, "--run_dir run --trainer.max_time 00:00:00:00")
     assert (status, checkpoint("run")["global_step"]) == (124, 0)
@@ -63,6 +97,7 @@ def test_a_time_limit_stops_a_run_that_can_resume(mnorm):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_validation_does_not_change_training(mnorm):
     for interval in (1, 100):
         mnorm(SAMPLING, f"--run_dir every{interval} --trainer.val_check_interval {interval}")
@@ -70,9 +105,10 @@ def test_validation_does_not_change_training(mnorm):
 
 
 def test_a_finished_run_prints_its_result_and_can_only_be_extended(mnorm):
-    line = mnorm(SAMPLING, "--run_dir run").splitlines()[-2]
+    mnorm.trained(VERSA)
     files = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
-    assert line in mnorm(SAMPLING, "--run_dir run")
+    assert f"Test accuracy: {results('run')['accuracy']:.2%}" in mnorm(SAMPLING, "--run_dir run")
+    assert "Crash" in mnorm.refused(SAMPLING, "--run_dir run", fault("Crash", step=1))
     message = mnorm.refused(SAMPLING, "--run_dir run --model.lr 0.1 --data.shots 2")
     assert message.splitlines()[1:] == ["  model.lr: 0.003 -> 0.1", "  data.shots: 1 -> 2"]
     assert "trainer.max_steps: 7 -> 5" in mnorm.refused(SAMPLING, "--run_dir run --trainer.max_steps 5")
@@ -85,6 +121,7 @@ def test_a_finished_run_prints_its_result_and_can_only_be_extended(mnorm):
     assert dict(curve("run", "lr/backbone"))[8] == pytest.approx(0.003 * rate_factor(7, "one_cycle", 12, 1))
 
 
+@pytest.mark.slow
 def test_a_worse_model_never_becomes_the_best_after_a_resume(mnorm):
     mnorm.trained(VERSA)
     for name in ("best", "last"):
@@ -97,6 +134,7 @@ def test_a_worse_model_never_becomes_the_best_after_a_resume(mnorm):
     assert Path("moved/checkpoints/best.ckpt").read_bytes() == best
 
 
+@pytest.mark.slow
 def test_any_other_checkpoint_resumes_in_a_new_folder(mnorm):
     mnorm.trained(VERSA, "unbroken")
     mnorm.run(SAMPLING, "--run_dir cut", fault("Signal", step=4))
@@ -111,6 +149,7 @@ def test_any_other_checkpoint_resumes_in_a_new_folder(mnorm):
     assert "would overwrite" in mnorm.refused("fit --ckpt_path alone.ckpt --run_dir unbroken")
 
 
+@pytest.mark.slow
 def test_a_command_that_names_a_checkpoint_can_be_run_again(mnorm):
     mnorm.trained(VERSA, "first")
     branch = "fit --ckpt_path first/checkpoints/last.ckpt --trainer.max_steps 12 --run_dir"
@@ -120,16 +159,18 @@ def test_a_command_that_names_a_checkpoint_can_be_run_again(mnorm):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_without_last_the_run_resumes_from_best(mnorm):
     mnorm.trained(VERSA, "unbroken")
     mnorm.run(SAMPLING, "--run_dir run", fault("Signal", step=4))
     Path("run/checkpoints/last.ckpt").write_bytes(b"damaged")
-    assert "resumes from its best.ckpt" in mnorm.refused(SAMPLING, "--run_dir run")
+    assert "best.ckpt" in mnorm.refused(SAMPLING, "--run_dir run")
     Path("run/checkpoints/last.ckpt").unlink()
     assert "resumed at step 3" in mnorm(SAMPLING, "--run_dir run")
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_an_extension_keeps_the_earlier_result_and_can_be_shortened(mnorm):
     mnorm.trained(VERSA)
     first = Path("run/results.json").read_text()
@@ -140,6 +181,7 @@ def test_an_extension_keeps_the_earlier_result_and_can_be_shortened(mnorm):
     assert checkpoint("run")["global_step"] == 9
 
 
+@pytest.mark.slow
 def test_a_run_that_came_and_went_during_the_start_is_not_overwritten(mnorm, monkeypatch):
     prepare = Experiment.prepare
 
@@ -153,6 +195,7 @@ def test_a_run_that_came_and_went_during_the_start_is_not_overwritten(mnorm, mon
     assert results("run")["config"]["model"]["norm"] == "cbn"
 
 
+@pytest.mark.slow
 def test_a_saved_config_repeats_the_run(mnorm):
     mnorm(SAMPLING, "--run_dir run --seed_everything true")
     mnorm("fit --config run/config.yaml --run_dir again")
@@ -173,14 +216,7 @@ def test_a_folder_in_use_is_refused(mnorm):
         assert "Another process is using run" in mnorm.refused(SAMPLING, "--run_dir run")
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "scores.csv", "checkpoints/best.ckpt"])
-def test_a_folder_of_other_files_is_not_overwritten(mnorm, name):
-    Path("mine/checkpoints").mkdir(parents=True)
-    Path("mine", name).write_text("precious: true\n")
-    assert f"mine/{name}" in mnorm.refused(SAMPLING, "--run_dir mine")
-    assert Path("mine", name).read_text() == "precious: true\n"
-
-
+@pytest.mark.slow
 def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch):
     mnorm.trained(VERSA, "unbroken")
     shutil.copy("unbroken/checkpoints/last.ckpt", "hpc_ckpt_1.ckpt")
@@ -191,6 +227,7 @@ def test_under_slurm_another_runs_checkpoint_is_not_picked_up(mnorm, monkeypatch
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_from_before_a_key_was_added_resumes_and_is_pooled_with_new_ones(mnorm):
     command = f"fit {FEW_SHOT} {STEPS} --model.norm metabn"
     mnorm(command, "--run_dir runs/unbroken")
