@@ -80,7 +80,7 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
     if folder is not None:
         if folder.is_own(folder.config) or folder.is_own(folder.results):
             raise ConfigError(f"{folder.path} already holds a run or a result. Choose a new --run_dir for this one.")
-        folder.refuse_foreign_files(parsed.components.data_module.setting == "domains")
+        folder.refuse_foreign_files(parsed.components.data_module.has_fixed_classes)
     if needs_worker(parsed.config.trainer.get("devices")):
         parsed.check()
         return call_in_worker(partial(run_evaluation, request, ckpt_path, split, run_dir))
@@ -193,7 +193,7 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         sources=_accuracy_by_source(evaluation, data.parts(split)),
         layers=describe_layers(model.to(device).eval(), data.evaluation_batches(split)),
     )
-    has_predictions = seen.predictions and data.setting == "domains"
+    has_predictions = seen.predictions and data.has_fixed_classes
     return Scored(result, evaluation, Mistakes(sorted(seen.predictions.values()), data) if has_predictions else None)
 
 

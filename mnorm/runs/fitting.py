@@ -113,7 +113,7 @@ def _try_one_batch(experiment: Experiment, split: Split) -> Result:
 
 def _run(experiment: Experiment, folder: RunFolder | None, checkpoint: SavedCheckpoint | None, split: Split) -> Result:
     if folder is not None:
-        folder.refuse_foreign_files(experiment.data.setting == "domains")
+        folder.refuse_foreign_files(experiment.data.has_fixed_classes)
     experiment.prepare("fit", checkpoint)
     record = open_record(experiment, checkpoint)
     with ExitStack() as stack:

@@ -115,7 +115,7 @@ def lightning_contained() -> Iterator[None]:
     _set_levels(wanted)
     try:
         with warnings.catch_warnings():
-            disable_possible_user_warnings()
+            disable_possible_user_warnings()  # such as that srun is installed but not used
             warnings.filterwarnings("ignore", message=".*LeafSpec.*")  # Lightning's use of a deprecated torch name
             # DDP compares even the unused stride of an axis of size 1, such as the channels of grey images.
             warnings.filterwarnings("ignore", message=r"(?s)Grad strides do not match.*grad\.sizes\(\) = [^]]*\b1\b")

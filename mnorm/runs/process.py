@@ -1,6 +1,6 @@
 """The process that a run lives in: its tuning, its signals, and a new one where the caller's will not do.
 
-Run as a program, this module is that new process. It imports torch only on demand, since the command imports it first.
+Run as a program, this module is that new process. It does not import torch, since the command imports it first.
 """
 
 import ctypes
@@ -99,9 +99,8 @@ def _install(handlers: dict[Any, Any]) -> None:
 
 def launched_as_ranks() -> bool:
     """Whether torchrun or srun has started several copies of this program."""
-    from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-
-    return TorchElasticEnvironment.detect() or (SLURMEnvironment.detect() and os.environ["SLURM_NTASKS"] != "1")
+    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")  # Lightning's sign of an interactive job
+    return "TORCHELASTIC_RUN_ID" in os.environ or (os.environ.get("SLURM_NTASKS", "1") != "1" and not is_shell)
 
 
 def is_one_device(devices: Any) -> bool:

@@ -28,7 +28,7 @@ from mnorm.runs.checkpoints import (
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, read_results
-from mnorm.runs.trainer import callback_names
+from mnorm.runs.trainer import as_list, callback_names
 
 RUN_DIR_VARIABLE = "_MNORM_RUN_DIR"  # tells the ranks that Lightning starts which folder rank 0 made
 TRAINING_STATE = {"optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch"}
@@ -92,7 +92,7 @@ class ResumePoint:
         conditions = {
             "trainer.max_steps": config.max_steps >= least_steps,
             # With fixed classes, the images of one pass share their moments.
-            "trainer.accumulate_grad_batches": parsed.components.data_module.setting != "domains",
+            "trainer.accumulate_grad_batches": not parsed.components.data_module.has_fixed_classes,
         }
         advice = (
             "A run resumes with the same settings, or with a higher trainer.max_steps; without --config it uses "
@@ -113,26 +113,29 @@ class ResumePoint:
             return None
         if self.checkpoint is not None and ranks > 1:  # one device may look at any result
             _refuse_other_ranks(self.checkpoint.record, ranks)
-        if new := set(callback_names(experiment.callbacks)) - {span["name"] for span in result.callbacks}:
-            raise ConfigError(
-                f"The run in {self.folder.path} is finished, and did not record the callback {', '.join(sorted(new))}. "
-                "Leave it out to see the result, or choose another --run_dir."
-            )
-        _refuse_other_weights(config, result.pretrained_sha256, experiment.parsed.weights_digest())
-        if not refuse_other_inputs(experiment.data, config, result):
+        if not refuse_other_inputs(experiment.parsed, result, experiment.data):
             experiment.print("Note: the data is not here, so it was not compared with this run's.")
         return result
 
 
-def refuse_other_inputs(data: DataModule, config: Config, result: Result) -> bool:
-    """Returns whether the images were there to compare. A result can be read on a machine that lacks them."""
-    _refuse_other_weights(config, result.pretrained_sha256)
+def refuse_other_inputs(parsed: ParsedConfig, result: Result, data: DataModule | None = None) -> bool:
+    """Refuses a finished result that came from other callbacks, weights or images than those of `parsed`.
+
+    Returns whether the images were there to compare. A result can be read on a machine that lacks them.
+    """
+    config, callbacks = parsed.config, as_list(parsed.trainer_arguments()["callbacks"])
+    if new := set(callback_names(callbacks)) - {span["name"] for span in result.callbacks}:
+        raise ConfigError(
+            f"The run in {result.run_dir} is finished, and did not record the callback {', '.join(sorted(new))}. "
+            "Leave it out to see the result, or choose another folder."
+        )
+    _refuse_other_weights(parsed, result.pretrained_sha256)
     paths = [path for key, path in config.flat().items() if setting(key).is_data_path and path is not None]
     has_new_path = config.has_other_data_path(result.config)
     if not has_new_path and not all(map(is_at_hand, paths)):
         return False
     try:
-        refuse_other_images(data, config, result.protocol)
+        refuse_other_images(data or parsed.components.build_data(config), config, result.protocol)
     except DataNotFound:
         if has_new_path:
             raise
@@ -151,18 +154,20 @@ def refuse_other_images(data: DataModule, config: Config, saved: Protocol) -> No
         )
 
 
-def _refuse_other_weights(config: Config, saved: str | None, of_backbone: str | None = None) -> None:
+def _refuse_other_weights(parsed: ParsedConfig, saved: str | None) -> None:
     """A run does not need its pretrained weights again, so a file that is gone is no obstacle."""
-    if saved is not None and (_pretrained_sha256(config) or of_backbone) not in (None, saved):
+    if saved is not None and _pretrained_sha256(parsed) not in (None, saved):
         raise ConfigError(
-            f"{config.model.get('pretrained') or 'The backbone'} holds other weights than this run began with. To "
-            "continue the run, give it the earlier ones. For these weights, start a run in another folder."
+            f"{parsed.config.model.get('pretrained') or 'The backbone'} holds other weights than this run began with. "
+            "To continue the run, give it the earlier ones. For these weights, start a run in another folder."
         )
 
 
-def _pretrained_sha256(config: Config) -> str | None:
-    name = config.model.get("pretrained")
-    if name is None or not is_file(name) or not (path := Path(name).expanduser()).is_file():
+def _pretrained_sha256(parsed: ParsedConfig) -> str | None:
+    """The hash of the file of pretrained weights, or else of a trained backbone that was passed in Python."""
+    if (name := parsed.config.model.get("pretrained")) is None:
+        return parsed.weights_digest()
+    if not is_file(name) or not (path := Path(name).expanduser()).is_file():
         return None
     status = path.stat()
     return _sha256(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -188,7 +193,7 @@ def open_record(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> R
     if averages and config.model.get("average_decay") is not None:
         raise ConfigError("WeightAveraging and model.average_decay both average the weights. Leave out one of them.")
     if checkpoint is None:
-        digest = _pretrained_sha256(config) or experiment.parsed.weights_digest()
+        digest = _pretrained_sha256(experiment.parsed)
         record = RunRecord(config, experiment.data.protocol(), pretrained_sha256=digest)
     else:
         record = _resumed_record(experiment, checkpoint)
@@ -215,7 +220,7 @@ def _resumed_record(experiment: Experiment, checkpoint: SavedCheckpoint) -> RunR
             "average. Give that callback again."
         )
     refuse_other_images(experiment.data, config, record.protocol)
-    _refuse_other_weights(config, record.pretrained_sha256, experiment.parsed.weights_digest())
+    _refuse_other_weights(experiment.parsed, record.pretrained_sha256)
     if config.max_steps == record.config.max_steps:
         return replace(record, config=config)
     extension = {"step": checkpoint.step, "from": record.config.max_steps, "to": config.max_steps}

@@ -54,7 +54,7 @@ def test_a_model_that_always_names_the_largest_class_says_so(mnorm):
         "fit --config folder_domains.yaml --data.root mine --data.target a --trainer.max_steps 1 --run_dir run", small
     )
     content = torch.load("run/checkpoints/best.ckpt")
-    content["state_dict"] = {name: torch.zeros_like(value) for name, value in content["state_dict"].items()}
+    content["state_dict"]["head.weight"].zero_()
     content["state_dict"]["head.bias"][0] = 1
     torch.save(content, "constant.ckpt")
     result = library.evaluate("constant.ckpt", run_dir="constant")
