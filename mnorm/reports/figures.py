@@ -17,6 +17,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import to_hex
+from matplotlib.ticker import SymmetricalLogLocator
 from scipy.special import expit
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -238,9 +239,9 @@ def as_pdf(figures: Sequence[tuple[str, Figure]], styles: Styles, creator: str) 
 def confusion_png(pairs: np.ndarray) -> bytes:
     """Takes (images, 2): each image's class and its predicted one."""
     classes, numbers = np.unique(pairs, return_inverse=True)
-    with _styled():
+    with _styled(), matplotlib.rc_context({"axes.grid": False}):
         figure = confusion_figure(numbers.reshape(-1, 2).tolist(), [printable(name) for name in classes.tolist()])
-        figure.savefig(png := io.BytesIO(), format="png")
+        figure.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
     return png.getvalue()
 
 
@@ -261,13 +262,15 @@ def _draw(panels: Sequence[Panel], styles: Styles) -> matplotlib.figure.Figure:
         (_draw_lines if panel.y_label else _draw_rows)(axes, panel.lines, styles)
         if panel.is_logarithmic:
             axes.set_yscale("symlog", linthresh=1e-3)
+            axes.yaxis.set_major_locator(SymmetricalLogLocator(linthresh=1e-3, base=10, subs=[1, 3]))
             axes.yaxis.set_major_formatter("{x:g}")
     return figure
 
 
 def _height(panel: Panel) -> float:
     if panel.y_label:
-        return HEIGHT
+        names = [x for line in panel.lines.values() for x in line.x if isinstance(x, str)]  # they stand upright
+        return HEIGHT + 0.05 * max(map(len, names), default=0)
     text_lines = max(_wrapped(name, 30).count("\n") + 1 for name in panel.lines)
     return 1 + len(panel.lines) * (0.08 + 0.14 * text_lines)
 

@@ -21,8 +21,8 @@ LATEX = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # at the start of a row, \\ would take these as its own
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "–": "--", "†": r"\dag{}", "‡": r"\ddag{}"},
-    **{"±": r"$\pm$", "→": r"$\rightarrow$"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "–": "--", "→": r"$\rightarrow$"},
+    **{"†": r"$\dagger$", "‡": r"$\ddagger$", "±": r"$\pm$"},
 }
 
 
@@ -94,6 +94,7 @@ def as_latex(sheets: Sequence[Sheet]) -> str:
             r"\centering\small",
             rf"\caption{{{_latex(' '.join([f'{sheet.title}.', *sheet.legend]))}}}",
             rf"\label{{tab:{name}}}",
+            r"\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
