@@ -20,15 +20,15 @@ class Published(NamedTuple):
 
 
 def published_for(record: Record) -> Published | None:
-    config, column = record.result.config, episode_shape(record) or record.protocol.target
+    config, column = record.result.config, episode_shape(record) or record.protocol.target or ""
     for table in _paper()["tables"]:
         is_about = (table["dataset"], table["algorithm"]) == (config.dataset, config.algorithm)
         if is_about and column in table["columns"] and _has_protocol(record, table):
-            return next(filter(None, (published(table, row, column) for row in _row_names(record, table))), None)
+            return next(filter(None, (_published(table, row, column) for row in _row_names(record, table))), None)
     return None
 
 
-def published(table: dict[str, Any], row: str, column: str) -> Published | None:
+def _published(table: dict[str, Any], row: str, column: str) -> Published | None:
     if row not in table["rows"]:
         return None
     accuracy, _, margin = str(table["rows"][row][table["columns"].index(column)]).partition("±")

@@ -197,5 +197,7 @@ def _sweep_axes(folder: Path) -> dict[str, str]:
     """The labels in the names of a run's folders, as a sweep lays them out: <cell>/trial=N/tests/<further test>."""
     if folder.parent.name == "tests":
         folder = folder.parent.parent
-    axes = dict(map(unquote, pair.split("=")) for pair in folder.name.split(",")) if CELL.fullmatch(folder.name) else {}
-    return _sweep_axes(folder.parent) | axes if axes.keys() in ({"trial"}, {"fold"}) else axes
+    if not CELL.fullmatch(folder.name):
+        return {}
+    axes = {unquote(axis): unquote(text) for axis, text in (pair.split("=") for pair in folder.name.split(","))}
+    return _sweep_axes(folder.parent) | axes if list(axes) in (["trial"], ["fold"]) else axes

@@ -121,7 +121,7 @@ def test_the_tables_and_figures_compile_in_a_paper(mnorm, domain_run):
     write_sweep(domain_run)
     domain_run("other", [1, 0], protocol__target=NAME, config__data__sources=["a"], transductive=True)
     mnorm("report . --baseline ERM --select oracle --output r.tex --output r.pdf")
-    body = r"\begin{document}\input{r}\includegraphics[width=\linewidth]{r.pdf}\end{document}"
+    body = r"\begin{document}\input{r}\noindent\includegraphics[width=\linewidth]{r.pdf}\end{document}"
     Path("paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs,graphicx}" + body)
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper.tex"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
