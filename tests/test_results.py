@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mnorm.config.parser import parse
+from mnorm.config.roles import setting
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import read_results
 from mnorm.sweeps.definition import read_sweep
@@ -13,8 +14,6 @@ from mnorm.sweeps.definition import read_sweep
 RECORDS = Path(__file__).parents[1] / "results"
 SCRIPT = runpy.run_path(str(RECORDS / "write_tables.py"))
 SETS = sorted(folder.name for folder in RECORDS.iterdir() if any(folder.glob("*/results.json")))
-# A flag gave some seeds their precision. The data keys say how a stored run read its images, and no recipe sets them.
-NOT_THE_RECIPE = {"trainer.precision", "data.keep_apart", "data.ignore"}
 
 
 @pytest.mark.parametrize("page", SCRIPT["PAGES"], ids=lambda page: page.name)
@@ -35,4 +34,6 @@ def test_the_sweep_gives_the_recorded_settings(name):
     for path in (RECORDS / name).glob("*/results.json"):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.parent.name]
         changes = parse(cell.request(trust=())).config.changes_from(recorded)
-        assert {key: pair for key, pair in changes.items() if key not in NOT_THE_RECIPE} == {}, cell.name
+        if recorded.seed_everything == 1 and name == "pacs_224px":  # a flag gave this seed its precision
+            del changes["trainer.precision"]
+        assert {key: pair for key, pair in changes.items() if not setting(key).shown_by_protocol} == {}, cell.name

@@ -25,7 +25,6 @@ from mnorm.runs.results import Result, read_results
 Settings = dict[str, Any]  # by dotted key
 CELL = re.compile(r"[^=,]+=[^=,]*(,[^=,]+=[^=,]*)*")  # a sweep's folder, such as lr=0.001,norm=frozen
 COPIES = "copies"
-SHOWN_BY_PROTOCOL = ("data.keep_apart", "data.ignore")  # they matter only where the protocol shows their effect
 
 
 class Choice(NamedTuple):
@@ -150,8 +149,8 @@ def _settings(result: Result) -> Settings:
     settings = {
         key: value
         for key, value in result.config.flat().items()
-        if "." in key and key not in SHOWN_BY_PROTOCOL
-        if setting(key).role != Role.FREE and not setting(key).chooses_test_set
+        if "." in key and (own := setting(key)).role != Role.FREE
+        if not (own.chooses_test_set or own.shown_by_protocol)
     }
     for key, value in result.trained_with.items():
         section, _, name = key.partition(".")

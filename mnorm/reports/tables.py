@@ -146,10 +146,12 @@ def _values(records: Sequence[Record], key: str) -> set[str]:
 
 
 def _by_images(records: list[Record]) -> list[list[Record]]:
-    """Renamed folders can put other images into one split. Only known hashes under one rule for copies show that."""
-    parts = grouped(records, lambda record: (COPIES in record.settings, record.protocol.split_fingerprint))
-    rules = [rule for rule, digest in parts if digest is not None]
-    return [records] if len(rules) == len(set(rules)) else list(parts.values())
+    """Other lists or renamed folders put other images into the splits. An unknown hash is no evidence of that."""
+    for own in grouped(records, lambda record: COPIES in record.settings).values():  # these are separate rows anyway
+        known_hashes = {record.protocol.split_fingerprint for record in own} - {None}
+        if len(known_hashes) > 1 or len({record.protocol.training_split for record in own}) > 1:
+            return list(grouped(records, lambda r: (r.protocol.training_split, r.protocol.split_fingerprint)).values())
+    return [records]
 
 
 def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:

@@ -109,6 +109,19 @@ def test_other_data_protocols_and_settings_are_never_pooled(mnorm, few_shot_run,
     assert [key for key in ("table", "row", "column") if one[key] != other[key]] == [differs]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"protocol__training_split": "other", "protocol__split_fingerprint": None},
+        {"protocol__copies": {"train": 1, "test": 1}, "protocol__copies_left_out": {"train": 1}},
+    ],
+)
+def test_runs_that_trained_on_other_images_are_never_pooled_on_one_target(mnorm, domain_run, change):
+    domain_run("a", [1, 0])
+    domain_run("b", [1, 1], config__seed_everything=1, **change)
+    assert [line["seeds"] for line in csv_lines(mnorm)] == ["1", "1"]
+
+
 def test_settings_that_end_alike_are_told_apart(mnorm, few_shot_run):
     few_shot_run("a", [1, 2], config__model__norm_options={"momentum": 0.5})
     few_shot_run("b", [3, 4], config__model__norm_options={}, config__model__momentum=0.5, config__seed_everything=1)
