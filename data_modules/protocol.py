@@ -6,7 +6,7 @@ from typing import Any
 from data_modules.batches import Split
 
 _REMARKS = (
-    *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out"),
+    *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out", "redrawn"),
     *("test_images_trained_on", "queries_copied_from_sources", "pretraining_saw_test_classes"),
 )
 
@@ -27,6 +27,7 @@ class Protocol:
         split_fingerprint: A hash of the contents of each split's images, and of which are copies or of one group.
         copies: For each split, its images that have a copy or share a group. None if there are none.
         copies_left_out: For each split, those of them that left it because a later split has a copy or their group.
+        redrawn: The splits whose episodes would be others if copies and groups were not kept apart.
         test_images_trained_on: The test images that were trained or validated on. The default settings leave none.
         queries_copied_from_sources: The test queries with a copy that the support set could draw. Likewise.
         pretraining_saw_test_classes: Set by a run, which knows the pretrained weights.
@@ -56,6 +57,7 @@ class Protocol:
     split_fingerprint: str | None = None
     copies: dict[str, int] | None = None
     copies_left_out: dict[str, int] | None = None
+    redrawn: list[str] | None = None
     test_images_trained_on: int | None = None
     queries_copied_from_sources: int | None = None
     pretraining_saw_test_classes: bool | None = None
@@ -78,4 +80,4 @@ class Protocol:
         if self.has_fixed_classes:  # an id is an image, whichever others were trained on
             return {key: value for key, value in deciding.items() if key not in ("training_split", "images")}
         del deciding["split_rule"]
-        return deciding | ({"copies": self.copies[split]} if self.copies and split in self.copies else {})
+        return deciding | ({"redrawn": True} if split in (self.redrawn or ()) else {})

@@ -36,6 +36,11 @@ class Sides(NamedTuple):
         needs = dict.fromkeys(self.support, shape.shots)
         return needs | {self.query: needs.get(self.query, 0) + shape.queries}
 
+    def masks(self, domains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(N,) images' domains -> which of them can be support images, and which queries."""
+        support, query = (np.isin(domains, own) | (ALL_DOMAINS in own) for own in (self.support, [self.query]))
+        return support, query
+
 
 class EpisodeSampler:
     """The episodes of one split. Each picks one of `sides` at random, then classes with enough images for it.

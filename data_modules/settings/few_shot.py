@@ -11,7 +11,7 @@ from data_modules.errors import truncated_list
 from data_modules.limits import check_range
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, AugmentedBatches, Transform
-from data_modules.sampling.episodes import ALL_DOMAINS, EpisodeSampler, Shape, Sides
+from data_modules.sampling.episodes import EpisodeSampler, Shape, Sides
 from data_modules.sampling.loading import BatchSlice, EvaluationBatches
 from data_modules.seeding import digest
 from data_modules.settings.images import ImageDataModule, splits_of
@@ -78,9 +78,9 @@ class FewShotDataModule(ImageDataModule):
     def split(self, index: ImageIndex) -> ImageSplit:
         images = {}
         for split in SPLITS:
-            domains = [domain for sides in self.sides(split) for domain in (*sides.support, sides.query)]
-            is_used = np.isin(index.labels, [label for label, _ in self.classes[split]])
-            images[split] = np.flatnonzero(is_used & (ALL_DOMAINS in domains or np.isin(index.domains, domains)))
+            in_classes = np.isin(index.labels, [label for label, _ in self.classes[split]])
+            in_domains = np.any([sides.masks(index.domains) for sides in self.sides(split)], axis=(0, 1))
+            images[split] = np.flatnonzero(in_classes & in_domains)
         return ImageSplit(images, self._class_split.rule)
 
     def sides(self, split: Split) -> list[Sides]:
@@ -153,7 +153,17 @@ class FewShotDataModule(ImageDataModule):
             training_split=digest(map(normalize_name, trained_on))[:16],
             classes={split: len(self.class_names(split)) for split in SPLITS},
             left_out=self._left_out(),
+            redrawn=[split for split in SPLITS if self._is_redrawn(split)] or None,
             **self.shape._asdict(),
+        )
+
+    def _is_redrawn(self, split: Split) -> bool:
+        """Whether the split lost images to a later one, or has a unit that could give both support and a query."""
+        images = self.contents.splits[split]
+        units = self.contents.units[images]
+        return split in self.contents.left_out() or any(
+            (np.bincount(units[support | query])[np.intersect1d(units[support], units[query])] > 1).any()
+            for support, query in (sides.masks(self.index.domains[images]) for sides in self.sides(split))
         )
 
 

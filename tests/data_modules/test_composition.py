@@ -16,6 +16,7 @@ from data_modules.datasets.splits import ImageSplit
 from data_modules.pairings import pairing
 from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
 from data_modules.settings.images import ImageDataModule
+from tests.command import results
 from tests.data_modules import trees
 
 ORDER = ["storage", "copies", "datasets", "sampling", "settings", "pairings", "__init__"]
@@ -66,6 +67,13 @@ def test_a_users_subclass_keeps_the_keys_and_an_unknown_argument_is_an_error():
 class Mine(data_modules.FolderFewShot):
     def __init__(self, colour: str = "red", **kwargs):
         super().__init__(**kwargs)
+
+
+def test_the_preset_of_an_ordinary_classifier_takes_a_dataset_without_domains(mnorm):
+    small = "--model.pretrained null --model.backbone conv4 --model.filters 2 --model.norm cbn --model.probe_images 4"
+    data = "--dataset torchvision.datasets.ImageFolder --data.image_size 16 --data.root"
+    mnorm("fit --config folder_classes.yaml --trainer.max_steps 1 --run_dir run", small, data, trees.tree(Path("mine")))
+    assert results("run")["protocol"]["images"] == {"train": 4, "val": 4, "test": 4}
 
 
 def test_imports_flow_one_way():

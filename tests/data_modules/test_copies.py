@@ -192,6 +192,19 @@ def test_an_episode_without_a_conflict_is_drawn_as_if_there_were_no_copies(tmp_p
     assert modules[0].protocol().test_set() != modules[1].protocol().test_set()
 
 
+def test_copies_that_no_episode_can_part_leave_the_test_set_as_it_is(tmp_path):
+    rows = [(f"{c}{d}{min(n, 1)}", c, d, "", "") for c, d, n in product(range(8), "xyz", range(3))]
+    ours, plain = (
+        FolderFewShotDomains(table(tmp_path, rows), 8, target="z", ways=2, queries=2, keep_apart=keep)
+        for keep in (True, False)
+    )
+    assert ours.protocol().copies
+    assert ours.protocol().test_set() == plain.protocol().test_set()
+    assert all(
+        torch.equal(ours.sampler("test")(n).query_images, plain.sampler("test")(n).query_images) for n in range(9)
+    )
+
+
 def test_a_rotated_image_is_no_copy(tmp_path):
     for part, characters in (("images_background", "ab"), ("images_evaluation", "c")):
         trees.tree(tmp_path / part, ["Greek"], list(characters), images=2)
