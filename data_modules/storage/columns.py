@@ -45,13 +45,17 @@ def header_score(cells: Sequence[str], options: ReadingOptions) -> int:
 
 
 def choose_columns(
-    table: object, header: Sequence[str], rows: Sequence[Sequence[str]], options: ReadingOptions, guesses: bool = True
+    table: object,
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    options: ReadingOptions,
+    may_be_other: bool = False,
 ) -> Columns:
     """By `options.columns`, or else by the usual names, or else by what the cells hold.
 
     Args:
         table: What messages call it.
-        guesses: Whether a single other column is taken for the label, whatever its name.
+        may_be_other: Whether the table may be about something else, and so lack the columns that `options` name.
     """
     cells = [[row[number] for row in rows] for number in range(len(header))]
     keys, given = list(map(_key, header)), options.columns or {}
@@ -73,7 +77,7 @@ def choose_columns(
             chosen[role] = []
         elif _key(name) in keys:
             take(role, [number for number, key in enumerate(keys) if key == _key(name)])
-        elif guesses:
+        elif not may_be_other:
             raise DataError(f"{table} has no column {name}. Set data.columns to one of: {truncated_list(header, 12)}.")
     take("path", [number for number in free if keys[number] == "path"])
     of_files = [number for number in free if 2 * sum(map(has_image_suffix, cells[number])) > len(rows)]
@@ -91,8 +95,6 @@ def choose_columns(
         others = [number for number in free if keys[number] not in ("", "unnamed0", "index", "id")]
         if "label" not in chosen and (labels := _one_hot({header[number]: cells[number] for number in others})):
             chosen["label"] = labels
-        if guesses and len(others) == 1 and len(set(cells[others[0]])) < len(rows):
-            take("label", others)
     return {role: own for role, own in chosen.items() if own}
 
 

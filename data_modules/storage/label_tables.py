@@ -41,7 +41,7 @@ def found_tables(files: Sequence[Path], options: ReadingOptions) -> list[Listing
         if not is_table(path) or path.suffix.lower() == ".txt" or re.search("submission|prediction", path.name.lower()):
             continue
         for table in read_tables(path, options, may_be_other=True):
-            columns = choose_columns(table, table.header, [*table.rows.values()], options, guesses=False)
+            columns = choose_columns(table, table.header, [*table.rows.values()], options, may_be_other=True)
             if "path" in columns and {"label", "split", "group"} & {*columns} and "probability" not in table.header:
                 listings.append((table, columns))
     return listings

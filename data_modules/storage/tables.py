@@ -19,6 +19,7 @@ from data_modules.storage.naming import HELD_OUT, ROLES, SKIP, ReadingOptions, s
 from data_modules.storage.table_files import Table
 
 MISSING = re.compile(r"#(N/A|N/?[VDB]|[A-Z/0]+[!?])|n/a|<na>|NaN|NULL|\?+", re.IGNORECASE)  # as programs write a gap
+NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})([.,]0+|(\.\d+)?[eE]\+\d\d)?")  # but not a code such as 007 or 1.10
 LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
 
 
@@ -51,7 +52,10 @@ def _tidied(cells: list[str]) -> list[str]:
 
     def tidy(cell: str) -> str:
         text = " ".join(re.sub("[\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\xad]", "", cell).split())
-        return "" if MISSING.fullmatch(text) else re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", text))
+        number = NUMBER.fullmatch(unicodedata.normalize("NFKC", text))
+        if number and (value := float(number[0].replace(",", "."))).is_integer():
+            return str(int(value))
+        return "" if MISSING.fullmatch(text) else unicodedata.normalize("NFC", text)
 
     tidied = {cell: tidy(cell) for cell in set(cells)}
     return [tidied[cell] for cell in cells]

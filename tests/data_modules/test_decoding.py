@@ -1,15 +1,19 @@
-"""Files as cameras and scanners write them."""
+"""Files as cameras, scanners and microscopes write them."""
 
 import io
+import json
 import struct
-import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from data_modules import DataError, FolderDomains, FolderFewShot, TorchFewShot
-from data_modules.storage.decoding import Preprocessing, open_image
+from data_modules.storage.decoding import Preprocessing, decode, open_image
+from data_modules.storage.levels import fit_pixels
+from data_modules.storage.reading import ReadingOptions, read_images
 from tests.data_modules import trees
 
 
@@ -73,44 +77,163 @@ def test_a_pillow_without_avif_reads_the_other_formats(monkeypatch):
         open_image(io.BytesIO(b"<html>"))
 
 
-def deep_images(root, brightest, suffix="png"):
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_scientific_tiff_is_turned_as_a_picture_is(orientation):
+    grey, file = trees.picture("x").convert("L"), io.BytesIO()
+    tifffile.imwrite(file, np.array(grey).astype(np.uint16) * 257, extratags=[(0x0112, 3, 1, orientation)])
+    expected = ImageOps.exif_transpose(Image.open(encoded(grey, "PNG", exif=exif((0x0112, 3, 1, orientation)))))
+    assert np.array_equal(Preprocessing(8, 1)(open_image(file))[..., 0], expected)
+
+
+def test_meta_datasets_decoder_ignores_exif_but_a_users_photo_is_upright():
+    file, preprocessing = encoded(trees.picture("x"), "PNG", exif=exif(TURNED)), Preprocessing(8, 3, "aligned_bilinear")
+    assert np.array_equal(preprocessing(open_image(file)), trees.picture("x"))
+    assert np.array_equal(decode(open_image, file, preprocessing), np.rot90(trees.picture("x"), -1))
+
+
+def levels(channels):
+    """(16, 16, C), where each channel has each of the 256 levels once."""
+    rng = np.random.default_rng(channels)
+    return np.dstack([rng.permutation(256).reshape(16, 16) for _ in range(channels)]).astype(np.uint8)
+
+
+@pytest.fixture
+def pixels(tmp_path):
+    """Reads the files in `pixels.folder`. Gives the preprocessing that was found, and the (N, 16, 16, C) pixels."""
+
+    def pixels(start=None, trained=False, **options):
+        index = read_images(pixels.folder, tmp_path / "cache", ReadingOptions(**options), needs="images")
+        found = fit_pixels(start or Preprocessing(16), index, tmp_path / "cache", trained)
+        found = Preprocessing(**json.loads(json.dumps(found.as_dict())))
+        return found, np.stack([decode(index.open, source, found) for source in index.sources])
+
+    pixels.folder = tmp_path / "images"
+    pixels.folder.mkdir()
+    return pixels
+
+
+def append_pages(path, values):
+    for plane in values.transpose(2, 0, 1):
+        tifffile.imwrite(path, plane, append=True)
+
+
+WRITERS = {
+    "imagej": lambda path, values: tifffile.imwrite(path, values.transpose(2, 0, 1), imagej=True),
+    "ome": lambda path, values: tifffile.imwrite(path, values.transpose(2, 0, 1), ome=True, photometric="minisblack"),
+    "bands": lambda path, values: tifffile.imwrite(
+        path, values, photometric="minisblack", planarconfig="contig", compression="lzw"
+    ),
+    "appended": append_pages,
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("channels", [2, 3, 4, 6])
+def test_every_channel_of_a_tiff_is_kept(pixels, writer, channels):
+    WRITERS[writer](pixels.folder / "cell.tif", levels(channels))
+    found, (image,) = pixels()
+    assert found.channels == max(channels, 3)
+    assert np.array_equal(image[..., :channels], levels(channels))
+
+
+def test_an_arrays_fourth_channel_is_not_transparency_and_a_preview_is_no_channel(pixels):
+    with tifffile.TiffWriter(pixels.folder / "field.tif") as tiff:
+        tiff.write(levels(4), photometric="rgb")
+        tiff.write(levels(3)[:4, :4], subfiletype=1)
+    assert np.array_equal(pixels()[1][0], levels(4))
+
+
+def test_read_literally_a_tiff_is_its_first_page_on_the_scale_of_16_bits(pixels):
+    append_pages(pixels.folder / "cell.tif", levels(2).astype(np.uint16) * 16)
+    found, (image,) = pixels(literal=True)
+    assert found == Preprocessing(16)
+    assert np.array_equal(image[..., 1], (levels(2)[..., 0] * (16 / 257)).round())
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "black", "white"),
+    [
+        ("png", np.uint16, 0, 1023),
+        ("png", np.uint16, 0, 65535),
+        ("tif", np.uint16, 0, 4095),
+        ("tif", np.uint16, 29000, 30500),
+        ("tif", np.int16, -1024, 3071),
+        ("tif", np.float32, 0, 1),
+        ("tif", np.float32, -0.003, 0.02),
+    ],
+)
+def test_deep_images_give_the_pixels_of_their_8_bit_originals_on_one_scale(
+    pixels, channels, suffix, dtype, black, white
+):
+    originals = [levels(channels), levels(channels) // 8]
+    for number, original in enumerate(originals):
+        values = black + original.squeeze() / 255 * (white - black)
+        imagecodecs.imwrite(
+            pixels.folder / f"{number}.{suffix}", (values if white <= 1 else values.round()).astype(dtype)
+        )
+    assert np.array_equal(pixels()[1][..., :channels], originals)
+
+
+def test_a_faint_channel_gets_a_range_of_its_own_and_a_hot_pixel_flattens_nothing(pixels):
+    values = levels(2).astype(np.uint16) * [257, 1]
+    append_pages(pixels.folder / "cell.tif", values.astype(np.uint16))
+    assert np.array_equal(pixels()[1][0, ..., :2], levels(2))
+
+    values = levels(1).astype(np.uint16) * 16
+    values[0, 0] = 65535
+    tifffile.imwrite(pixels.folder / "cell.tif", values[..., 0])
+    assert pixels()[0].bit_depth == 12
+
+
+def test_new_images_are_read_on_the_models_scale_or_refused(pixels):
+    model = Preprocessing(16, bit_depth=12)
+    tifffile.imwrite(pixels.folder / "new.tif", levels(1)[..., 0].astype(np.uint16) * 4)
+    found, (image,) = pixels(model, trained=True)
+    assert (found, image.max()) == (model, round(1020 / 4095 * 255))
+    for factor, bits in ((257, 16), (1, 8)):
+        tifffile.imwrite(pixels.folder / "new.tif", levels(1)[..., 0].astype(np.uint16) * factor)
+        with pytest.raises(DataError, match=f"new.tif.*--data.bit_depth {bits}"):
+            pixels(model, trained=True)
+    append_pages(pixels.folder / "new.tif", levels(4))
+    with pytest.raises(DataError, match="new.tif has 5 channels"):
+        pixels(model, trained=True)
+
+
+def test_images_that_cannot_share_their_channels_are_refused(pixels):
+    for name, channels in (("a", 5), ("b", 5), ("odd", 2)):
+        append_pages(pixels.folder / f"{name}.tif", levels(channels))
+    with pytest.raises(DataError, match="odd.tif has 2 channels"):
+        pixels()
+    tifffile.imwrite(pixels.folder / "odd.tif", np.zeros((8, 8), np.uint8), append=True)
+    with pytest.raises(DataError, match="odd.tif .*differ in size"):
+        pixels()
+
+
+def deep_domains(root, **brightest):
     for domain, value in brightest.items():
         for label, divisor in (("x", 1), ("y", 3), ("z", 200)):
             (root / domain / label).mkdir(parents=True)
-            Image.fromarray(np.full((4, 4), value // divisor, np.uint16)).save(root / domain / label / f"0.{suffix}")
-    return lambda **options: FolderDomains(root, target="a", image_size=4, **options)
+            Image.fromarray(np.full((4, 4), value // divisor, np.uint16)).save(root / domain / label / "0.png")
+    return lambda **options: FolderDomains(root, target="a", image_size=4, **options).spec["preprocessing"]
 
 
-def about_depth(data):
-    return [line for line in data.describe() if "16-bit" in line]
+def test_the_scale_is_stored_for_the_model_and_a_given_one_must_hold_the_values(tmp_path):
+    stored = deep_domains(tmp_path, a=4000, b=2000)
+    assert stored()["bit_depth"] == 12
+    assert stored(value_range=[100, 3000])["value_range"] == [[100, 3000]]
+    with pytest.raises(DataError, match="a/x/0.png.*--data.bit_depth 12"):
+        stored(bit_depth=11)
 
 
-@pytest.mark.parametrize(("bits", "suffix"), [(10, "png"), (12, "tif")])
-def test_few_bits_in_16_bit_files_are_named_and_the_setting_restores_their_contrast(tmp_path, bits, suffix):
-    data = deep_images(tmp_path, {"a": 2**bits - 1, "b": 500}, suffix)
-    assert [line.rpartition("Set ")[2] for line in about_depth(data())] == [f"--data.bit_depth {bits}."] * 2
-    mended = data(bit_depth=bits)
-    assert mended.cache[np.array([0, 1])][:, 0, 0, 0].tolist() == [255, 85]
-    assert about_depth(mended) == []
-    assert mended.protocol().fingerprint != data().protocol().fingerprint
-    assert Preprocessing(**mended.spec["preprocessing"]).bit_depth == bits
-    with pytest.raises(DataError, match=f"a/x/0.{suffix} has values of {bits} bits. Set --data.bit_depth {bits}"):
-        data(bit_depth=9).setup("fit")
+def test_a_domain_on_another_scale_is_refused_until_one_is_chosen(tmp_path):
+    stored = deep_domains(tmp_path, a=60_000, b=1000)
+    with pytest.raises(DataError, match="images of b .*--data.bit_depth"):
+        stored()
+    assert stored(bit_depth=16)["bit_depth"] == 16
 
 
-def test_only_a_domain_without_any_bright_image_draws_the_warning(tmp_path):
-    data = deep_images(tmp_path, {"a": 60_000, "b": 1000})
-    (warning,) = about_depth(data())
-    assert "images of b hold values of 10 bits" in warning
-    assert about_depth(data(bit_depth=16)) == []
-
-
-def test_few_bits_in_16_bit_colour_are_named(tmp_path):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
-    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), b"\0" + struct.pack(">3H", 1023, 500, 0)
-    chunks = map(chunk, (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"))
-    (trees.tree(tmp_path, "ab") / "a" / "class 00" / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
-    (warning,) = about_depth(FolderDomains(tmp_path, target="a", image_size=4))
-    assert "colour images of a hold values of at most 10 bits" in warning
+def test_a_datasets_channels_and_bits_are_kept():
+    deep = (levels(5) * (4095 / 255)).round().astype(np.uint16)
+    cache = TorchFewShot([(deep, label) for label in range(8)], image_size=16).cache
+    assert np.array_equal(cache[np.array([0])][0].permute(1, 2, 0), levels(5))

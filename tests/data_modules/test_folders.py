@@ -110,9 +110,9 @@ def test_split_folders_are_used(tmp_path):
 def test_a_folder_beside_the_split_folders_is_refused(tmp_path):
     trees.tree(tmp_path, ["train", "val", "test", "unlabeled"])
     with pytest.raises(DataError, match="beside them unlabeled"):
-        FolderFewShot(tmp_path).scan()
+        FolderFewShot(tmp_path).scanned
     classes = ["car", "test", "train"]
-    assert FolderFewShot(trees.tree(tmp_path / "things", classes=classes)).scan().class_names == classes
+    assert FolderFewShot(trees.tree(tmp_path / "things", classes=classes)).scanned.class_names == classes
 
 
 def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
@@ -124,7 +124,7 @@ def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     data = FolderDomains(tmp_path, target="a", image_size=8)
     assert len(data.spec["classes"]) == 4
     assert data.protocol().images == {"train": 16, "val": 8, "test": 12}
-    assert all(data.index.names[number].endswith("0.png") for number in data.images_by_split()["val"])
+    assert all(data.index.names[number].endswith("0.png") for number in data.contents.splits["val"])
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_archives_unpack_only_inside_their_target(tmp_path):
     with tarfile.open(tmp_path / "climbs.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("../../../../outside.png"), io.BytesIO())
     with pytest.raises(DataError, match="reaches outside"):
-        FolderFewShot(tmp_path / "climbs.tar", cache_dir=cache).scan()
+        FolderFewShot(tmp_path / "climbs.tar", cache_dir=cache).scanned
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "climbs.tar", "climbs.zip"]
 
 
@@ -170,7 +170,7 @@ def test_a_false_archive_is_an_error_and_nothing_of_it_is_kept(clean, tmp_path, 
     whole = archive.read_bytes()
     archive.write_bytes(b"<!DOCTYPE html><title>Quota exceeded" if content == "page" else whole[: len(whole) // 2])
     with pytest.raises(DataError, match="incomplete download, or a web page"):
-        FolderFewShot(archive, cache_dir=tmp_path / "cache").scan()
+        FolderFewShot(archive, cache_dir=tmp_path / "cache").scanned
     assert not [path for path in (tmp_path / "cache" / "unpacked").iterdir() if path.is_dir()]
 
 
@@ -219,6 +219,9 @@ def test_vlcs_has_crossval_for_validation_and_a_full_folder_that_repeats_the_oth
                 trees.save(tmp_path / f"{name.replace('/', f'/{folder}/', 1)}.png", name)
     data = FolderDomains(tmp_path, target="a", image_size=8)
     assert data.protocol().images == {"train": 12, "val": 8, "test": 12}
-    assert all("crossval" in data.index.names[number] for number in data.images_by_split()["val"])
+    assert all("crossval" in data.index.names[number] for number in data.contents.splits["val"])
     assert "Ignored 36 images in `full` folders beside the split folders." in data.describe()
-    assert FolderFewShot(trees.tree(tmp_path / "cups", classes=["full", "half"])).scan().class_names == ["full", "half"]
+    assert FolderFewShot(trees.tree(tmp_path / "cups", classes=["full", "half"])).scanned.class_names == [
+        "full",
+        "half",
+    ]

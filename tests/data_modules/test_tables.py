@@ -1,15 +1,17 @@
-"""CSV and parquet files give what the same images give in folders. The parquet files are written by `datasets`."""
+"""Tables as people save them give what the same images give in folders."""
 
-import hashlib
-import json
 import os
 from collections import Counter
 from pathlib import Path
 
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from data_modules import PACS, DataError, FolderClasses, FolderDomains
-from data_modules.datasets.pacs import PACSDataSet
+from data_modules.datasets.named_domains import PACSDataSet
+from data_modules.storage.reading import ReadingOptions, read_images
 from tests.data_modules import trees
 
 CLASSES = ["dog", "elephant", "giraffe"]
@@ -27,7 +29,7 @@ def contents(data):
             )
             for n in numbers
         )
-        for split, numbers in data.images_by_split().items()
+        for split, numbers in data.contents.splits.items()
     }
 
 
@@ -63,38 +65,149 @@ def write_parquet(folder, target, shards=1, label_names=True, split="train", **r
     return target
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda folder: "\n".join(["path,label,domain", *lines_of(folder)]).encode(),
-        lambda folder: "\r\n".join(["Path;Label;Domain", *lines_of(folder, ";")[::-1], ";;"]).encode("utf-8-sig"),
-        lambda folder: "\n".join(["path\tlabel\tdomain", *lines_of(folder, "\t")]).encode(),
-        lambda folder: "\n".join(["sep=,", "path, label, domain,notes", *lines_of(folder)]).replace("/", "\\").encode(),
-    ],
-    ids=["plain", "excel", "tabs", "windows paths"],
-)
-def test_a_csv_file_gives_the_folders_splits(folder, save):
-    (table := folder.with_name("list.csv")).write_bytes(save(folder))
+def test_a_csv_file_gives_the_folders_splits(folder):
+    (table := folder.with_name("list.csv")).write_text("\n".join(["path,label,domain", *lines_of(folder)[::-1]]))
     assert domains(table) == domains(folder)
 
 
+@pytest.fixture
+def read(tmp_path):
+    """Saves a table beside photos/0.png to photos/3.png, and reads it."""
+    for number in range(4):
+        trees.save(tmp_path / "photos" / f"{number}.png")
+
+    def read(content, name="labels.csv", **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_images(tmp_path / name, tmp_path / "cache", ReadingOptions(**options))
+
+    return read
+
+
+def by_file(index, values=None):
+    values = values or [index.class_names[label] for label in index.labels]
+    return [value for _, value in sorted(zip(index.sources, values, strict=True))]
+
+
+LABELS = ["big cat", "crème", "big cat", "crème"]
+
+
+def text(header="path,label", row="photos/{n}.png,{label}", labels=LABELS):
+    return "".join(f"{line}\n" for line in [header, *(row.format(n=n, label=own) for n, own in enumerate(labels))])
+
+
+SAVED = {
+    "utf-8 with a mark": text().encode("utf-8-sig"),
+    "utf-16 with tabs": text().replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "cp1252 with semicolons": text("sep=;\nPath,Label").replace(",", ";").encode("cp1252"),
+    "titles": text("Photos, May\nFile,labels.csv\n,\npath,label"),
+    "a total": text() + "Total,4\n",
+    "joined files": text() + text(),
+    "no header": text().partition("\n")[2],
+    "an index column": text(",path,label", "{n},photos/{n}.png,{label}"),
+    "windows paths": text(row="C:\\Users\\me\\photos\\{n}.PNG,{label}"),
+    "the hub's names": text("file_name,label"),
+    "kaggle's ids": text("image,level", "{n},{label}"),
+    "label studio": text("id,image,choice,annotator", '{n},/data/upload/3/0a1b2c3d-{n}.png,"{label}",1'),
+    "label studio's local files": text("id,image,choice", "7{n},/data/local-files/?d=photos%2F{n}.png,{label}"),
+    "an unknown name for the files": text("Datei,Class"),
+    "notes of several lines": text("path,label,note", 'photos/{n}.png,{label},"dark,\nand, I think, blurred"'),
+    "odd spaces": text(labels=["big  cat", "crème\u200b", " big\xa0cat", "cre\u0300me"]),
+}
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_a_table_as_people_save_it_gives_the_clean_result(read, case):
+    assert by_file(read(SAVED[case])) == LABELS
+
+
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("labels", "encoding"),
     [
-        ("images/photo/dog/0.png,dog", "must name its columns"),
-        ("path,label\nabsent.png,dog", r"1 files that do not exist: absent.png \(line 2\)"),
-        ("path,label\nimages/photo/dog/0.png,", "Line 2 .* has no label"),
-        ("path,label\nimages/photo/dog/0.png,dog\nimages/photo/dog/0.png,cat", "Lines 2 and 3 .* disagree"),
-        ("path,label\nimages/photo/dog/0.png,dog, small", "Quote a name"),
-        ("path,label,split\nimages/photo/dog/0.png,dog,later", "Write train, val or test"),
-        ("path,label\nimages/photo/dog/0.png,dog\nimages/photo/dog/1.png,Dog", "'dog' in line 2 and 'Dog' in line 3"),
+        (["猫", "犬"], "utf-8"),
+        (["maçã", "€5"], "utf-8"),
+        (["pequeño", "rød"], "cp1252"),
+        (["кошка", "собака"], "cp1251"),
+    ],
+)
+def test_encodings_that_are_easily_mistaken(read, labels, encoding):
+    assert by_file(read(text(labels=labels * 2).encode(encoding))) == labels * 2
+
+
+def test_a_workbook_with_a_title_merged_cells_and_a_sheet_for_each_split(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    for name, rows in (("Train", [[0, 1], [1, None], [2, 2.0]]), ("Test", [[3, 2]])):
+        sheet = book.create_sheet(name)
+        for row in [["My photos"], [], ["Image", "Class"], *rows]:
+            sheet.append(row)
+    book["Train"].merge_cells("B4:B5")
+    book.save(tmp_path / "labels.xlsx")
+    index = read(None, "labels.xlsx")
+    assert (by_file(index), by_file(index, index.splits)) == (list("1122"), ["train", "train", "train", "test"])
+
+
+def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(read):
+    assert by_file(read(text(labels=["1", "1.0", "1.00E+00", "01"]))) == ["1", "1", "1", "01"]
+    index = read(text(labels=["cat", "#N/A", "", "None"]))
+    assert by_file(index) == ["cat", "None"]
+    assert "2 rows" in index.notes[0]
+    assert by_file(read(text(labels=["1", "1.0", "#N/A", "NA"]), literal=True)) == ["1", "1.0", "#N/A", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "expected"),
+    [
+        ("Usage", "train train test test", "train train test test"),
+        ("is_valid", "False False True False", "train train val train"),
+        ("is_training_image", "1 0 1 1", "train test train train"),
+        ("split", "val val test test", "val val test test"),
+        ("split", "test test test test", "test test test test"),
+    ],
+)
+def test_a_column_that_marks_splits_is_obeyed_under_any_name(read, column, values, expected):
+    index = read(text(f"path,label,{column}", labels=[f"a,{value}" for value in values.split()]))
+    assert by_file(index, index.splits) == expected.split()
+
+
+def test_a_listed_image_in_a_test_folder_is_held_out(read, tmp_path):
+    trees.tree(tmp_path, ["train", "test"], ["a", "b"], 1)
+    index = read("path,label\ntrain/a/0.png,a\ntrain/b/0.png,b\ntest/a/0.png,a\n")
+    assert by_file(index, index.splits) == ["test", "train", "train"]
+
+
+def test_other_columns_are_chosen_by_a_flag(read):
+    content = text("path,kind,donor,patient_id", "photos/{n}.png,{label},d{n},p")
+    with pytest.raises(DataError, match="kind, donor.*--data.columns"):
+        read(content)
+    assert read(content, columns={"label": "Kind"}).groups == ["p"] * 4
+    assert read(content, columns={"label": "kind", "group": None}).groups == [""] * 4
+    index = read(content, columns={"label": "kind", "group": "donor"})
+    assert (by_file(index), by_file(index, index.groups)) == (LABELS, ["d0", "d1", "d2", "d3"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label\nabsent.png,dog", r"absent.png \(line 2\)"),
+        ("path,label\nother/0.png,dog", r"other/0.png \(line 2\)"),
+        ("path,label\nphotos/0.png,", "no image has a label"),
+        ("path,label\nphotos/0.png,dog\nphotos/0.png,cat", "Line 2 and line 3"),
+        ("path,label\nphotos/0.png,dog, small", "Line 2 .* comma"),
+        ("path,label,split\nphotos/0.png,dog,later", "line 2 .*--data.split_names"),
+        ("path,label,domain\nphotos/0.png,dog,day\nphotos/1.png,dog,", "no domain in line 3"),
+        ("path,label\nphotos/0.png,big dog\nphotos/1.png,Big_Dog", "line 2 and 'Big_Dog' in line 3"),
+        ("path,label\nphotos/0.png,NA", "line 2 .*--data.literal"),
+        ("path,category,species\nphotos/0.png,a,b", "category, species.*--data.columns"),
+        ('path,label,note\nphotos/0.png,a,"dark\nphotos/1.png,b,ok', "Line 2 .* quote"),
+        ('id,label,note\n0,a,"dark\n1,b,ok\n2,b,5" wide\n3,a,ok', "Line 2 .* quote"),
+        ('id,label,note\n0,a,ok\n1,b,"dark\n2,a,ok', "Line 3 .* quote"),
         ("path,label", "lists no images"),
     ],
 )
-def test_an_unclear_csv_file_is_refused_by_its_line(folder, text, message):
-    (table := folder.with_name("list.csv")).write_text(text)
+def test_an_unclear_table_is_refused_by_its_line(read, content, message):
     with pytest.raises(DataError, match=message):
-        contents(FolderClasses(root=str(table)))
+        read(content)
 
 
 def test_a_csv_file_from_a_mac_finds_files_with_accents(tmp_path):
@@ -118,37 +231,77 @@ def test_parquet_files_that_are_not_whole_are_refused(folder, tmp_path):
     second.unlink()
     with pytest.raises(DataError, match="has 1 of the 2 parquet files"):
         domains(first.parent)
-    with pytest.raises(DataError, match="one called label"):
+    with pytest.raises(DataError, match="--data.columns"):
         domains(write_parquet(folder, tmp_path / "other", label="kind"))
 
 
-def publish(server, name, folder, revision=None):
-    """Answers as the Hub does: a listing with each file's SHA-256, and the files by commit."""
-    listing = []
-    for file in sorted(folder.rglob("*.parquet")):
-        path, content = file.relative_to(folder).as_posix(), file.read_bytes()
-        server.files[f"datasets/{name}/resolve/abc/{path}"] = (content, len(content))
-        large = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
-        listing.append({"rfilename": path, "size": len(content), "lfs": large})
-    about = json.dumps({"id": name, "sha": "abc", "siblings": [*listing, {"rfilename": "README.md"}]}).encode()
-    server.files[f"api/datasets/{name}" + f"/revision/{revision}" * bool(revision)] = (about, len(about))
+def plain_parquet(path, labels="ab", **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    images = [{"bytes": f"{path}{number}".encode(), "path": f"{number}.png"} for number in range(len(labels))]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": list(labels)} | columns), path)
 
 
-def test_a_data_set_is_read_by_its_name_through_cut_downloads_and_then_offline(folder, tmp_path, server):
-    publish(server, "lab/animals", write_parquet(folder, tmp_path / "hub" / "data").parent)
-    server.per_request = 4000
+@pytest.mark.parametrize(
+    "names",
+    [
+        "pets-train pets-test",
+        "train_1 train_2 eval",
+        "default/train/0000 default/test/0000",
+        "data/training data/holdout",
+    ],
+)
+def test_a_parquet_files_name_marks_its_split(read, tmp_path, names):
+    for name in names.split():
+        plain_parquet(tmp_path / "hub" / f"{name}.parquet")
+    assert Counter(read(None, "hub").splits) == {"train": 2 * len(names.split()) - 2, "test": 2}
+
+
+def test_a_parquet_files_split_column_and_unlabelled_rows(read, tmp_path):
+    plain_parquet(tmp_path / "train.parquet", ["a", "b", None], split=["train", "test", "test"])
+    index = read(None, "train.parquet")
+    assert index.splits == ["train", "test"]
+    assert "1 rows" in index.notes[0]
+    assert read(None, "train.parquet", literal=True).splits == ["", ""]
+
+
+@pytest.mark.parametrize("other", ["id_test", "extra"])
+def test_a_parquet_file_of_an_unknown_split_is_not_trained_on(read, tmp_path, other):
+    for name in ("train", "test", other):
+        plain_parquet(tmp_path / "hub" / f"{name}-00000-of-00001.parquet")
+    with pytest.raises(DataError, match=f"{other}.*--data.split_names"):
+        read(None, "hub")
+    assert Counter(read(None, "hub", split_names={other: "skip"}).splits) == {"train": 2, "test": 2}
+
+
+def test_a_data_set_is_read_by_its_name_and_then_offline(folder, tmp_path, server):
+    server.publish("lab/animals", write_parquet(folder, tmp_path / "hub" / "data").parent)
     assert domains("hf://datasets/lab/animals") == domains(folder)
-    assert server.starts[1:4] == [0, 4000, 8000]
     server.files.clear()
     assert domains("hf://datasets/lab/animals") == domains(folder)
-    with pytest.raises(DataError, match="could not be listed"):
+    with pytest.raises(DataError, match="lab/absent could not be downloaded"):
         domains("hf://datasets/lab/absent")
+
+
+@pytest.mark.parametrize("written", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet", "~parquet"])
+def test_a_revision_may_have_slashes_and_a_partial_conversion_is_refused(tmp_path, server, written):
+    for folder in ("small/train", "large/partial-train"):
+        plain_parquet(tmp_path / "hub" / folder / "0000.parquet")
+    server.publish("lab/pets", tmp_path / "hub", "refs/convert/parquet")
+    assert read_images(f"hf://datasets/lab/pets@{written}/small", tmp_path / "cache").class_names == ["a", "b"]
+    for source in (f"hf://datasets/lab/pets@{written}/large", tmp_path / "hub" / "large"):
+        with pytest.raises(DataError, match="partial"):
+            read_images(source, tmp_path / "cache")
+
+
+def test_a_data_set_of_plain_images_is_read_from_the_hub_too(tmp_path, server):
+    server.publish("lab/plain", trees.tree(tmp_path / "hub", ["train", "test"], classes=2, images=1))
+    assert Counter(read_images("hf://datasets/lab/plain", tmp_path / "cache").splits) == {"train": 2, "test": 2}
 
 
 def test_pacs_comes_from_the_hub_first_and_takes_the_official_lists(mnorm, folder, tmp_path, server, monkeypatch):
     monkeypatch.setattr(PACSDataSet, "archive", PACSDataSet.archive._replace(url=f"{server.url}/absent"))
     name, revision = PACSDataSet.on_hub.removeprefix("hf://datasets/").split("@")
-    publish(server, name, write_parquet(folder, tmp_path / "hub" / "data").parent, revision)
+    server.publish(name, write_parquet(folder, tmp_path / "hub" / "data").parent, revision)
     assert "The data is ready" in mnorm("data pacs --download --data.root got --data.image_size 8")
     lists = str(trees.pacs_lists(tmp_path / "lists", images=4))
     got, original = (
@@ -171,6 +324,6 @@ def test_a_given_test_folder_stays_the_test_set(tmp_path):
     data = FolderClasses(root=str(tmp_path), image_size=8)
     folders = {
         split: [Path(os.path.relpath(data.index.sources[n], tmp_path)).parts[0] for n in numbers]
-        for split, numbers in data.images_by_split().items()
+        for split, numbers in data.contents.splits.items()
     }
     assert folders == {"train": ["train"] * 16, "val": ["train"] * 4, "test": ["test"] * 20}
