@@ -114,30 +114,34 @@ def _scientific_tiff(source: str | BinaryIO) -> np.ndarray | None:
     with tifffile.TiffFile(source) as tiff:
         stacks = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series  # no previews
         page = stacks[0].keyframe
-        area = page.imagelength * page.imagewidth
-        channels = sum(series.size for series in stacks) // area
         # A program that saves an array calls its fourth channel alpha, whatever it is.
         is_array = tiff.is_shaped or tiff.is_imagej or tiff.is_ome or tiff.is_geotiff
         has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] != tifffile.EXTRASAMPLE.UNSPECIFIED
         is_grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
         is_one_page = len(stacks) == 1 and stacks[0].size == page.size
-        has_viewable_samples = channels == 1 or not (page.extrasamples or is_grey) or (has_alpha and not is_array)
+        has_viewable_samples = (
+            page.samplesperpixel == 1 or not (page.extrasamples or is_grey) or (has_alpha and not is_array)
+        )
         if is_one_page and has_viewable_samples and page.dtype in (np.uint8, np.bool_):
             return None
-        if any(series.keyframe.shaped[2:4] != page.shaped[2:4] for series in stacks):
-            raise ValueError("its pages differ in size, so they are not channels; save each as a file")
-        if channels > LIMITS["channels in an image"]:
-            raise ValueError(f"it has {channels:,} pages or channels; save at most {LIMITS['channels in an image']}")
-        if area * max(channels // 3, 1) > LIMITS["pixels in an image"]:
+        if sum(series.size for series in stacks) > 3 * LIMITS["pixels in an image"]:
             raise ValueError(TOO_LARGE)
-        planes = []
-        for series in stacks:
-            values = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-            planes.append(values.reshape(page.imagelength, page.imagewidth, -1))
-        values = np.concatenate(planes, axis=2)
+        planes = [_channels_last(series) for series in stacks]
+        if len({own.shape[:2] for own in planes}) > 1:
+            raise ValueError("its pages differ in size, so they are not channels; save each as a file")
+        if (values := np.dstack(planes)).shape[2] > (most := LIMITS["channels in an image"]):
+            raise ValueError(f"it has {values.shape[2]:,} pages or channels; save at most {most}")
         if values.dtype == np.bool_:
             values = values.astype(np.uint8) * 255
         return _turned(_without_opaque_alpha(values) if has_alpha else values, page.tags.valueof("Orientation"))
+
+
+def _channels_last(series: Any) -> np.ndarray:
+    values = series.asarray()
+    if series.axes == "QYX" and values.shape[2] < min(values.shape[:2]):  # an (H, W, C) array, saved without its axes
+        return values
+    values = np.moveaxis(values, [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+    return values.reshape(*values.shape[:2], -1)
 
 
 def _without_opaque_alpha(values: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
@@ -61,7 +62,10 @@ def split_folders(root: Path, folders: Collection[Parts], options: ReadingOption
     """The split of each folder that marks one, at or above the `folders` of images."""
     splits = {}
     for parent, below in _children(folders).items():
-        holders = [name for name, own in below.items() if len(own) > 1]
+        unsplit = {
+            name: {tuple(filterfalse(options.is_only_a_split, path[1:])) for path in below[name]} for name in below
+        }
+        holders = [name for name in below if len(unsplit[name]) > 1]
         marked = splits_among(below, holders, options, root.joinpath(*parent))
         splits |= {(*parent, name): split for name, split in marked.items()}
     return splits

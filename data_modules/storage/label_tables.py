@@ -10,7 +10,7 @@ from data_modules.storage.columns import Columns, choose_columns, no_column
 from data_modules.storage.files import read_lines
 from data_modules.storage.folders import split_along, split_folders
 from data_modules.storage.index import ImageFile
-from data_modules.storage.naming import HELD_OUT, SKIP, ReadingOptions, splits_among, stricter
+from data_modules.storage.naming import HELD_OUT, ReadingOptions, splits_among, stricter
 from data_modules.storage.table_files import Table, is_table, read_tables
 from data_modules.storage.tables import ImageFinder, Row, as_image_files, check_spellings, located, rows_of, usable_rows
 
@@ -34,17 +34,25 @@ def given_tables(path: Path, options: ReadingOptions, roles: Sequence[str] = ("p
     return [own for own in listings if own in complete or options.split_of(own[0].sheet)]
 
 
-def found_tables(files: Sequence[Path], options: ReadingOptions) -> list[Listing]:
-    """Those among the `files` beside some images that give them labels, splits or groups, and are no predictions."""
+def found_tables(files: Sequence[Path], finder: ImageFinder) -> list[Listing]:
+    """Those among the `files` that give the images beside them labels, splits or groups, and are no predictions."""
     listings = []
     for path in files:
-        if not is_table(path) or path.suffix.lower() == ".txt" or re.search("submission|prediction", path.name.lower()):
+        if not is_table(path) or path.suffix.lower() == ".txt" or "submission" in path.name.lower():
             continue
-        for table in read_tables(path, options, may_be_other=True):
-            columns = choose_columns(table, table.header, [*table.rows.values()], options, may_be_other=True)
-            if "path" in columns and {"label", "split", "group"} & {*columns} and "probability" not in table.header:
-                listings.append((table, columns))
-    return listings
+        try:
+            for table in read_tables(path, finder.options, may_be_other=True):
+                rows = [*table.rows.values()]
+                if {"probability", "prediction"}.isdisjoint(table.header) and _names_images(rows[:20], path, finder):
+                    listings.append((table, choose_columns(table, table.header, rows, finder.options, True)))
+        except DataError as error:
+            raise DataError(f"{error} Or pass over it with --data.ignore '[{path.name}]'.") from error
+    return [(table, own) for table, own in listings if "path" in own and {"label", "split", "group"} & {*own}]
+
+
+def _names_images(rows: Sequence[Sequence[str]], table: Path, finder: ImageFinder) -> bool:
+    """Whether a column names a file in most rows, which a list of the classes, for one, does not."""
+    return any(2 * sum(bool(finder(cell, table)) for cell in cells) > len(rows) for cells in zip(*rows, strict=True))
 
 
 def listed_files(listings: Sequence[Listing], finder: ImageFinder, notes: list[str]) -> list[ImageFile]:
@@ -98,7 +106,7 @@ def with_table_marks(files: list[ImageFile], listings: Sequence[Listing], finder
                 )
             split = stricter(file.split, row.split, title if title in HELD_OUT else "")
             by_source[file.source] = file._replace(split=split, group=row.group or file.group)
-    return [file for file in by_source.values() if file.split != SKIP]
+    return list(by_source.values())
 
 
 def with_listed_splits(files: list[ImageFile], lists: Sequence[Path], finder: ImageFinder) -> list[ImageFile]:

@@ -33,6 +33,11 @@ def parquet_files(root: Path) -> list[Path]:
     return [root] if is_parquet(root) and root.is_file() else []
 
 
+def embeds_images(file: Path) -> bool:
+    with _opened(file) as parquet:
+        return bool(_image_columns(parquet.schema_arrow))
+
+
 def check_whole(files: Iterable[str | Path], where: object) -> None:
     """The Hub converts only the first 5 GB of a larger data set, and says so by a folder's name."""
     if any(Path(file).parent.name.startswith("partial-") for file in files):
@@ -125,18 +130,19 @@ def _text(file: Path, features: dict[str, Any], column: str, value: Any) -> str:
     return str(value if names is None else names[value])
 
 
+def _image_columns(schema: Any) -> list[str]:
+    parts = {field.name: {field.type.field(n).name for n in range(field.type.num_fields)} for field in schema}
+    return [name for name in parts if {"bytes", "path"} <= parts[name]]
+
+
 def _image_column(file: Path, schema: Any) -> str:
-    images = [field.name for field in schema if {"bytes", "path"} <= {part.name for part in _parts(field.type)}]
+    images = _image_columns(schema)
     if not (len(images) == 1 or "image" in images):
         raise DataError(
             f"{file} has the columns {truncated_list(schema.names)}. It needs one column of images, as the datasets "
-            "library writes it. Write it again with that library, or save a list of paths as CSV."
+            "library writes it. Write it again with that library."
         )
     return "image" if "image" in images else images[0]
-
-
-def _parts(kind: Any) -> list[Any]:
-    return [kind.field(number) for number in range(kind.num_fields)]
 
 
 def _write_images(file: Path, target: Path) -> None:

@@ -21,8 +21,8 @@ from data_modules.storage.label_tables import (
     with_listed_splits,
     with_table_marks,
 )
-from data_modules.storage.naming import ReadingOptions
-from data_modules.storage.parquet import is_parquet, parquet_images, read_parquet
+from data_modules.storage.naming import SKIP, ReadingOptions
+from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.table_files import is_table
 from data_modules.storage.tables import ImageFinder, as_image_files, located, rows_of
 from data_modules.storage.torch_datasets import DatasetReader
@@ -49,20 +49,20 @@ def read_images(
     if not given.exists():
         raise DataNotFound(f"{given} does not exist. Give the folder, archive or table of the images.")
     root = unpacked(given, cache_dir) if is_archive(given) else given
-    scan = (
-        FolderScan(has_image_suffix, options, SYSTEM_FILES) if options.literal else FolderScan(is_image, options, JUNK)
-    )
+    literal = options.literal
+    scan = FolderScan(has_image_suffix if literal else is_image, options, SYSTEM_FILES if literal else JUNK)
     images = list(scan.walk(root)) if root.is_dir() else []
-    parquets = [path for path in (scan.other_files if root.is_dir() else [root]) if is_parquet(path)]
-    container = str(source) if root != given or is_hub_name(source) else ""
+    others = scan.other_files if root.is_dir() else [root]
+    parquets = [path for path in others if is_parquet(path)]
+    has_own_images = images and (needs == "images" or (parquets and _has_class_folders(root, images, options)))
+    parquets = [] if has_own_images else list(filter(embeds_images, parquets))
+    if root == given and not images and not parquets and len(archives := list(filter(is_archive, others))) == 1:
+        return read_images(archives[0], cache_dir, options, needs)
 
-    if parquets and not _has_class_folders(root, images, options):
-        scan.other_files, container = [], str(source)
-        if needs == "images":
-            names = ((file.stem, *image) for file in parquets for image in parquet_images(file, cache_dir).items())
-            scan.files = [_unlabelled(path, f"{stem}/{Path(path).name}/{name}") for stem, path, name in names]
-        else:
-            scan.files = as_image_files(read_parquet(parquets, cache_dir, options, scan.notes), options, scan.notes)
+    container = str(source) if parquets or root != given or is_hub_name(source) else ""
+    if parquets:
+        scan.other_files = []
+        scan.files = _parquet_files(parquets, scan, cache_dir, needs)
     elif needs == "images":
         scan.files = _all_images(root, images, scan)
     elif root.is_dir():
@@ -72,13 +72,20 @@ def read_images(
     else:
         raise DataError(f"{root} is not a folder, a zip or tar archive, or a table (CSV, TSV, .xlsx or parquet).")
 
-    if not options.literal:
+    if not literal:
         scan.files = [file._replace(group=file.group or _source_photo(file)) for file in scan.files]
-    return replace(scan.index(open_picture if options.literal else open_image), container=container)
+    return replace(scan.index(open_picture if literal else open_image), container=container)
+
+
+def _parquet_files(parquets: list[Path], scan: FolderScan, cache_dir: Path, needs: Needs) -> list[ImageFile]:
+    if needs != "images":
+        return as_image_files(read_parquet(parquets, cache_dir, scan.options, scan.notes), scan.options, scan.notes)
+    rows = ((file.stem, *image) for file in parquets for image in parquet_images(file, cache_dir).items())
+    return [_unlabelled(path, f"{stem}/{Path(path).name}/{name}") for stem, path, name in rows]
 
 
 def _has_class_folders(root: Path, images: list[Found], options: ReadingOptions) -> bool:
-    """Whether these are the data, and not just pictures beside parquet files, such as a README's."""
+    """Whether the folders label the images, so that a table beside them is not needed for that."""
     with suppress(DataError):
         add_tree(root, images, FolderScan(options=replace(options, subfolders=options.subfolders or "own_class")))
         return True
@@ -89,7 +96,8 @@ def _add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs)
     """Adds the images as the folders label them, or as the tables among them do."""
     if scan.options.literal:
         return add_tree(root, images, scan, needs)
-    finder, listings = ImageFinder(root, scan.options), found_tables(scan.other_files, scan.options) if images else []
+    finder = ImageFinder(root, scan.options)
+    listings = found_tables(scan.other_files, finder)
     tables = list(dict.fromkeys(table.path for table, _ in listings))
     labelling = [(table, columns) for table, columns in listings if "label" in columns]
     if labelling and (not _has_class_folders(root, images, scan.options) or tables[0].stem == "metadata"):
@@ -99,10 +107,12 @@ def _add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs)
             scan.notes.append(f"Left out {unlisted:,} images to which no table gives a label.")
     else:
         add_tree(root, images, scan, needs)
-        if listings:
-            scan.files = with_table_marks(scan.files, listings, finder)
-    scan.files = with_listed_splits(scan.files, [path for path in scan.other_files if path not in tables], finder)
+        scan.files = with_table_marks(scan.files, listings, finder)
     scan.other_files = [path for path in scan.other_files if path not in tables]
+    files = with_listed_splits(scan.files, scan.other_files, finder)
+    scan.files = [file for file in files if file.split != SKIP]
+    if len(scan.files) < len(files):
+        scan.notes.append(f"Left out {len(files) - len(scan.files):,} images that a table puts in no labelled split.")
 
 
 def _all_images(root: Path, images: list[Found], scan: FolderScan) -> list[ImageFile]:

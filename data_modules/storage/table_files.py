@@ -13,10 +13,10 @@ from data_modules.errors import DataError
 from data_modules.limits import check_limit
 from data_modules.storage.columns import header_score
 from data_modules.storage.decoding import has_image_suffix
-from data_modules.storage.files import read_text
+from data_modules.storage.files import read_lines, read_text
 from data_modules.storage.naming import ReadingOptions
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx", ".xlsm")
 DELIMITERS = ",;\t|"  # Excel saves with semicolons wherever the decimal mark is a comma
 TITLE_LINES = 50  # the most that may stand above the header
 Lines = dict[int, list[str]]  # the cells of each line that is not blank, by its number
@@ -34,6 +34,16 @@ class Table(NamedTuple):
         return f"{self.path} ({self.sheet})" if self.sheet else str(self.path)
 
 
+class Header(NamedTuple):
+    known_names: int
+    width: int
+    line: int  # 0 if there is none above the first image
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.known_names, self.width
+
+
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
 
@@ -42,21 +52,21 @@ def read_tables(path: Path, options: ReadingOptions, may_be_other: bool = False)
     """The file's table, or one for each sheet of a workbook that lists images.
 
     Args:
-        may_be_other: Whether a file without any known name of a column holds something else, and gives no table.
+        may_be_other: Whether a file whose columns have no known names holds something else, and gives no table.
     """
     if path.suffix.lower().startswith(".xls"):
         sheets = _sheets(path)
-        names = [name for name, lines in sheets.items() if _header(lines, options)[0][0]]
+        names = [name for name, lines in sheets.items() if _header(lines, options).known_names]
         if not names and not may_be_other:
             names = [max(sheets, key=lambda name: len(sheets[name]))]
         return [_table(path, name if len(sheets) > 1 else "", sheets[name], options) for name in names]
-    text = read_text(path).lstrip("\ufeff").rstrip("\x1a")
-    if path.suffix.lower() == ".jsonl":
-        return [_json_table(path, text)]
+    if path.suffix.lower() in (".jsonl", ".parquet"):
+        return [_records_table(path)]
+    text = read_text(path)
     start = text.splitlines()[:TITLE_LINES]
     headers = {delimiter: _header(_cells(path, start, delimiter), options) for delimiter in DELIMITERS}
-    delimiter = max(headers, key=lambda own: headers[own][0])
-    if may_be_other and not (headers[delimiter][0][0] and headers[delimiter][1]):
+    delimiter = max(headers, key=lambda own: headers[own].rank)
+    if may_be_other and not headers[delimiter].known_names:
         return []
     lines = _cells(path, io.StringIO(text, newline=None), delimiter)
     table = _table(path, "", lines, options)
@@ -79,14 +89,15 @@ def _cells(path: Path, text: Iterable[str], delimiter: str) -> Lines:
 
 def _check_quotes(path: Path, lines: Lines, delimiter: str, columns: int) -> None:
     """A quote that is never closed swallows the rows below it. A note of several lines does not look like rows."""
+
+    def is_a_row(line: str) -> bool:
+        cells = line.split(delimiter)
+        has_image = len(cells) > 1 and any(has_image_suffix(cell.strip(' "')) for cell in cells)
+        return has_image or len(cells) - line.count(f"{delimiter} ") >= columns  # prose has a space after a comma
+
     for number, cells in lines.items():
-        for cell in cells:
-            below = [line.split(delimiter) for line in cell.split("\n")[1:]]
-            rows = [row for row in below if len(row) >= columns]
-            if any(has_image_suffix(own.strip(' "')) for row in below if len(row) > 1 for own in row) or (
-                rows and (len(rows) > 1 or (number == max(lines) and cell.endswith("\n")))
-            ):
-                raise DataError(f'Line {number} of {path} opens a quote (") that it does not close. Delete the quote.')
+        if any(is_a_row(line) for cell in cells for line in cell.rstrip().split("\n")[1:]):
+            raise DataError(f'Line {number} of {path} opens a quote (") that it does not close. Delete the quote.')
 
 
 def _sheets(path: Path) -> dict[str, Lines]:
@@ -111,34 +122,38 @@ def _sheets(path: Path) -> dict[str, Lines]:
     return sheets
 
 
-def _json_table(path: Path, text: str) -> Table:
+def _records_table(path: Path) -> Table:
+    """From JSON lines, or from a parquet file of paths, as in the Hub's metadata.jsonl and metadata.parquet."""
+    import pyarrow.parquet  # slow to import
+
     try:
-        records = {number: {**json.loads(line)} for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    except (ValueError, TypeError) as error:
-        raise DataError(f"{path} must hold one JSON object on each line ({error}).") from error
-    header = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = {n: ["" if own.get(key) is None else str(own[key]) for key in header] for n, own in records.items()}
-    return Table(path, "", header, rows)
+        if path.suffix.lower() == ".parquet":
+            records = pyarrow.parquet.read_table(path).to_pylist()
+        else:
+            records = [{**json.loads(line)} for line in read_lines(path)]
+    except (ValueError, TypeError, pyarrow.ArrowException) as error:
+        raise DataError(f"{path} cannot be read as a table ({error}). Save it again, or as CSV.") from error
+    header = list(dict.fromkeys(key for record in records for key in record))
+    rows = (["" if record.get(key) is None else str(record[key]) for key in header] for record in records)
+    return Table(path, "", header, dict(enumerate(rows, 1)))
 
 
-def _header(lines: Lines, options: ReadingOptions) -> tuple[tuple[int, int], int]:
-    """(how well, and how wide, the likeliest header is; its line, or 0 if the first image has none above it)."""
-    best = (0, 0), 0
+def _header(lines: Lines, options: ReadingOptions) -> Header:
+    """Of the lines above the first image: the one with the most known names of columns, or else the widest."""
+    best = Header(0, 0, 0)
     for number, cells in list(lines.items())[:TITLE_LINES]:
         width = sum(bool(cell.strip()) for cell in cells)
-        if width > 1 and any(has_image_suffix(cell.strip()) for cell in cells) and not header_score(cells, options):
-            return best if best[0][1] > 1 else ((1, width), 0)  # the rows have begun
-        score = header_score(cells, options) if width > 1 else 0, width
-        if score >= best[0] if score[0] else score > best[0]:
-            best = score, number
+        if any(has_image_suffix(cell.strip()) for cell in cells):
+            return best if best.known_names or best.width >= width else Header(0, width, 0)
+        best = max(best, Header(header_score(cells, options) if width > 1 else 0, width, number), key=lambda h: h.rank)
     return best
 
 
 def _table(path: Path, sheet: str, lines: Lines, options: ReadingOptions) -> Table:
-    (_, width), first = _header(lines, options)
-    if not first and width != 2:
+    _, width, first = _header(lines, options)
+    if not first and width not in (1, 2):
         raise DataError(f"{path} has no line that names its columns. Add one above the rows, such as path,label.")
-    header = [cell.strip() for cell in lines[first]] if first else ["path", "label"]
+    header = [cell.strip() for cell in lines[first]] if first else ["path", "label"][:width]
     table = Table(path, sheet, header, {})
     for number, cells in lines.items():
         cells = [cell.strip() for cell in cells]

@@ -24,8 +24,8 @@ def test_pacs_without_lists_says_so_and_splits_a_source_alike_for_every_target(t
     first, second = (PACS(trees.pacs(tmp_path), target=target, image_size=8) for target in ("photo", "sketch"))
     assert "no official lists found" in first.describe()[1]
     assert first.protocol().images == {"train": 81, "val": 9, "test": 30}
-    assert first.images["val"][0].tolist() == second.images["val"][0].tolist()
-    assert not set(first.contents.splits["train"]) & set(first.images_by_split()["val"])
+    assert first.images_by_domain("val")[0].tolist() == second.images_by_domain("val")[0].tolist()
+    assert not set(first.contents.splits["train"]) & set(first.contents.splits["val"])
 
 
 def test_pacs_is_found_from_its_folder_from_above_and_in_its_archive(tmp_path):
@@ -37,7 +37,7 @@ def test_pacs_is_found_from_its_folder_from_above_and_in_its_archive(tmp_path):
     assert len({PACS(root, target="photo", image_size=8).protocol().fingerprint for root in roots}) == 1
     trees.pacs(folder.with_name("copy"))
     with pytest.raises(DataError, match="more than once"):
-        PACS(folder.parent, target="photo").scanned
+        _ = PACS(folder.parent, target="photo").scanned
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_miniimagenet_as_split_folders_or_with_the_csv_files(real_data, tmp_path
         (tmp_path / f"{split}.csv").write_bytes(end.join(kept).replace(",", separator).encode("utf-8-sig"))
     assert MiniImageNet(tmp_path, image_size=16).protocol() == folders.protocol()
     with pytest.raises(DataError, match="lists images that are not in"):
-        MiniImageNet(tmp_path / "images", real_data / "lists" / "miniimagenet").scanned
+        _ = MiniImageNet(tmp_path / "images", real_data / "lists" / "miniimagenet").scanned
 
 
 @pytest.mark.parametrize("split", ["disjoint", "printed"])

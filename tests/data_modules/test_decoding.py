@@ -124,6 +124,7 @@ WRITERS = {
         path, values, photometric="minisblack", planarconfig="contig", compression="lzw"
     ),
     "appended": append_pages,
+    "an array": lambda path, values: tifffile.imwrite(path, values),
 }
 
 
@@ -169,9 +170,9 @@ def test_deep_images_give_the_pixels_of_their_8_bit_originals_on_one_scale(
     originals = [levels(channels), levels(channels) // 8]
     for number, original in enumerate(originals):
         values = black + original.squeeze() / 255 * (white - black)
-        imagecodecs.imwrite(
-            pixels.folder / f"{number}.{suffix}", (values if white <= 1 else values.round()).astype(dtype)
-        )
+        write = imagecodecs.imwrite if suffix == "png" else tifffile.imwrite
+        options = {"photometric": "rgb"} if (suffix, channels) == ("tif", 3) else {}
+        write(pixels.folder / f"{number}.{suffix}", (values if white <= 1 else values.round()).astype(dtype), **options)
     assert np.array_equal(pixels()[1][..., :channels], originals)
 
 

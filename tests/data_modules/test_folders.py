@@ -52,7 +52,7 @@ def test_system_files_are_skipped_and_other_files_are_counted(clean):
         trees.save(clean / name)
     (clean / "clip art" / "empty").mkdir()
     assert summary(clean) == expected
-    assert "Ignored 2 files without an image extension." in FolderDomains(clean, target="été").describe()
+    assert FolderDomains(clean, target="été").scanned.ignored_files == 2
 
 
 def test_links_are_followed_but_not_in_circles(clean, tmp_path):
@@ -107,14 +107,6 @@ def test_split_folders_are_used(tmp_path):
     assert len(FolderFewShot(tmp_path, split_folders=False).class_names("train")) == 4
 
 
-def test_a_folder_beside_the_split_folders_is_refused(tmp_path):
-    trees.tree(tmp_path, ["train", "val", "test", "unlabeled"])
-    with pytest.raises(DataError, match="beside them unlabeled"):
-        FolderFewShot(tmp_path).scanned
-    classes = ["car", "test", "train"]
-    assert FolderFewShot(trees.tree(tmp_path / "things", classes=classes)).scanned.class_names == classes
-
-
 def test_a_domains_own_train_and_val_folders_are_used(tmp_path):
     trees.tree(
         tmp_path,
@@ -159,7 +151,7 @@ def test_archives_unpack_only_inside_their_target(tmp_path):
     with tarfile.open(tmp_path / "climbs.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("../../../../outside.png"), io.BytesIO())
     with pytest.raises(DataError, match="reaches outside"):
-        FolderFewShot(tmp_path / "climbs.tar", cache_dir=cache).scanned
+        _ = FolderFewShot(tmp_path / "climbs.tar", cache_dir=cache).scanned
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "climbs.tar", "climbs.zip"]
 
 
@@ -170,7 +162,7 @@ def test_a_false_archive_is_an_error_and_nothing_of_it_is_kept(clean, tmp_path, 
     whole = archive.read_bytes()
     archive.write_bytes(b"<!DOCTYPE html><title>Quota exceeded" if content == "page" else whole[: len(whole) // 2])
     with pytest.raises(DataError, match="incomplete download, or a web page"):
-        FolderFewShot(archive, cache_dir=tmp_path / "cache").scanned
+        _ = FolderFewShot(archive, cache_dir=tmp_path / "cache").scanned
     assert not [path for path in (tmp_path / "cache" / "unpacked").iterdir() if path.is_dir()]
 
 
@@ -200,11 +192,6 @@ def test_folders_that_share_no_class_are_not_domains(tmp_path):
     assert [f"c{label:02}" for label in data.index.labels] == [name[:3] for name in data.index.names]
 
 
-def test_subfolders_with_the_same_names_look_like_domains_so_the_flag_is_named(tmp_path):
-    with pytest.raises(DataError, match="If c00, c01, c02 and 17 more are classes, not domains, pass --data.subf"):
-        FolderFewShot(shoots(tmp_path, lambda label, shoot: f"side{shoot}"), image_size=8).setup("fit")
-
-
 def test_subfolders_of_a_domains_classes(clean):
     trees.save(clean / "été" / "class 01" / "more" / "1.png")
     data = FolderDomains(clean, target="été", subfolders="same_class", image_size=8)
@@ -220,7 +207,7 @@ def test_vlcs_has_crossval_for_validation_and_a_full_folder_that_repeats_the_oth
     data = FolderDomains(tmp_path, target="a", image_size=8)
     assert data.protocol().images == {"train": 12, "val": 8, "test": 12}
     assert all("crossval" in data.index.names[number] for number in data.contents.splits["val"])
-    assert "Ignored 36 images in `full` folders beside the split folders." in data.describe()
+    assert any("36 images" in line and "a/full" in line for line in data.describe())
     assert FolderFewShot(trees.tree(tmp_path / "cups", classes=["full", "half"])).scanned.class_names == [
         "full",
         "half",

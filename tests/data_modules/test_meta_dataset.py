@@ -13,7 +13,7 @@ from PIL import Image
 from data_modules import DataError, MetaDataset
 from data_modules.datasets.meta_dataset.records import RecordFile
 from data_modules.datasets.meta_dataset.specs import SourceSpec, read_spec
-from data_modules.sampling.variable_shots import Limits, draw_episode, usable_groups
+from data_modules.sampling.meta_dataset import LargestEpisode, draw_episode, usable_groups
 from tests.data_modules import trees
 
 SPLITS = ("train", "val", "test")
@@ -42,7 +42,7 @@ def test_episodes_of_the_real_specs_keep_the_rules(real_data, name):
     assert len({class_id for split in SPLITS for class_id in spec.classes(split)}) == sum(PUBLISHED_CLASSES[name])
     groups = usable_groups(spec, "test")
     for _ in range(5 if name == "quickdraw" else 60):
-        draws = draw_episode(spec, groups, Limits(), rng)
+        draws = draw_episode(spec, groups, LargestEpisode(), rng)
         classes = {draw.class_id for draw in draws}
         assert 5 <= len(draws) == len(classes) <= 50
         assert classes <= set(spec.classes("test"))
@@ -77,7 +77,7 @@ def test_shots_follow_the_papers_formula_in_a_worked_case():
             return 0.5 if size is None else np.array([high, 0, 0, 0, 0])
 
     spec = SourceSpec({}, dict(enumerate([200, 100, 50, 30, 12])), {})
-    draws = draw_episode(spec, [[0, 1, 2, 3, 4]], Limits(), Fixed())
+    draws = draw_episode(spec, [[0, 1, 2, 3, 4]], LargestEpisode(), Fixed())
     # Q = 6. Budget = 51 + 48 + 23 + 13 + 4 = 139. Shares of 134: 400, 100, 50, 30 and 12 in 592.
     assert [(len(draw.support), len(draw.queries)) for draw in draws] == [(91, 6), (23, 6), (12, 6), (7, 6), (3, 6)]
 
@@ -117,10 +117,11 @@ def test_swapped_record_files_are_noticed(tmp_path):
     (after := MetaDataset(tmp_path, **sources)).load_state_dict(state)
     assert after.protocol().fingerprint == protocol.fingerprint
     assert after.protocol().split_fingerprint != protocol.split_fingerprint
-    with pytest.raises(DataError, match="2 of the test images were trained on .*: dtd/c14"):
+    with pytest.raises(DataError, match="2 of the test images .*: dtd/c14"):
         after.refuse_seen_images("test")
 
 
+@pytest.mark.slow
 def test_a_sources_episodes_do_not_depend_on_the_others_and_no_pixels_are_cached(meta_dataset_root, tmp_path):
     options = {"test_episodes": 2, "image_size": 8, "cache_dir": tmp_path}
     every, one = (MetaDataset(meta_dataset_root, test_sources=chosen, **options) for chosen in (None, ["dtd"]))

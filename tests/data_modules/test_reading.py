@@ -3,6 +3,8 @@
 import shutil
 from collections import Counter
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from data_modules import DataError
@@ -156,6 +158,21 @@ def test_a_table_in_each_split_folder_as_the_hub_and_roboflow_write_them(read, n
     for split in ("train", "valid", "test"):
         (read.root / split / name).write_text(text)
     assert cells(read()) == TRAIN | VAL | TEST
+
+
+def test_a_parquet_file_of_paths_is_a_table_and_a_list_of_the_classes_is_none(read):
+    read("photos", "images")
+    table = pyarrow.table({"file_name": ["photos/0.png", "photos/1.png"], "label": ["cat", "dog"]})
+    pyarrow.parquet.write_table(table, read.root / "metadata.parquet")
+    (read.root / "classes.csv").write_text("id,label\nn01,cat\nn02,dog\n")
+    assert read().class_names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("header", ["", "file\n"])
+def test_images_to_label_may_be_listed(read, header):
+    read("photos", "images")
+    (read.root / "list.txt").write_text(f"{header}photos/0.png\nphotos/1.png\n")
+    assert len(read(needs="images", root="list.txt").names) == 2
 
 
 def test_a_table_beside_class_folders_adds_its_marks_and_must_agree(read):

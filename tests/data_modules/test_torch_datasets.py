@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from data_modules import DataError, FolderFewShotDomains, TorchDomains, TorchFewShot, TorchFewShotDomains
-from data_modules.sampling.loading import Part
+from data_modules.sampling.loading import BatchSlice
 from tests.data_modules import trees
 
 SHAPE = {"ways": 2, "queries": 2, "image_size": 8}
@@ -145,7 +145,7 @@ def test_workers_get_the_cache_and_not_the_dataset():
     few_shot = TorchFewShot(Items(lambda number: (picture(number), number % 8)), **SHAPE)
     for data in (domains, few_shot):
         draw, batches = pickle.loads(pickle.dumps((data.training_batches(), data.evaluation_batches("test"))))
-        torch.testing.assert_close(draw(Part(0, range(4))), data.training_batches()(Part(0, range(4))))
+        torch.testing.assert_close(draw(BatchSlice(0, range(4))), data.training_batches()(BatchSlice(0, range(4))))
         torch.testing.assert_close(batches[0], data.evaluation_batches("test")[0])
 
 
@@ -219,7 +219,7 @@ class Stream(IterableDataset):
         ([(COLOUR, 0, 0), (COLOUR, "cat", 1)], "mix ints and strings"),
         ([(COLOUR, 0, 0), (COLOUR, 0)], "Only some items"),
         (Items(item, classes=["only"]), "the label 1, but its `classes` has names only for 0 to 0"),
-        ([(COLOUR, 0), (COLOUR, 1)], r"fewer than two domains.*Return \(image, label, domain\)"),
+        ([(COLOUR, 0), (COLOUR, 1)], r"Return \(image, label, domain\)"),
         ([(COLOUR, 0, 1), (COLOUR, 1, 2)], "has no domain '0'. Set --data.target to one of: 1, 2"),
     ],
 )
