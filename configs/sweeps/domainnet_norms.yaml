@@ -1,5 +1,5 @@
 # The norms on Few-shot DomainNet, with MetaNorm in both scopes (Table 5 of its paper).
-# Under MAML, metanorm_example may need --model.inner_lr 0.02: see docs/norms.md.
+# Under MAML, metanorm_example may need --model.inner_lr 0.02.
 grid:
   seed_everything: [0, 1, 2]
   learner:
@@ -13,5 +13,6 @@ grid:
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
+    metanorm_direct: {model.norm: metanorm_direct, model.norm_options.scope: example}
     metanorm_support: {model.norm: metanorm, model.norm_options.scope: support}
     metanorm_example: {model.norm: metanorm, model.norm_options.scope: example}

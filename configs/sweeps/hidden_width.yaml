@@ -5,4 +5,5 @@ data:
 grid:
   seed_everything: [0, 1, 2]
   data.shots: [1, 5]
+  model.norm: [metanorm_direct, metanorm]
   model.norm_options.hidden: [64, 128, 256, 512, 1024]

@@ -1,4 +1,4 @@
-# MetaNorm with and without its KL term, in both forms (Tables 1, 11 and 12 of its paper).
+# MetaNorm with and without its KL term, in its three forms (Tables 1, 11 and 12 of its paper).
 grid:
   seed_everything: [0, 1, 2]
   task:
@@ -20,7 +20,7 @@ grid:
     officehome_clipart: {config: officehome_metanorm.yaml, data.target: clipart}
     officehome_product: {config: officehome_metanorm.yaml, data.target: product}
     officehome_real_world: {config: officehome_metanorm.yaml, data.target: real_world}
-  model.norm: [metanorm, metanorm_direct]
+  model.norm: [metanorm_direct, metanorm, metanorm_gated]
   kl:
     with: {}
     without: {model.kl_weight: 0}

@@ -4,4 +4,4 @@ grid:
   learner:
     protonet: {config: metadataset_protonet.yaml}
     cnaps: {config: metadataset_cnaps.yaml}
-  model.norm: [tbn, frozen, cbn, brn, ln, in, rn, metabn, tasknorm_r, tasknorm_l, tasknorm_i, metanorm]
+  model.norm: [tbn, frozen, cbn, brn, ln, in, rn, metabn, tasknorm_r, tasknorm_l, tasknorm_i, metanorm_direct, metanorm]

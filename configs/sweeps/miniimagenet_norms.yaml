@@ -20,5 +20,7 @@ grid:
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
+    metanorm_direct: {model.norm: metanorm_direct}
+    metanorm_direct_25_queries: {model.norm: metanorm_direct, data.train_queries: 25}
     metanorm: {model.norm: metanorm}
     metanorm_25_queries: {model.norm: metanorm, data.train_queries: 25}

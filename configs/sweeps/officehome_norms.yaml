@@ -11,6 +11,7 @@ grid:
     dsbn: {model.norm: dsbn}
     sn: {model.norm: sn}
     dson: {model.norm: dson}
-    metanorm: {model.norm: metanorm}
-    metanorm_no_kl: {model.norm: metanorm, model.kl_weight: 0}
-    metanorm_ground_truth: {model.norm: metanorm, model.norm_options.kl_target: meta_target}
+    metanorm_direct: {model.norm: metanorm_direct}
+    metanorm_gated: {model.norm: metanorm_gated}
+    metanorm_gated_no_kl: {model.norm: metanorm_gated, model.kl_weight: 0}
+    metanorm_gated_ground_truth: {model.norm: metanorm_gated, model.norm_options.kl_target: meta_target}

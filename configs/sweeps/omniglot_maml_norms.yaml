@@ -15,5 +15,6 @@ grid:
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
+    metanorm_direct: {model.norm: metanorm_direct}
     metanorm: {model.norm: metanorm}
     metanorm_no_kl: {model.norm: metanorm, model.kl_weight: 0}

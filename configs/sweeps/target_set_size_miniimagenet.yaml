@@ -7,5 +7,5 @@ grid:
     protonet: {config: miniimagenet_protonet.yaml}
     maml: {config: miniimagenet_maml.yaml}
     versa: {config: miniimagenet_versa.yaml}
-  model.norm: [tbn, metanorm]
+  model.norm: [tbn, metanorm_direct, metanorm]
   data.train_queries: [5, 10, 15, 20, 25, 30, 35]

@@ -1,7 +1,0 @@
-# The miniImageNet table of docs/results.md: each norm is trained with 1 shot, and tested with 1 and 5.
-config: miniimagenet_protonet_tuned.yaml
-tests:
-  data.shots: [1, 5]
-grid:
-  seed_everything: [0]
-  model.norm: [metanorm, metabn, tasknorm_i]

@@ -1,9 +1,0 @@
-# The MAML table of docs/results.md.
-config: omniglot_maml_tuned.yaml
-grid:
-  seed_everything: [0]
-  norm:
-    metanorm: {model.norm: metanorm}
-    metabn: {model.norm: metabn}
-    tasknorm_i: {model.norm: tasknorm_i}
-    tbn: {model.norm: tbn, tests: {model.query_mode: [example, class]}}

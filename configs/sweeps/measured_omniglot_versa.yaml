@@ -1,5 +1,0 @@
-# The VERSA table of docs/results.md.
-config: omniglot_versa_short.yaml
-grid:
-  seed_everything: [0]
-  model.norm: [metanorm, tbn]
