@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, normalize
 from data_modules.storage.decoding import Preprocessing
 from mnorm.analysis.intervals import student_interval
 from mnorm.inference import nearest_mean
-from mnorm.inference.images import ImageReader, support_classes
+from mnorm.inference.files import ImageReader
 
 SHOTS, DRAWS = 5, 200
 SCALES = (5, 10, 15, 20, 30, 40, 60)
@@ -27,13 +27,14 @@ def main() -> None:
     parser.add_argument("--per_class", type=int, default=20, help="Images of each class, from which all draws come.")
     options = parser.parse_args()
     model = nearest_mean.NearestMean(options.pretrained, options.image_size)
-    read = ImageReader(Preprocessing(options.image_size))
     print("| Images | Accuracy | Leave-one-out | Best scale | Wrong labels found | Right ones doubted | ms an image |")
     print("| --- " * 7 + "|")
     for folder in options.folders:
-        chosen = [random.Random(0).sample(own, options.per_class) for own in support_classes(folder).values()]
+        examples = ImageReader(Preprocessing(options.image_size), {}).examples(folder, trained=False)
+        classes = [torch.where(examples.labels == label)[0].tolist() for label in range(len(examples.classes))]
+        chosen = [random.Random(0).sample(own, options.per_class) for own in classes]
         started = time.process_time()
-        features = torch.stack([model.features(torch.stack([read(file) for file in own])) for own in chosen])
+        features = torch.stack([model.features(examples.images[own]) for own in chosen])
         milliseconds = 1000 * (time.process_time() - started) / features.shape[:2].numel()
         print(f"| {folder} | {' | '.join(_figures(features))} | {milliseconds:.0f} |", flush=True)
 
@@ -42,16 +43,16 @@ def _figures(features: Tensor) -> list[str]:
     """(classes, images, D) -> the table's cells. In each draw, all images that are not examples are classified."""
     classes, images, _ = features.shape
     labels, truths = (torch.arange(classes).repeat_interleave(count) for count in (SHOTS, images - SHOTS))
-    generator, rows = torch.Generator().manual_seed(0), []
+    generator, units, rows = torch.Generator().manual_seed(0), torch.arange(len(labels)), []
     for draw in range(DRAWS):
         shuffled = torch.stack([own[torch.randperm(images, generator=generator)] for own in features])
         examples, queries = shuffled[:, :SHOTS].flatten(0, 1), shuffled[:, SHOTS:].flatten(0, 1)
         cosines = queries @ normalize(nearest_mean.class_sums(examples, labels)).T
-        estimate = (nearest_mean.leave_one_out(examples, labels).argmax(1) == labels).float().mean()
+        estimate = (nearest_mean.leave_one_out(examples, labels, units).argmax(1) == labels).float().mean()
 
         planted, spoiled = draw % len(labels), labels.clone()
         spoiled[planted] = (labels[planted] + 1 + draw % (classes - 1)) % classes
-        best, guesses = nearest_mean.leave_one_out(examples, spoiled).max(1)
+        best, guesses = nearest_mean.leave_one_out(examples, spoiled, units).max(1)
         doubted = ((guesses != spoiled) & (best >= nearest_mean.DOUBTFUL)).float()
         checks = (estimate, doubted[planted], (doubted.sum() - doubted[planted]) / (len(labels) - 1))
         losses = (cross_entropy(scale * cosines, truths) for scale in SCALES)

@@ -1,36 +1,32 @@
 """A classifier of image files, from a checkpoint or from examples alone."""
 
+import copy
 import functools
+import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_modules.settings.base import MAX_IMAGE_SIZE
-from data_modules.storage.decoding import Preprocessing
-from mnorm.algorithms.episodic import EpisodicAlgorithm
+from data_modules.limits import check_limit
+from data_modules.storage.decoding import BrokenImage, Preprocessing
+from data_modules.storage.index import ImageIndex
+from mnorm.algorithms import Algorithm, EpisodicAlgorithm
 from mnorm.algorithms.noise import seeded
+from mnorm.backbones.pretrained import weights_from_checkpoint
+from mnorm.config.components import build_model
 from mnorm.config.plugins import Plugins
-from mnorm.errors import ConfigError, check_count, check_number, first_line
-from mnorm.inference.exporting import export_classifier
-from mnorm.inference.images import ImageReader, UnreadableImage, find_images, support_classes
+from mnorm.config.settings import Config, agree
+from mnorm.errors import ConfigError, check_count, first_line
+from mnorm.inference.exporting import check_export_path, export_classifier
+from mnorm.inference.files import Examples, ImageReader, Labelled, read_image
 from mnorm.inference.nearest_mean import DEFAULT_IMAGE_SIZE, DEFAULT_WEIGHTS, LeaveOneOut, NearestMean, summarize
-from mnorm.inference.trained import Probabilities, load_model
-
-EXAMPLES_AT_ONCE = 32
-
-
-class Labelled(NamedTuple):
-    """An image, a class, and that class's probability."""
-
-    path: Path
-    label: str
-    probability: float
+from mnorm.runs.checkpoints import load_weights, read_checkpoint
 
 
 class Classifier:
@@ -39,16 +35,18 @@ class Classifier:
     Args:
         ckpt_path: The checkpoint, such as <run>/checkpoints/best.ckpt. Without one nothing is trained: an image takes
             the class whose examples are nearest in a pretrained network's features.
-        support: A folder with a folder of example images for each class, or a CSV file of path and label.
+        support: The examples, as `data.root` takes them: a folder for each class, an archive of those, or a table.
         device: Where it computes, such as cpu or cuda.
         pretrained, image_size: Without a checkpoint: the network, as timm/<name>, and the side of its input.
+        data: How files are read, as in a config: subfolders, split_names, columns, ignore, literal, bit_depth and
+            value_range.
         trust: The modules from which the checkpoint may import its plug-ins.
         algorithm, norm, backbone: A plug-in that has no import path, such as an nn.Module, given again.
 
     Attributes:
         classes: The class names, in the order of an exported model's outputs.
-        leave_one_out: Without a checkpoint, and if a class has two examples: the accuracy to expect, and the
-            examples that look mislabelled. Otherwise None.
+        leave_one_out: Without a checkpoint, and if a class has two unrelated examples: the accuracy to expect, and
+            the examples that look mislabelled. Otherwise None.
 
     Example:
         >>> Classifier(support="examples").predict("new_photos")[0].label
@@ -62,6 +60,7 @@ class Classifier:
         *,
         pretrained: str | None = None,
         image_size: int | None = None,
+        data: Mapping[str, Any] | None = None,
         trust: str | Iterable[str] = (),
         algorithm: Any = None,
         norm: Any = None,
@@ -69,75 +68,60 @@ class Classifier:
     ) -> None:
         norm = norm.func if isinstance(norm, functools.partial) else norm  # its options are in the checkpoint
         given = {"algorithm": algorithm, "model.norm": norm, "model.backbone": backbone}
-        self._device = _usable(device)
+        self._device, self._inputs = _usable(device), (ckpt_path, support, pretrained)
         self._transductive_norm: str | None = None
         self.leave_one_out: LeaveOneOut | None = None
         if ckpt_path is not None:
             if pretrained is not None or image_size is not None:
                 raise ConfigError("A checkpoint has its own weights and size. Leave out --pretrained and --image_size.")
-            self._start_from_checkpoint(Path(ckpt_path).expanduser(), support, Plugins(trust), given)
+            model, config = load_model(Path(ckpt_path).expanduser(), Plugins(trust), given)
+            self._start_from_model(model, config, support, data or {})
         elif support is None:
             raise ConfigError("Give --support, a folder with a folder of examples for each class, or --ckpt_path.")
         elif any(value is not None for value in given.values()):
             raise ConfigError("algorithm, norm and backbone belong to a checkpoint. Without one, give pretrained.")
         else:
             size = DEFAULT_IMAGE_SIZE if image_size is None else image_size
-            self._start_from_examples(support_classes(Path(support).expanduser()), pretrained or DEFAULT_WEIGHTS, size)
+            self._start_from_examples(support, pretrained or DEFAULT_WEIGHTS, size, data or {})
 
-    def _start_from_examples(self, classes: dict[str, list[Path]], pretrained: str, image_size: int) -> None:
-        check_count("image_size", image_size)
-        check_number("image_size", image_size, 1, MAX_IMAGE_SIZE)
-        self.classes, self._preprocessing = list(classes), Preprocessing(image_size)
-        files, labels = _examples(classes, self._device)
-        images = self._read_examples(files)  # first, so that a broken file is named before any download
-        module = NearestMean(pretrained, image_size).to(self._device)
-        probabilities = module.adapt(images.split(EXAMPLES_AT_ONCE), labels)
-        self.leave_one_out = summarize(probabilities, labels, files, self.classes)
-        self._module: nn.Module = module
+    def _start_from_examples(self, support: str | Path, pretrained: str, size: int, data: Mapping[str, Any]) -> None:
+        check_count("image_size", size)
+        check_limit("image_size", size, "pixels on an image's side")
+        self._reader = ImageReader(Preprocessing(size), data)
+        examples = self._reader.examples(support, trained=False)  # first, so that a refusal needs no download
+        module = NearestMean(pretrained, size, self._reader.preprocessing.channels).to(self._device)
+        self.leave_one_out = summarize(module.adapt(examples), examples)
+        self.classes = examples.classes
+        self._module: NearestMean | Trained = module
 
-    def _start_from_checkpoint(
-        self, path: Path, support: str | Path | None, plugins: Plugins, given: dict[str, Any]
+    def _start_from_model(
+        self, model: Algorithm, config: Config, support: str | Path | None, data: Mapping[str, Any]
     ) -> None:
-        model = load_model(path, plugins, given).to(self._device)
-        self._module = module = Probabilities(model).eval()
-        self._preprocessing = replace(Preprocessing(**model.spec["preprocessing"]), invert=False)
-        self._transductive_norm = model.norm.name if model.network.transductive else None
-        if not isinstance(model, EpisodicAlgorithm):
-            if support is not None:
-                raise ConfigError(f"{path} has the fixed classes of its training. Leave out --support.")
-            self.classes = list(model.spec["classes"])
-        elif support is None:
+        if support is None and isinstance(model, EpisodicAlgorithm):
             raise ConfigError(
-                f"{path} is a few-shot model, which learns its classes from examples. "
+                "This is a few-shot model, which learns its classes from examples. "
                 "Give --support: a folder with a folder of images for each class."
             )
-        else:
-            classes = support_classes(Path(support).expanduser())
-            self.classes, (files, labels) = list(classes), _examples(classes, self._device)
-            images = module.scaled(self._read_examples(files).to(self._device))
-            with torch.no_grad(), seeded(0, self._device):
-                module.task = model.adapt(images, labels, len(classes))
-
-    def _read_examples(self, files: list[Path]) -> Tensor:
-        read = ImageReader(self._preprocessing)
-        try:
-            images = torch.stack([read(file) for file in files])
-        except UnreadableImage as error:
-            raise ConfigError(f"{error} Replace it, or take it out of the support folder.") from error
-        read.warn_of_bit_depth()
-        return images
+        if support is not None and not isinstance(model, EpisodicAlgorithm):
+            raise ConfigError("This model has the fixed classes of its training. Leave out --support.")
+        preprocessing = replace(Preprocessing(**model.spec["preprocessing"]), invert=False)
+        self._reader = ImageReader(preprocessing, data, is_literal=bool(config.data.get("literal")))
+        examples = None if support is None else self._reader.examples(support, trained=True)
+        self.classes = list(model.spec["classes"]) if examples is None else examples.classes
+        self._module = Trained(model.to(self._device), examples)
+        self._transductive_norm = config.norm if model.network.transductive else None
 
     def predict(
         self, *paths: str | Path, batch_size: int = 64, skip_broken: bool = False, top_k: int = 1
     ) -> list[Labelled]:
-        """Classifies image files, and all images at or below folders, with `batch_size` in memory at a time.
+        """Classifies image files, and those in folders, archives and tables, with `batch_size` in memory at a time.
 
         Each image gets a row for each of its `top_k` likeliest classes, the likeliest first. With `skip_broken`, an
         image that cannot be read gives a warning and no row.
         """
         check_count("batch_size", batch_size)
         check_count("top_k", top_k)
-        files = find_images(Path(path).expanduser() for path in paths)
+        files, index, preprocessing = self._reader.unlabelled(paths)
         order = np.arange(len(files))
         if self._transductive_norm:
             warnings.warn(
@@ -146,46 +130,94 @@ class Classifier:
                 stacklevel=2,
             )
             order = np.random.RandomState(0).permutation(order)  # in file order, a batch would often hold one class
-        rows: dict[Path, list[Labelled]] = {}
-        read = ImageReader(self._preprocessing)
-        for numbers in np.array_split(order, max(-(-len(files) // batch_size), 1)):
-            if images := _read_all(read, [files[number] for number in numbers], skip_broken):
-                with torch.no_grad():
-                    probabilities = self._module(torch.stack(list(images.values())).to(self._device))
-                if probabilities.isnan().any():
-                    raise ConfigError(
-                        "The model's outputs are not finite for these images. Try another checkpoint or support."
-                    )
-                ranked = (part[:, :top_k].tolist() for part in probabilities.sort(descending=True, stable=True))
-                for file, values, labels in zip(images, *ranked, strict=True):
-                    rows[file] = [Labelled(file, self.classes[n], p) for p, n in zip(values, labels, strict=True)]
-        read.warn_of_bit_depth()
-        return [row for file in files for row in rows.get(file, ())]
+        rows: dict[int, list[Labelled]] = {}
+        for numbers in np.array_split(order, math.ceil(len(files) / batch_size)):
+            if images := _read_batch(index, numbers.tolist(), preprocessing, skip_broken):
+                best = self._probabilities(torch.stack(list(images.values()))).sort(descending=True, stable=True)
+                for number, values, labels in zip(images, *(part[:, :top_k].tolist() for part in best), strict=True):
+                    ranked = zip(labels, values, strict=True)
+                    rows[number] = [Labelled(files[number], self.classes[label], value) for label, value in ranked]
+        return [row for number in sorted(rows) for row in rows[number]]
+
+    def _probabilities(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            probabilities = self._module(images.to(self._device))
+        if probabilities.isnan().any():
+            raise ConfigError("The model's outputs are not finite for these images. Try another checkpoint or support.")
+        return probabilities
 
     def export(self, path: str | Path) -> None:
-        """Writes a .onnx or .pt2 file that runs without mnorm, after checking that its outputs match."""
+        """Writes a .onnx or .pt2 file that runs on any machine without mnorm, after checking that its outputs match."""
         if self._transductive_norm:
             raise ConfigError(
                 f"The norm {self._transductive_norm} is transductive: an image's class depends on the other images in "
                 "its batch, so an exported model would change its answers with the batch. Train with an inductive "
                 "norm, such as metanorm."
             )
-        export_classifier(self._module, self.classes, self._preprocessing, Path(path).expanduser())
+        check_export_path(path := Path(path).expanduser(), self._inputs)
+        module = self._module if self._device.type == "cpu" else self._module.copy_on_cpu()
+        export_classifier(module, self.classes, self._reader.preprocessing, path)
 
 
-def _examples(classes: dict[str, list[Path]], device: torch.device) -> tuple[list[Path], Tensor]:
-    labels = [label for label, own in enumerate(classes.values()) for _ in own]
-    return [file for own in classes.values() for file in own], torch.tensor(labels, device=device)
+class Trained(nn.Module):
+    """A checkpoint's model, adapted to the examples if it takes any: (B, C, S, S) uint8 -> (B, classes)."""
+
+    def __init__(self, model: Algorithm, examples: Examples | None) -> None:
+        super().__init__()
+        self.model, self.examples = model, examples
+        self.eval()
+        self.task: Any = None
+        if examples is not None:
+            assert isinstance(model, EpisodicAlgorithm)
+            images, labels = examples.images.to(model.device), examples.labels.to(model.device)
+            with torch.no_grad(), seeded(0, model.device):
+                self.task = model.adapt(self._scaled(images), labels, len(examples.classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if isinstance(self.model, EpisodicAlgorithm):
+            return self.model.classify(self._scaled(images), self.task).logits.softmax(1)
+        return self.model(self._scaled(images)).softmax(1)
+
+    def copy_on_cpu(self) -> "Trained":
+        """It adapts again, since a task may hold its tensors in any form."""
+        return Trained(copy.deepcopy(self.model).cpu(), self.examples)
+
+    def _scaled(self, images: Tensor) -> Tensor:
+        # Inverted here, so that the user of an exported model only has to resize.
+        values = images.float() / 255
+        return 1 - values if self.model.spec["preprocessing"]["invert"] else values
 
 
-def _read_all(read: ImageReader, files: list[Path], skip_broken: bool) -> dict[Path, Tensor]:
-    images = {}
-    for file in files:
+def load_model(path: Path, plugins: Plugins, given: dict[str, Any]) -> tuple[Algorithm, Config]:
+    """A checkpoint's model and settings. Its data set is not needed, and so is never imported."""
+    checkpoint = read_checkpoint(path)
+    config = checkpoint.record.config
+    for key, value in given.items():
+        if value is not None and not agree(stored := config.flat().get(key), name := plugins.add(key, value)):
+            raise ConfigError(f"{path} was trained with the {key} {stored}, not {name}. Pass that one.")
+    algorithm, spec = plugins.load("algorithm", config.algorithm), checkpoint.content["hyper_parameters"]["spec"]
+    with weights_from_checkpoint(), torch.random.fork_rng(devices=[]):
         try:
-            images[file] = read(file)
-        except UnreadableImage as error:
+            model = build_model(algorithm, spec, config, plugins)
+        except TypeError as error:
+            raise ConfigError(
+                f"The settings in {path} do not fit {config.algorithm} ({first_line(error)}). Use the versions of "
+                "mnorm and of any plug-in that trained it."
+            ) from error
+    load_weights(model, checkpoint)
+    return model.requires_grad_(False), config
+
+
+def _read_batch(
+    index: ImageIndex, numbers: list[int], preprocessing: Preprocessing, skip_broken: bool
+) -> dict[int, Tensor]:
+    images = {}
+    for number in numbers:
+        try:
+            images[number] = read_image(index, number, preprocessing)
+        except BrokenImage as error:
             if not skip_broken:
-                raise ConfigError(f"{error} Replace it, or pass --skip_broken.") from error
+                raise BrokenImage(f"{error} Replace it, or pass --skip_broken.") from error
             warnings.warn(f"{error} It is skipped.", stacklevel=3)
     return images
 

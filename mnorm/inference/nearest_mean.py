@@ -1,7 +1,9 @@
 """A classifier that needs no training: the nearest class mean of a pretrained network's features, by cosine."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -10,12 +12,14 @@ from torch.nn.functional import normalize, one_hot
 
 from mnorm.analysis.intervals import wilson_interval
 from mnorm.backbones.factory import choose_architecture, create_backbone
+from mnorm.inference.files import Examples
 
 # The first three were chosen by `python -m benchmarks.photos`, on other images than those of the reported accuracy.
 DEFAULT_WEIGHTS = "timm/vit_small_patch14_dinov2.lvd142m"
 DEFAULT_IMAGE_SIZE = 224
 SCALE = 30  # from cosines to logits
 DOUBTFUL = 0.8  # an example looks mislabelled if the others give one other class this probability
+EXAMPLES_AT_ONCE = 32
 
 
 class Doubtful(NamedTuple):
@@ -30,6 +34,8 @@ class Doubtful(NamedTuple):
 class LeaveOneOut(NamedTuple):
     """How well each example is classified by all the others. A class's only example cannot be tried.
 
+    The images of a group, and copies, are left out together and count as one example.
+
     Attributes:
         accuracy: A fraction of the `n` examples that were tried, with Wilson's 95% `interval`.
         doubtful: Those that look mislabelled, the most doubtful first.
@@ -42,30 +48,35 @@ class LeaveOneOut(NamedTuple):
 
 
 class NearestMean(nn.Module):
-    """Resized images, (B, 3, S, S) uint8 -> probabilities, (B, classes), once `adapt` has been called."""
+    """Resized images, (B, C, S, S) uint8 -> probabilities, (B, classes), once `adapt` has been called."""
 
     means: Tensor
 
-    def __init__(self, pretrained: str, image_size: int) -> None:
+    def __init__(self, pretrained: str, image_size: int, channels: int = 3) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
-            built = create_backbone(choose_architecture(None, pretrained, ""), pretrained, 3, image_size, filters=0)
+            architecture = choose_architecture(None, pretrained, "")
+            built = create_backbone(architecture, pretrained, channels, image_size, filters=0)
         self.standardize, self.network = built.standardize, built.network
         self.register_buffer("means", torch.empty(0))
         self.requires_grad_(False).eval()
 
     def features(self, images: Tensor) -> Tensor:
-        """(B, 3, S, S) -> (B, D), each of length 1."""
+        """(B, C, S, S) -> (B, D), each of length 1."""
         return normalize(self.network(self.standardize(images)))
 
-    def adapt(self, batches: Iterable[Tensor], labels: Tensor) -> Tensor:
-        """Takes the examples' images in batches, and their labels, (N,). Returns their `leave_one_out`."""
-        features = torch.cat([self.features(images.to(labels.device)) for images in batches])
-        self.means = normalize(class_sums(features, labels))
-        return leave_one_out(features, labels)
+    def adapt(self, examples: Examples) -> Tensor:
+        """Returns the examples' `leave_one_out`."""
+        device, batches = self.means.device, examples.images.split(EXAMPLES_AT_ONCE)
+        features = torch.cat([self.features(images.to(device)).cpu() for images in batches])
+        self.means = normalize(class_sums(features, examples.labels)).to(device)
+        return leave_one_out(features, examples.labels, examples.units)
 
     def forward(self, images: Tensor) -> Tensor:
         return (SCALE * self.features(images) @ self.means.T).softmax(1)
+
+    def copy_on_cpu(self) -> "NearestMean":
+        return copy.deepcopy(self).cpu()
 
 
 def class_sums(features: Tensor, labels: Tensor) -> Tensor:
@@ -73,21 +84,33 @@ def class_sums(features: Tensor, labels: Tensor) -> Tensor:
     return one_hot(labels).T.to(features) @ features
 
 
-def leave_one_out(features: Tensor, labels: Tensor) -> Tensor:
-    """(N, D) and (N,) -> (N, classes): each example's probabilities, with its own class's mean made without it."""
-    sums = class_sums(features, labels)
-    own = (features * normalize(sums[labels] - features)).sum(1, keepdim=True)
-    return (SCALE * (features @ normalize(sums).T).scatter(1, labels[:, None], own)).softmax(1)
+def leave_one_out(features: Tensor, labels: Tensor, units: Tensor) -> Tensor:
+    """(N, D), (N,), (N,) -> (N, classes): each example's probabilities, from the examples outside its unit.
+
+    A class that has none outside the unit gets a probability of 0.
+    """
+    members = one_hot(labels).to(features)
+    sums, counts, logits = members.T @ features, members.sum(0), torch.empty_like(members)
+    for inside in units.argsort().split(units.unique(return_counts=True)[1].tolist()):
+        means = normalize(sums - members[inside].T @ features[inside])
+        logits[inside] = (SCALE * features[inside] @ means.T).masked_fill(counts == members[inside].sum(0), -torch.inf)
+    return logits.softmax(1).nan_to_num()
 
 
-def summarize(probabilities: Tensor, labels: Tensor, files: Sequence[Path], classes: list[str]) -> LeaveOneOut | None:
-    """Takes what `leave_one_out` gave. None if every class has one example."""
-    tried = (labels.bincount()[labels] > 1).nonzero().flatten().tolist()
-    if not tried:
+def summarize(probabilities: Tensor, examples: Examples) -> LeaveOneOut | None:
+    """Takes what `leave_one_out` gave. None if no class has two units."""
+    labels, classes = examples.labels.tolist(), examples.classes
+    best, guesses = (part.tolist() for part in probabilities.max(1))
+    right_in_unit: dict[int, list[bool]] = defaultdict(list)
+    doubtful = []
+    for number, (label, guess, unit) in enumerate(zip(labels, guesses, examples.units.tolist(), strict=True)):
+        if probabilities[number, label] > 0:
+            right_in_unit[unit].append(guess == label)
+            if guess != label and best[number] >= DOUBTFUL:
+                doubtful.append(Doubtful(examples.paths[number], classes[label], classes[guess], best[number]))
+    if not right_in_unit:
         return None
-    (best, guesses), truths = (part.tolist() for part in probabilities.max(1)), labels.tolist()
-    wrong = sorted((n for n in tried if guesses[n] != truths[n]), key=lambda n: -best[n])
-    doubtful = [Doubtful(files[n], classes[truths[n]], classes[guesses[n]], best[n]) for n in wrong]
-    accuracy = wilson_interval(len(tried) - len(wrong), len(tried))
+    accuracy = wilson_interval(sum(map(fmean, right_in_unit.values())), len(right_in_unit))
     assert accuracy.interval is not None
-    return LeaveOneOut(accuracy.mean, accuracy.interval, len(tried), [d for d in doubtful if d.probability >= DOUBTFUL])
+    doubtful.sort(key=lambda example: -example.probability)
+    return LeaveOneOut(accuracy.mean, accuracy.interval, len(right_in_unit), doubtful)

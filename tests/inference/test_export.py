@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,14 @@ def resized(files, size, channels, resample):
     return pixels.reshape(-1, size, size, channels).transpose(0, 3, 1, 2)
 
 
+def assert_has_no_path(content):
+    for folder in (sys.prefix, Path(library.__file__).parents[1], Path.cwd()):
+        assert f"{folder}/".encode() not in content
+
+
 def assert_onnx_matches(classifier, folder):
     classifier.export("model.onnx")
+    assert_has_no_path(Path("model.onnx").read_bytes())
     session, rows = onnxruntime.InferenceSession("model.onnx"), classifier.predict(folder)
     about = json.loads(session.get_modelmeta().custom_metadata_map["mnorm"])
     assert about["classes"] == classifier.classes
@@ -81,9 +88,31 @@ def test_omniglots_inversion_is_inside_and_the_program_runs_without_mnorm(mnorm,
     assert float(printed) == pytest.approx(rows[0].probability, abs=1e-4)
 
 
+def test_a_program_names_no_path_of_this_machine_and_the_copy_for_the_cpu_is_the_same_model(mnorm):
+    mnorm.trained(FEW_SHOT)
+    classifier = library.Classifier(BEST, trees.tree(Path("support"), classes=3, images=2))
+    classifier.export("model.pt2")
+    with zipfile.ZipFile("model.pt2") as archive:
+        assert_has_no_path(b"".join(map(archive.read, archive.namelist())))
+    images = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    exported = torch.export.load("model.pt2").module()(images)
+    torch.testing.assert_close(classifier._module.copy_on_cpu()(images), exported)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_program_that_was_made_on_a_gpu_runs_on_the_cpu(mnorm):
+    mnorm.trained(FEW_SHOT)
+    classifier = library.Classifier(BEST, trees.tree(Path("support"), classes=3, images=2), "cuda")
+    classifier.export("model.pt2")
+    rows = classifier.predict("support")
+    images = torch.from_numpy(resized([row.path for row in rows], 16, 3, "bicubic").copy())
+    best = torch.export.load("model.pt2").module()(images).amax(1)
+    assert best.tolist() == pytest.approx([row.probability for row in rows], abs=1e-2)
+
+
 def test_a_wrong_suffix_and_another_file_are_refused_first(mnorm):
     Path("mine.pt2").write_text("mine")
-    assert "something other" in mnorm.refused("export --ckpt_path absent.ckpt --output mine.pt2")
+    assert "mine.pt2" in mnorm.refused("export --ckpt_path absent.ckpt --output mine.pt2")
     assert ".onnx" in mnorm.refused("export --ckpt_path absent.ckpt --output model.pth")
 
 

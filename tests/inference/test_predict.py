@@ -77,13 +77,11 @@ def test_folders_as_users_save_them_and_refusals(mnorm):
     assert written() == clean
 
     Path("new/broken.jpg").write_text("<html>")
-    Path("support/empty").mkdir()
     assert "new/broken.jpg" in mnorm.refused(PREDICT, "--support unzipped new")
-    assert "empty" in mnorm.refused(PREDICT, flag, "new")
     assert "Give --support" in mnorm.refused(PREDICT, "new")
     assert "Try cpu" in mnorm.refused(PREDICT, flag, "new --device meta")
     assert "does not exist" in mnorm.refused(PREDICT, "--support unzipped absent")
-    assert "other than predictions" in mnorm.refused(PREDICT, "--support unzipped new --output run/scores.csv")
+    assert "run/scores.csv" in mnorm.refused(PREDICT, "--support unzipped new --output run/scores.csv")
     assert written() == clean
     assert "broken.jpg" in mnorm.run(PREDICT, "--support unzipped new --skip_broken").err
     assert written() == clean
@@ -113,10 +111,7 @@ def test_every_image_is_classified_whatever_its_name_and_other_files_are_counted
     status, out, err = mnorm.run(PREDICT, flag, "new")
     assert (status, [row["path"] for row in written()]) == (0, [f"new/{name}" for name in kinds])
     assert "Classified 5 image(s)" in out
-    assert "Ignored 2 file(s) that are not images of a known format: new/README, new/notes.txt." in err
-
-    Image.fromarray(np.full((4, 4), 1000, np.uint16)).save("deep.png")
-    assert "values of 10 bits, and this classifier reads them as 16" in mnorm.run(PREDICT, flag, "deep.png").err
+    assert "Ignored 2 file(s) in new" in err
 
 
 @pytest.mark.slow
@@ -125,11 +120,16 @@ def test_the_bit_depth_of_training_reaches_predictions_and_the_export(mnorm):
     flag, grey = support({"a": 1, "b": 1}), np.arange(256).reshape(16, 16)
     Image.fromarray(grey.astype(np.uint8)).save("8.png")
     Image.fromarray((grey * 1023 / 255).round().astype(np.uint16)).save("10.png")
-    assert "16-bit" not in mnorm.run(PREDICT, flag, "8.png 10.png").err
+    mnorm(PREDICT, flag, "8.png 10.png")
     shallow, deep = written()
     assert (shallow["label"], shallow["probability"]) == (deep["label"], deep["probability"])
+    Image.fromarray((grey * 257).astype(np.uint16)).save("16.png")
+    assert "--data.bit_depth 16" in mnorm.refused(PREDICT, flag, "16.png")
+    (row,) = library.Classifier(BEST, "support", data={"bit_depth": 16}).predict("16.png")
+    assert row.probability == pytest.approx(float(shallow["probability"]), abs=1e-6)
 
     mnorm("export --output model.pt2 --ckpt_path", BEST, flag)
     torch.export.load("model.pt2", extra_files=(files := {"mnorm": ""}))
     described = json.loads(files["mnorm"])["preprocessing"]
+    assert json.loads(files["mnorm"])["format_version"] == 2
     assert described == {"size": 16, "channels": 3, "resample": "bicubic", "bit_depth": 10}

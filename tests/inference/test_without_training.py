@@ -1,11 +1,13 @@
 """Labelling by examples alone. A file of random weights stands in for the pretrained ones."""
 
 import csv
+import shutil
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import timm
 import torch
 from PIL import Image
@@ -55,13 +57,93 @@ def test_the_probabilities_are_those_of_the_nearest_mean_by_cosine(mnorm, networ
         assert probability == pytest.approx(weights[label] / sum(weights.values()), abs=1e-4)
 
 
-def test_leaving_one_out_equals_starting_anew_without_it():
-    features = torch.nn.functional.normalize(torch.randn(7, 5, dtype=torch.float64))
-    labels = torch.tensor([0, 0, 1, 1, 1, 2, 2])
-    for left, got in enumerate(nearest_mean.leave_one_out(features, labels)):
-        means = [features[(labels == label) & (torch.arange(7) != left)].mean(0) for label in range(3)]
+def test_leaving_a_unit_out_equals_starting_anew_without_it():
+    features = torch.nn.functional.normalize(torch.randn(9, 5, dtype=torch.float64))
+    labels, units = torch.tensor([0, 0, 1, 1, 1, 2, 2, 0, 2]), torch.tensor([7, 1, 2, 2, 4, 5, 7, 3, 0])
+    for left, got in enumerate(nearest_mean.leave_one_out(features, labels, units)):
+        means = [features[(labels == label) & (units != units[left])].mean(0) for label in range(3)]
         cosines = torch.stack([torch.cosine_similarity(features[left], mean, 0) for mean in means])
         torch.testing.assert_close(got, (nearest_mean.SCALE * cosines).softmax(0))
+
+
+def blocks(seed):
+    return np.random.default_rng(seed).integers(0, 250, (4, 4)).repeat(8, 0).repeat(8, 1)
+
+
+def save(path, pixels):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def test_groups_do_not_raise_the_expected_accuracy_of_random_labels(mnorm, network):
+    rows = ["path,label,group"]
+    for photo in range(12):
+        for version in range(4):
+            save(path := f"{photo}_{version}.png", (blocks(photo) + version).astype(np.uint8))
+            rows.append(f"{path},{'abcdef'[photo % 6]},photo {photo}")
+    Path("grouped.csv").write_text("\n".join(rows))
+    Path("plain.csv").write_text("\n".join(row.rpartition(",")[0] for row in rows))
+    grouped, plain = (library.Classifier(support=f"{name}.csv").leave_one_out for name in ("grouped", "plain"))
+    assert (grouped.n, plain.n) == (12, 48)
+    assert grouped.interval[0] < 1 / 6 < plain.interval[0]
+
+
+def test_examples_as_users_keep_them_give_the_labels_and_estimate_of_a_clean_folder(mnorm, network):
+    def outcome(support, images="new"):
+        classifier = library.Classifier(support=support)
+        rows = [(row.path.name, row.label, round(row.probability, 5)) for row in classifier.predict(images)]
+        return classifier.leave_one_out[:3], rows
+
+    for number in range(9):
+        folder = f"examples/{'ab'[number % 2]}" if number < 6 else "new"
+        save(f"{folder}/{number}.png", blocks(number).astype(np.uint8))
+    clean = outcome("examples")
+    assert outcome(*(shutil.make_archive(name, "zip", name) for name in ("examples", "new"))) == clean
+
+    shutil.copytree("examples", "kept/train")
+    shutil.copytree("new", "kept/test/a")
+    shutil.copytree("new", "kept/train/b/@eaDir")
+    shutil.copy("examples/a/0.png", "kept/train/a/0 copy.png")
+    with pytest.warns(UserWarning, match="3 image.* marked|1 example.* copies"):
+        assert outcome("kept") == clean
+
+
+def test_one_scale_comes_from_the_examples(mnorm, network):
+    for number in range(8):
+        pixels, folder = blocks(number), f"examples/{'ab'[number % 2]}" if number < 4 else "new"
+        save(f"8/{folder}/{number}.png", pixels.astype(np.uint8))
+        save(f"12/{folder}/{number}.png", (pixels * 4095 / 255).round().astype(np.uint16))
+    for bits, top in ((8, 100), (12, 1606)):  # alone, it would pass for an image of 11 bits
+        save(f"{bits}/dim.png", (blocks(0) > 99).astype(np.uint8 if bits == 8 else np.uint16) * top)
+    found = []
+    for bits in (8, 12):
+        classifier = library.Classifier(support=f"{bits}/examples")
+        found.append([row[1:] for part in ("new", "dim.png") for row in classifier.predict(f"{bits}/{part}")])
+    assert found[0] == found[1]
+
+
+def test_classes_that_differ_only_in_a_fifth_channel(mnorm, network):
+    for number in range(6):
+        pages = np.stack([blocks(0) + number] * 4 + [blocks(1 + number % 2)]).astype(np.uint8)
+        (folder := Path("examples" if number < 4 else "new", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{number}.tif", pages, imagej=True)
+    classifier = library.Classifier(support="examples")
+    assert [row.label for row in classifier.predict("new")] == ["a", "b"]
+    save("grey.png", blocks(0).astype(np.uint8))
+    with pytest.raises(library.DataError, match=r"grey\.png"):
+        classifier.predict("grey.png")
+
+
+def test_predictions_serve_as_examples_from_anywhere_and_are_kept_once_they_are_input(mnorm, network, monkeypatch):
+    paint("examples", 1)
+    mnorm("predict --support examples --output out/labels.csv examples")
+    monkeypatch.chdir("out")
+    mnorm("predict --support labels.csv --output again.csv ../examples/red")
+    assert "\n../examples/red/red0.png,red," in Path("again.csv").read_text()
+    assert "labels.csv" in mnorm.refused("predict --support labels.csv --output labels.csv ../examples")
+    Path("again.csv").write_bytes(corrected := Path("again.csv").read_bytes().replace(b",red,", b",blue,"))
+    assert "again.csv" in mnorm.refused("predict --support labels.csv --output again.csv ../examples")
+    assert Path("again.csv").read_bytes() == corrected
 
 
 def test_the_command_gives_runners_up_an_estimate_and_the_mislabelled_example(mnorm, network):

@@ -1,0 +1,169 @@
+"""A classifier's files: the examples and the images to label, through the one reader, and the table of predictions."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_modules.copies import find_units, pixel_hashes
+from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
+from data_modules.storage.files import absolute, cache_folder
+from data_modules.storage.index import ImageFile, ImageIndex
+from data_modules.storage.levels import fit_pixels
+from data_modules.storage.reading import Needs, ReadingOptions, read_images
+from mnorm.errors import ConfigError, check_choice, check_count, check_number
+from mnorm.text import as_csv, path_text
+from mnorm.writing import check_output, write_output
+
+HEADER = re.compile(rb"path,label,probability(,label_\d+,probability_\d+)*\r\n")
+SCALE_KEYS = ("bit_depth", "value_range")
+
+
+class Labelled(NamedTuple):
+    """An image, a class, and that class's probability."""
+
+    path: Path
+    label: str
+    probability: float
+
+
+class Examples(NamedTuple):
+    """A support set, in the order of its classes.
+
+    Attributes:
+        images: (N, C, S, S) uint8.
+        labels: (N,).
+        units: (N,), equal for the copies of an image and for the images of a group.
+    """
+
+    images: Tensor
+    labels: Tensor
+    units: Tensor
+    paths: list[Path]
+    classes: list[str]
+
+
+class ImageReader:
+    """Reads images as one classifier takes them.
+
+    Args:
+        data: The caller's `data` settings: those of `ReadingOptions`, and a scale in place of the model's.
+        is_literal: Whether the model was trained on pixels as a viewer shows them, with no scale of their own.
+    """
+
+    def __init__(self, preprocessing: Preprocessing, data: Mapping[str, Any], is_literal: bool = False) -> None:
+        for key in data:
+            check_choice("A data setting", key, [*(option.name for option in fields(ReadingOptions)), *SCALE_KEYS])
+        self.preprocessing = _with_given_scale(preprocessing, *map(data.get, SCALE_KEYS))
+        self.options = ReadingOptions(**{key: value for key, value in data.items() if key not in SCALE_KEYS})
+        self.check_scale = not any(map(data.get, SCALE_KEYS))  # the caller knows the scale of these images
+        self.is_literal = data.get("literal", is_literal)
+        self.cache_dir = cache_folder(None)
+
+    def examples(self, support: str | Path, trained: bool) -> Examples:
+        """Also fixes the scale of the pixels, unless it is set, and the channels, unless they are `trained`."""
+        index = self._index(support, "classes")
+        usable = [number for number, split in enumerate(index.splits) if split in ("", "train")]
+        if held_out := len(index.splits) - len(usable):
+            _note(f"Left out {held_out:,} image(s) of {support} that are marked for validation or test.")
+        if len(set(index.labels[usable])) < 2:
+            raise ConfigError(f"{support} has examples of fewer than two classes. Add those of another class.")
+        index = index.only(sorted(usable, key=lambda number: index.labels[number]))
+        self.preprocessing = fit_pixels(
+            self.preprocessing, index, self.cache_dir, trained, check_scale=self.check_scale
+        )
+        try:
+            images = torch.stack([read_image(index, number, self.preprocessing) for number in range(len(usable))])
+        except BrokenImage as error:
+            raise BrokenImage(f"{error} Replace it, or take it out of the support set.") from error
+
+        hashes = pixel_hashes(images)
+        kept = np.sort(np.unique(np.column_stack([hashes, index.labels]), axis=0, return_index=True)[1])
+        if copies := len(images) - len(kept):
+            _note(f"Left out {copies:,} example(s) that are copies of others in their class.")
+        labels, units = (torch.from_numpy(values[kept]) for values in (index.labels, find_units(hashes, index.groups)))
+        return Examples(images[kept], labels, units, [_as_given(support, index, n) for n in kept], index.class_names)
+
+    def unlabelled(self, paths: Iterable[str | Path]) -> tuple[list[Path], ImageIndex, Preprocessing]:
+        """The images at or below `paths`, each once: their paths, their index, and how to read them."""
+        found: dict[str, tuple[Path, str]] = {}
+        for path in paths:
+            index = self._index(path, "images")
+            for number, source in enumerate(index.sources):
+                found.setdefault(source, (_as_given(path, index, number), index.stamp))
+        if not found:
+            raise ConfigError("There is nothing to label. Give image files, or folders of them.")
+        # One index of them all, so that the scale does not depend on how the paths were given. Names fix its order.
+        files = [ImageFile("", "", f"{n:09}", source, stamp) for n, (source, (_, stamp)) in enumerate(found.items())]
+        index = ImageIndex.of(files, index.open)
+        preprocessing = fit_pixels(
+            self.preprocessing, index, self.cache_dir, trained=True, check_scale=self.check_scale
+        )
+        return [path for path, _ in found.values()], index, preprocessing
+
+    def _index(self, source: str | Path, needs: Needs) -> ImageIndex:
+        index = read_images(source, self.cache_dir, self.options, needs)
+        for note in index.notes:
+            _note(note)
+        if index.ignored_files:
+            _note(f"Ignored {index.ignored_files:,} file(s) in {source} that are not images of a known format.")
+        return replace(index, open=open_picture) if self.is_literal else index
+
+
+def read_image(index: ImageIndex, number: int, preprocessing: Preprocessing) -> Tensor:
+    """(C, S, S) uint8."""
+    return torch.from_numpy(decode(index.open, index.sources[number], preprocessing)).permute(2, 0, 1)
+
+
+def _with_given_scale(preprocessing: Preprocessing, bit_depth: Any, value_range: Any) -> Preprocessing:
+    if bit_depth is not None:
+        check_count("data.bit_depth", bit_depth)
+        check_number("data.bit_depth", bit_depth, 1, 32)
+        return replace(preprocessing, bit_depth=bit_depth, value_range=None)
+    match value_range:
+        case None:
+            return preprocessing
+        case [int(low) | float(low), int(high) | float(high)] if low < high:
+            return replace(preprocessing, bit_depth=None, value_range=[[float(low), float(high)]])
+    raise ConfigError(f"data.value_range is {value_range}. Give a low and a higher value, such as [0, 4095].")
+
+
+def _as_given(given: object, index: ImageIndex, number: int) -> Path:
+    """An image's path, which starts as the caller wrote it."""
+    location = Path(index.location(number))
+    if isinstance(given, str | os.PathLike):
+        for start in (Path(given).expanduser(), Path(given).expanduser().parent):
+            if location.is_relative_to(absolute(start)):
+                return start / location.relative_to(absolute(start))
+    return location
+
+
+def _note(text: str) -> None:
+    warnings.warn(text, stacklevel=4)
+
+
+def check_predictions_path(path: Path, inputs: Iterable[object] = ()) -> None:
+    if path.suffix.lower() != ".csv":
+        raise ConfigError(f"--output {path} must be a file that ends in .csv.")
+    check_output(path, HEADER.match, inputs)
+
+
+def write_predictions(path: Path, rows: Sequence[Labelled]) -> None:
+    """A relative path must hold both from here and from the table's folder, so elsewhere the paths are absolute."""
+    if not rows:
+        raise ConfigError("None of the images could be read. Give others.")
+    is_here = path.parent.resolve() == Path().resolve()
+    lines = []
+    for image, own in groupby(rows, lambda row: row.path):
+        ranked = [value for row in own for value in (row.label, round(row.probability, 6))]
+        lines.append([path_text(image if is_here else image.absolute()), *ranked])
+    runners_up = [f"{name}_{rank}" for rank in range(2, len(lines[0]) // 2 + 1) for name in Labelled._fields[1:]]
+    write_output(path, as_csv([*Labelled._fields, *runners_up], lines).encode(errors="surrogateescape"))
