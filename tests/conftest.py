@@ -16,9 +16,6 @@ pytest_plugins = ["tests.server"]
 def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MNORM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        # TensorBoard reads event files in the order of their names: the second, the process, then a counter.
-        # Only tests resume within a second in one process, where the counter must not gain a digit.
-        patch.setattr("tensorboard.summary.writer.event_file_writer._global_uid._value", 10**6)
         yield
 
 
@@ -53,11 +50,9 @@ def mnorm(tmp_path, monkeypatch, capsys, _shared_runs):
 
 @pytest.fixture
 def sweeps_in_process(monkeypatch):
-    """Runs a sweep's fits and tests without starting a new Python for each. Gives the names of those that ran."""
+    """Runs a sweep's fits and tests without starting a new Python for each. Gives the kinds of those that ran."""
     calls = []
-    monkeypatch.setattr(
-        "mnorm.sweeps.running.call_in_worker", lambda job, server: calls.append(job.func.__name__) or job()
-    )
+    monkeypatch.setattr("mnorm.sweeps.launchers.call_in_worker", lambda job: calls.append(job.args[0].kind) or job())
     return calls
 
 

@@ -7,11 +7,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import mnorm
 from mnorm.cli.listing import listing
-from mnorm.config.files import dump_config
+from mnorm.config.files import dump_config, read_value
 from mnorm.errors import Stopped
 from mnorm.text import encodable, show
 
@@ -22,14 +22,14 @@ def run_fit(options: Namespace, flags: list[str]) -> None:
     if _shows_config(options, flags):
         return
     try:
-        mnorm.fit(
-            options.config, run_dir=options.run_dir, ckpt_path=options.ckpt_path, trust=options.trust, flags=flags
-        )
+        arguments = {key: getattr(options, key) for key in ("run_dir", "ckpt_path", "trust")}
+        mnorm.fit(options.config, **arguments, test=options.test == "true", flags=flags)
     except Stopped as stopped:
         from pytorch_lightning.utilities import rank_zero_only
 
         again = [word for name in options.config or [] for word in ("--config", name)]
         again += [word for module in options.trust for word in ("--trust", module)]
+        again += [] if options.test == "true" else ["--test", "false"]
         again += [*flags, *(["--run_dir", str(stopped.run_dir)] if stopped.run_dir else [])]
         rank_zero_only(show)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
         raise
@@ -47,7 +47,9 @@ def run_validate(options: Namespace, flags: list[str]) -> None:
 
 
 def run_sweep(options: Namespace, flags: list[str]) -> None:
-    arguments = {key: getattr(options, key) for key in ("sweep_dir", "index", "dry_run", "trust")}
+    arguments = {
+        key: getattr(options, key) for key in ("sweep_dir", "index", "dry_run", "launcher", "jobs", "select", "trust")
+    }
     try:
         mnorm.sweep(options.file, **arguments, flags=flags)
     except Stopped:
@@ -61,17 +63,18 @@ def run_report(options: Namespace, flags: list[str]) -> None:
         baseline=options.baseline,
         output=options.output,
         validation=options.validation,
+        select=options.select,
         pool_precisions=options.pool_precisions,
     )
 
 
 def run_predict(options: Namespace, flags: list[str]) -> None:
     from data_modules.errors import truncated_list
-    from mnorm.inference.predictions import check_predictions_path, write_predictions
+    from mnorm.inference.files import check_predictions_path, write_predictions
 
-    check_predictions_path(options.output)
+    check_predictions_path(options.output, [options.support, options.ckpt_path, *options.images])
     with _warnings_as_notes():
-        classifier = _classifier(options, options.device)
+        classifier = _classifier(options, flags, options.device)
         rows = classifier.predict(
             *options.images, batch_size=options.batch_size, skip_broken=options.skip_broken, top_k=options.top_k
         )
@@ -84,9 +87,9 @@ def run_export(options: Namespace, flags: list[str]) -> None:
     from data_modules.errors import truncated_list
     from mnorm.inference.exporting import check_export_path
 
-    check_export_path(options.output)
+    check_export_path(options.output, [options.support, options.ckpt_path])
     with _warnings_as_notes():
-        classifier = _classifier(options, "cpu")
+        classifier = _classifier(options, flags, "cpu")
     classifier.export(options.output)
     classes = truncated_list(classifier.classes)
     show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the classifier's.")
@@ -107,10 +110,19 @@ def run_list(options: Namespace, flags: list[str]) -> None:
     show(listing(options.topic))
 
 
-def _classifier(options: Namespace, device: str) -> "mnorm.Classifier":
+def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Classifier":
     """Without a checkpoint, it also prints what the examples say of each other."""
+    from mnorm.config.request import read_flags
+
+    data: dict[str, Any] = {}
+    for key, value in read_flags(flags):
+        name, _, entry = key.removeprefix("data.").partition(".")
+        if entry:
+            data.setdefault(name, {})[entry] = value
+        else:
+            data[name] = read_value(value, key) if isinstance(value, str) else value
     arguments = {key: getattr(options, key) for key in ("ckpt_path", "support", "pretrained", "image_size", "trust")}
-    classifier = mnorm.Classifier(**arguments, device=device)
+    classifier = mnorm.Classifier(**arguments, device=device, data=data)
     if classifier.leave_one_out is not None:
         accuracy, (low, high), n, doubtful = classifier.leave_one_out
         show(
@@ -122,7 +134,7 @@ def _classifier(options: Namespace, device: str) -> "mnorm.Classifier":
         if len(doubtful) > DOUBTFUL_SHOWN:
             show(f"  So may be {len(doubtful) - DOUBTFUL_SHOWN:,} more. `Classifier.leave_one_out` lists them all.")
     elif options.ckpt_path is None:
-        show("The accuracy cannot be estimated: that takes two examples of a class.")
+        show("The accuracy cannot be estimated: that takes two examples of a class that share no group.")
     return classifier
 
 
@@ -140,13 +152,13 @@ def _shows_config(options: Namespace, flags: list[str], overrides_checkpoint: bo
     if not (options.print_config or options.help_all):
         return False
     from mnorm.config.request import Request
-    from mnorm.runs.destination import Destination
+    from mnorm.runs.resuming import ResumePoint
 
     if options.help_all and not (options.config or options.run_dir or options.ckpt_path):
         options.config = ["generated_fewshot.yaml"]
         print("These are the settings of generated_fewshot.yaml. Add --config to see those of another.\n")
-    destination = Destination.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
-    parsed = destination.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
+    start = ResumePoint.of(None if overrides_checkpoint else options.run_dir, options.ckpt_path)
+    parsed = start.parse(Request.of(options.config, {}, flags, options.trust), overrides_checkpoint)
     is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")  # else a file made of it needs escapes
     text = parsed.help() if options.help_all else dump_config(replace(parsed.config, preset=None), is_unicode)
     print(encodable(text, sys.stdout), end="")

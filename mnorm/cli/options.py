@@ -21,7 +21,8 @@ SUMMARIES = {
     "data": "download a data set, or check a copy of it",
     "list": "show where to start, or all presets, sweeps, norms or data sets",
 }
-TAKE_SETTINGS = ("fit", "test", "validate", "sweep", "data")
+SELECTION_RULES = ("source_validation", "leave_one_out", "oracle")
+SWEEP_OPTIONS = ("file", "sweep_dir", "index", "dry_run", "status", "launcher", "jobs", "select", "trust", "help")
 
 FIT_SETTINGS = """common settings, which override the config:
   --model.norm NAME       metanorm_gated, frozen, ..., or mine.MyNorm
@@ -72,18 +73,16 @@ def parse(command: str, args: list[str]) -> tuple[argparse.Namespace, list[str]]
         add("--trust", action="append", default=[], metavar="MODULE", help="let a stored run import this module")
     if command == "fit" and {"-h", "--help"} & set(args):
         parser.epilog = FIT_SETTINGS + _settings_of_configs(args)
-    if command == "sweep":
-        return _parse_sweep(parser, args)
-    return parser.parse_known_args(args) if command in TAKE_SETTINGS else (parser.parse_intermixed_args(args), [])
-
-
-def _parse_sweep(parser: Parser, args: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Declares the settings that were given, or the value of one could be taken for the sweep's file."""
+    if command in ("fit", "test", "validate", "data"):
+        return parser.parse_known_args(args)
+    # The settings that were given are declared, or the value of one could be taken for a file.
     given = dict.fromkeys(arg[2:].partition("=")[0] for arg in args if arg.startswith("--"))
-    keys = [key for key in given if key not in ("", "file", "sweep_dir", "index", "dry_run", "trust", "help")]
+    keys = [key for key in given if key and key not in SWEEP_OPTIONS] if command == "sweep" else []
+    if command in ("predict", "export"):
+        keys = [key for key in given if key.startswith("data.")]
     for key in keys:
         parser.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS)
-    options = parser.parse_args(args)
+    options = parser.parse_intermixed_args(args)
     return options, [f"--{key}={getattr(options, key)}" for key in keys]
 
 
@@ -112,6 +111,7 @@ def _fit(parser: Parser) -> None:
     _add_config_options(parser, "a preset (see `mnorm list`) or a YAML file")
     parser.add_argument("--run_dir", type=_path, metavar="DIR", help="the run's folder; a run in it is resumed")
     parser.add_argument("--ckpt_path", type=_path, metavar="FILE", help="a checkpoint to resume from")
+    parser.add_argument("--test", type=str.lower, choices=("true", "false"), default="true", help="false ends untested")
 
 
 def _evaluate(parser: Parser) -> None:
@@ -135,25 +135,43 @@ def _data(parser: Parser) -> None:
 def _sweep(parser: Parser) -> None:
     parser.epilog = (
         "Any other flag, such as --data.root PATH, is set in every run. One that names an\n"
-        "axis chooses its values: --seed_everything 0, or --model.norm '[cbn,tbn]'."
+        "axis chooses its values: --seed_everything 0, or --model.norm '[cbn,tbn]'.\n"
+        "A list adds an axis: --model.lr '[1e-4,1e-3]'. The file's search and slurm\n"
+        "take flags too: --search.trials 16, --slurm.partition gpu."
     )
     parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list sweeps`)")
     parser.add_argument("--sweep_dir", type=_path, metavar="DIR", help="by default lightning_logs/<sweep's name>")
     parser.add_argument("--index", type=int, metavar="N", help="run only this cell, counted from 0")
-    parser.add_argument("--dry_run", action="store_true", help="show the cells and their states, and run nothing")
+    status = "show what is done, running, failed and left, and run nothing"
+    parser.add_argument("--status", "--dry_run", dest="dry_run", action="store_true", help=status)
+    parser.add_argument("--launcher", choices=("local", "slurm"), help="run jobs side by side here, or submit them")
+    parser.add_argument("--jobs", type=int, metavar="N", help="how many jobs at a time")
+    _add_select_option(parser, "which trials of a search are tested")
+
+
+def _add_select_option(parser: Parser, purpose: str) -> None:
+    rules = ", ".join(SELECTION_RULES)
+    parser.add_argument("--select", choices=SELECTION_RULES, metavar="RULE", help=f"{purpose}: {rules}")
 
 
 def _report(parser: Parser) -> None:
     parser.add_argument("folders", nargs="+", metavar="FOLDER", help="a run, or a folder above runs")
     parser.add_argument("--baseline", metavar="ROW", help="add the paired differences from this row, such as frozen")
-    formats = "also write a .md, .tex, .html, .svg or .csv file; repeatable"
+    formats = "also write a .md, .tex, .html, .csv, .svg or .pdf file; repeatable"
     parser.add_argument("--output", action="append", default=[], metavar="FILE", help=formats)
+    _add_select_option(parser, "make each method one row, with its settings chosen by this rule")
     parser.add_argument("--validation", action="store_true", help="show only validation accuracy, for tuning")
     parser.add_argument("--pool_precisions", action="store_true", help="pool seeds that ran in different precisions")
 
 
 def _add_classifier_options(parser: Parser, output_help: str) -> None:
-    parser.add_argument("--support", metavar="DIR", help="examples as <class>/<image>, or a CSV of path,label")
+    parser.epilog = (
+        "Files are read as for training, and take the same flags: --data.subfolders,\n"
+        "--data.split_names, --data.columns, --data.ignore, --data.literal,\n"
+        "--data.bit_depth and --data.value_range."
+    )
+    examples = "examples: a folder or archive of <class>/<image>, or a table"
+    parser.add_argument("--support", metavar="PATH", help=examples)
     parser.add_argument("--ckpt_path", metavar="FILE", help="a trained model; without one, the examples are enough")
     parser.add_argument("--pretrained", metavar="NAME", help="without a checkpoint: timm/<name>; by default DINOv2")
     parser.add_argument("--image_size", type=int, metavar="N", help="without a checkpoint: the side of its input")

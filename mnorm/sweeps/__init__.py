@@ -1,1 +1,1 @@
-"""Grids of runs."""
+"""Grids of runs, the search for their settings, and the launching of their jobs."""

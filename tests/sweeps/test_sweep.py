@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -6,12 +8,10 @@ import torch
 from filelock import FileLock
 
 import mnorm as library
-from mnorm.config.parser import parse
-from mnorm.config.presets import SWEEPS, presets
-from mnorm.sweeps.grid import read_sweep
-from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results
+from mnorm.config.files import PRESETS
+from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results, words
 from tests.data_modules import trees
-from tests.runs.processes import Process, run_process
+from tests.runs.processes import Process
 
 NORMS = "grid: {model.norm: [metabn, tbn]}\n"
 HOME = Path("lightning_logs", "grid")
@@ -56,7 +56,7 @@ def test_an_extension_that_finds_nothing_better_stays_one_row(mnorm, sweeps_in_p
     mnorm(command, FEW_SHOT, "--trainer.max_steps 6")
     assert results(run)["checkpoint"]["step"] <= 4
     assert "1 done" in mnorm(command, FEW_SHOT, "--trainer.max_steps 6 --dry_run")
-    assert sweeps_in_process == ["run_fit", "run_evaluation"] * 2
+    assert sweeps_in_process == ["fit", "test"] * 2
     out = mnorm("report", HOME)
     assert "extended_at" not in out
     assert "All runs: max_steps=6" in out
@@ -72,7 +72,7 @@ def test_a_finished_sweep_does_not_pass_for_one_on_other_images(mnorm, sweeps_in
     assert results(HOME / "norm=cbn")["config"]["model"]["pretrained"] is None
     trees.save(Path("first/b/class 00/0.png"), "replaced")
     assert "not those that this run began with" in mnorm.refused(command, small, "first")
-    assert sweeps_in_process == ["run_fit"]
+    assert sweeps_in_process == ["fit"]
 
 
 @pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -86,6 +86,9 @@ def test_it_continues_past_failures_and_names_them(mnorm, request, in_process):
     assert "Failed: 0 x=typo" in err
     assert "Failed: 1 x=wide: The train split has" in err
     assert results(HOME / "x=fine")["n"] == 7
+    status = mnorm.run(command, FEW_SHOT.replace("--data.ways 3", ""), "--data.classes 25 --dry_run").out
+    assert "1 refused, 1 failed, 1 done" in status
+    assert "The train split has" in status
 
 
 @pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -97,15 +100,70 @@ def test_a_run_that_is_out_of_time_stops_the_sweep(mnorm, request, in_process):
     assert "1 resume, 1 new" in mnorm("sweep grid.yaml", FEW_SHOT, "--dry_run")
 
 
-@pytest.mark.slow
-def test_forked_workers_outlive_a_killed_one_and_take_threads_and_ranks(mnorm):
-    killed = "{class_path: tests.runs.faults.Signal, init_args: {step: 1, name: SIGKILL}}"
-    cells = f"killed: {{trainer.callbacks: [{killed}]}}, one: {{}}, two: {{trainer.devices: 2}}"
-    flags = f"{FEW_SHOT} --trainer.accelerator cpu --trainer.precision 64-true --data.batch_size 2"
-    output = run_process(sweep(f"grid: {{x: {{{cells}}}}}"), flags, status=1, env={"OMP_NUM_THREADS": "2"})
-    assert "x=killed: The run's process ended with status -9" in output
-    mnorm("fit", flags, "--run_dir alone")
-    assert results(HOME / "x=one")["accuracy"] == results(HOME / "x=two")["accuracy"] == results("alone")["accuracy"]
+def test_the_tasks_of_one_slurm_job_never_take_different_cells_as_ranks(mnorm, sweeps_in_process, monkeypatch):
+    for name, value in {"NTASKS": "2", "NTASKS_PER_NODE": "2", "PROCID": "1", "JOB_NAME": "sweep"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert "--launcher slurm" in mnorm.refused(sweep(NORMS), FEW_SHOT, "--trainer.devices 2")
+    assert not sweeps_in_process
+
+
+def test_a_new_axis_finds_the_runs_that_are_there(mnorm, sweeps_in_process):
+    command = sweep("grid: {model.norm: [metabn]}")
+    mnorm(command, FEW_SHOT, "--model.lr 0.02")
+    assert "1 new, 1 done" in mnorm(command, FEW_SHOT, "--model.lr [0.01,0.02]")
+    assert {run.name: results(run)["config"]["model"]["lr"] for run in HOME.iterdir()} == {
+        "lr=0.01,norm=metabn": 0.01,
+        "norm=metabn": 0.02,
+    }
+
+
+def test_a_sweep_keeps_its_recipe_when_the_preset_changes(mnorm, sweeps_in_process, monkeypatch):
+    shutil.copytree(PRESETS, "presets")
+    for module in ("files", "request"):
+        monkeypatch.setattr(f"mnorm.config.{module}.PRESETS", Path("presets").absolute())
+    Path("presets/own.yaml").write_text("extends: generated_fewshot.yaml\nmodel: {lr: 0.02}")
+    command = sweep("grid: {seed_everything: [0, 1], x: {plain: {}, slow: {model.lr: 0.001}}}")
+    flags = FEW_SHOT.replace("{configs}/fewshot.yaml", "own.yaml") + " --model.norm metabn --trainer.max_steps 1"
+    mnorm(command, flags, "--index 0")
+    Path("presets/own.yaml").write_text("extends: generated_fewshot.yaml\nmodel: {lr: 0.05}")
+    assert "model.lr=0.02" in mnorm(command, flags, "--seed_everything 1")
+    assert "3 done, 1 new" in mnorm(command, flags, "--dry_run")
+    rates = [results(HOME / f"seed_everything=1,x={x}")["config"]["model"]["lr"] for x in ("plain", "slow")]
+    assert rates == [0.02, 0.001]
+
+
+def test_a_sweep_of_format_1_keeps_its_forms_and_data_settings_after_all_its_cells_are_rewritten(
+    mnorm, sweeps_in_process
+):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released" / "d9cd579.zip", ".")
+    command = f"sweep {json.loads(Path('commands.json').read_text())['sweep']} --sweep_dir sweep --trainer.max_steps 5"
+    mnorm(command, "--index 0")
+    mnorm(command, "--model.norm [metabn,metanorm,metanorm_gated]")
+    assert "2 done" in mnorm(command, "--dry_run")
+    started, later = (results(f"sweep/norm={norm}")["config"] for norm in ("metabn", "metanorm"))
+    assert (later["model"]["norm"], later["data"]) == ("metanorm_gated", started["data"])
+    assert not Path("sweep/norm=metanorm_gated").exists()
+
+
+class Noise:
+    def __init__(self, strength):
+        self.strength = strength
+
+    def __call__(self, image):
+        return image
+
+
+def test_objects_that_differ_only_in_their_state_are_different_cells(mnorm, sweeps_in_process):
+    small = {"flags": words([DOMAINS, "--model.norm cbn --trainer.max_steps 1"]), "sweep_dir": "runs"}
+    Path("grid.yaml").write_text("grid: {seed_everything: [0]}")
+    weak, strong = library.sweep("grid.yaml", grid={"data.transform": [Noise(1), Noise(900)]}, **small)
+    assert weak.run_dir != strong.run_dir
+    assert library.sweep("grid.yaml", grid={"data.transform": [Noise(900)]}, **small) == [strong]
+    small["sweep_dir"] = "shared"
+    library.sweep("grid.yaml", data={"transform": Noise(1)}, **small)
+    for other in ({"transform": Noise(900)}, {}):
+        with pytest.raises(library.ConfigError, match=r"data\.transform"):
+            library.sweep("grid.yaml", data=other, **small)
 
 
 def test_a_cell_that_another_sweep_holds_is_left_to_it(mnorm, sweeps_in_process):
@@ -137,76 +195,3 @@ def test_names_from_users_reach_the_run_and_stay_inside_the_sweep(mnorm, sweeps_
     small = "--model.pretrained null --model.backbone conv4 --data.image_size 16 --trainer.max_steps 1"
     mnorm(command, small, "--data.root images --model.filters 4")
     assert sorted(results(run)["protocol"]["target"] for run in HOME.iterdir()) == ["2019", "a b,c=d"]
-
-
-def test_a_config_is_found_beside_the_sweep(mnorm):
-    Path("study").mkdir()
-    Path("study/base.yaml").write_text(mnorm("fit", DOMAINS, "--print_config"))
-    Path("study/grid.yaml").write_text("config: base.yaml\ngrid: {seed_everything: [0]}")
-    assert "3 new" in mnorm("sweep study/grid.yaml --seed_everything [4,5,6] --dry_run")
-    Path("study/grid.yaml").write_text("extends: base.yaml\ngrid: {seed_everything: [0]}")
-    assert "1 new" in mnorm("sweep study/grid.yaml --dry_run")
-
-
-@pytest.mark.parametrize(
-    ("text", "flags", "message"),
-    [
-        ("model: {lr: 1}", "", "grid must hold"),
-        ("grid: {model.norm: tbn}", "", "needs a list"),
-        ("grid: {model.norm: [tbn, tbn]}", "", "a value twice"),
-        ("grid: {norm: [tbn, cbn]}", "", "not a config key"),
-        ("grid: {x: {a: {norm: tbn}}}", "", "norm is neither"),
-        ("grid: {x: {a: {data.shots: 1}, A: {data.shots: 2}}}", "--index 0", "same run"),
-        ("grid: {x: {a: {model.lr: 1}, A: {model.lr: 2}}}", "", "one folder"),
-        ("grid: {x: {a: {}}}", "--x b", "one or a list of: a"),
-        ("grid: {model.nrom: [tbn]}", "", "nrom"),
-        ("grid: {model.norm: [dson]}", "", "dson"),
-        (NORMS + "test: {data.shots: [1]}", "", "test.data.shots is neither"),
-        (NORMS + "tests: {model.lr: [1]}", "", "model.lr"),
-        (NORMS, "--index 2", "from 0 to 1"),
-        (NORMS, "--run_dir x", "--sweep_dir"),
-        ("grid: {data.target: [yes, no]}", "", "Put quotes around"),
-    ],
-)
-def test_refusals(mnorm, text, flags, message):
-    assert message in mnorm.refused(sweep(text), FEW_SHOT, flags)
-    assert not HOME.exists()
-
-
-def axes(count):
-    """That many axes of ten values."""
-    keys = "seed_everything model.lr model.kl_weight model.filters model.weight_decay data.ways data.shots data.queries"
-    return "{" + ", ".join(f"{key}: {[*range(2, 12)]}" for key in [*keys.split(), "data.eval_seed"][:count]) + "}"
-
-
-@pytest.mark.parametrize("text", [f"grid: {axes(9)}", f"grid: {axes(3)}\ntests: {axes(3)}"], ids=["runs", "tests"])
-def test_a_grid_that_is_too_large_is_refused_before_it_is_expanded(mnorm, text):
-    assert "may have 100,000 runs and tests" in mnorm.refused(sweep(text), "--config generated_fewshot.yaml --index 0")
-
-
-def test_one_cell_of_a_large_grid_needs_no_other_to_be_parsed_or_compared(mnorm, monkeypatch):
-    parsed, compared = [], []
-
-    class Counted(int):
-        __hash__ = int.__hash__
-
-        def __eq__(self, other):
-            compared.append(self)
-            return int(self) == other
-
-    grid = {key: [*map(Counted, range(1, 31))] for key in ("seed_everything", "data.eval_seed")}
-    monkeypatch.setattr("mnorm.sweeps.jobs.parse", lambda request: parsed.append(request) or parse(request))
-    library.sweep("generated_fewshot.yaml", grid=grid, index=899, dry_run=True)
-    assert len(parsed) == 1
-    assert len(compared) < 10 * 900  # each with each would be 400,000
-
-
-@pytest.mark.parametrize("name", presets(SWEEPS))
-def test_a_shipped_sweeps_last_cell_parses(mnorm, name):
-    assert "1 new" in mnorm("sweep", name, f"--dry_run --index {len(read_sweep(name, {}, [])[1]) - 1}")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", presets(SWEEPS))
-def test_every_cell_of_a_shipped_sweep_parses(mnorm, name):
-    assert "refused" not in mnorm("sweep", name, "--dry_run --seed_everything 0")

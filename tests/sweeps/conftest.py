@@ -1,0 +1,1 @@
+from tests.slurm import slurm as slurm
