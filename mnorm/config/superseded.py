@@ -1,3 +1,0 @@
-# MOVED
-def release_of(*_):
-    return None
