@@ -41,8 +41,9 @@ def pairing(
     def decorate(cls: type[Module]) -> type[Module]:
         settings = [base for base in cls.__mro__ if issubclass(base, DataModule) and "__init__" in vars(base)]
         of_setting = _parameters(*settings)
-        bundles = {name: p.annotation for name, p in _parameters(data_set).items() if is_dataclass(p.annotation)}
-        of_data_set = {name: p for name, p in _parameters(data_set).items() if name not in bundles}
+        taken = _parameters(data_set)
+        bundles: Arguments = {name: p.annotation for name, p in taken.items() if is_dataclass(p.annotation)}
+        of_data_set = {name: p for name, p in taken.items() if name not in bundles}
         signature = _signature(of_data_set, of_data_set | _parameters(*bundles.values()) | of_setting, defaults)
 
         def __init__(self: Module, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +55,7 @@ def pairing(
             own = given(of_data_set) | {name: kind(**given(_parameters(kind))) for name, kind in bundles.items()}
             if needs is not None:
                 own["needs"] = needs(bound.arguments) if callable(needs) else needs
-            super(cls, self).__init__(data_set=data_set(**own), **given(of_setting))  # type: ignore[misc]
+            settings[0].__init__(self, **given(of_setting) | {"data_set": data_set(**own)})
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign, assignment]

@@ -5,7 +5,7 @@ from typing import Any
 
 from data_modules.batches import Split
 
-_REMARKS = (
+_REMARKS = (  # they do not decide what is scored
     *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out", "redrawn"),
     *("test_images_trained_on", "queries_copied_from_sources", "pretraining_saw_test_classes"),
 )

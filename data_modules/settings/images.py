@@ -3,9 +3,9 @@
 A setting is a subclass in a file of its own. It supplies `split`, and draws its batches from `prepared`.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.index import ImageIndex
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True)
+class Prepared:
     index: ImageIndex  # a skipped image is in no class and no domain
     cache: ImageCache
     contents: Contents
@@ -95,7 +96,7 @@ class ImageDataModule(DataModule):
         return self.data_set.scan(self.cache_dir)
 
     @cached_property
-    def preprocessing(self) -> Preprocessing:  # type: ignore[override]
+    def preprocessing(self) -> Preprocessing:
         """With the channels and the scale of the loaded checkpoint, or else those that the images need."""
         trained = self._trained_preprocessing
         start = replace(trained, size=self.image_size) if trained else self.data_set.preprocessing(self.image_size)
@@ -161,13 +162,13 @@ class ImageDataModule(DataModule):
         return DataError(" ".join([problem, *self._notes_on_copies(), fix]))
 
     def _protocol(self, **setting_fields: Any) -> Protocol:
-        index, cache, _, rule, skipped = self.prepared
-        images = cache.fingerprint_without(set(skipped))
+        index, skipped = self.index, self.prepared.skipped
+        images = self.cache.fingerprint_without(set(skipped))
         return Protocol(
             setting=self.setting,
             fingerprint=digest((images, *index.labels.tolist(), *index.domains.tolist()))[:16],
             preprocessing=self.preprocessing.as_dict(),
-            split_rule=rule,
+            split_rule=self.prepared.split_rule,
             eval_seed=self.eval_seed,
             ignored_files=index.ignored_files,
             skipped_images=[index.names[number] for number in skipped],
