@@ -27,8 +27,6 @@ from data_modules.sampling.loading import (
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import cache_folder
 
-MAX_IMAGE_SIZE = 4096
-
 
 class DataModule(pl.LightningDataModule):
     """A data module whose every batch is a pure function of (seed, split, number).
