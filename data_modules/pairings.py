@@ -39,7 +39,7 @@ def pairing(
     """
 
     def decorate(cls: type[Module]) -> type[Module]:
-        settings = [base for base in cls.__mro__ if issubclass(base, DataModule) and "__init__" in vars(base)]
+        settings: list[Any] = [b for b in cls.__mro__ if issubclass(b, DataModule) and "__init__" in vars(b)]
         of_setting = _parameters(*settings)
         taken = _parameters(data_set)
         bundles: Arguments = {name: p.annotation for name, p in taken.items() if is_dataclass(p.annotation)}
