@@ -1,26 +1,27 @@
 """The base class of all algorithms: a backbone with a norm, and the loss that trains it."""
 
-from typing import Any, ClassVar, NamedTuple
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple, Self
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_modules.batches import DataSpec, Setting
-from mnorm.algorithms.building import build_network
-from mnorm.algorithms.callbacks import adding_missing_callbacks, missing_callbacks
-from mnorm.algorithms.checkpoints import CheckpointedModule
+from mnorm.algorithms.callbacks import missing_callbacks
+from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
-from mnorm.algorithms.probes.transduction import DEPENDENCE_TOLERANCE
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
-from mnorm.backbones.pretrained import load_norm_weights
-from mnorm.errors import ConfigError, check_count, check_number
-from mnorm.norms import NormFactory
-from mnorm.norms.core.factory import NormLike
-
-MAX_FILTERS = 2048
+from mnorm.backbones.pretrained import load_norm_weights, weights_from_checkpoint
+from mnorm.errors import ConfigError, check_count, check_limit, check_number
+from mnorm.migrations import CHECKPOINT_FORMAT_KEY, FORMAT, migrate_checkpoint
+from mnorm.norms import Norm, NormalizedNetwork, NormFactory, NormLike, convert
+from mnorm.norms.registry import UnknownNameError
 
 
 class Losses(NamedTuple):
@@ -32,13 +33,14 @@ class Losses(NamedTuple):
     penalty: Tensor | float = 0.0  # any further term of the loss
 
 
-class Algorithm(CheckpointedModule):
+class Algorithm(pl.LightningModule):
     """Trains a backbone with loss = cross-entropy + λ·KL. A subclass supplies `losses` and `scores`.
 
     Args:
         spec: The data module's `spec`.
         norm: A norm's name (`mnorm list` shows them), or a subclass of `Norm`. It changes nothing but the norm.
-        norm_options: The norm's own options, such as hidden or kl_target for metanorm.
+        norm_options: The norm's own options. Every norm also takes `layers`: a number, to give it to only the first
+            so many layers, or a name, a pattern or a list of those. The other layers are `frozen` or `metabn`.
         kl_weight: The weight λ of the KL term. At 0 the term is not computed.
         backbone: conv4, conv5, conv4_finn, conv4_versa, conv5_versa, a timm architecture, your own nn.Module, or a
             class or function that returns one. By default, the architecture that `pretrained` implies.
@@ -46,8 +48,8 @@ class Algorithm(CheckpointedModule):
         filters: The number of channels in each layer of the conv networks, at most 2048.
         lr: The learning rate. Under a schedule, its peak.
         head_lr: The learning rate of all layers after the backbone. By default `lr`.
-        hypernet_lr: The learning rate of MetaNorm's hypernetworks and InstCal's shares. By default `lr`, or a tenth
-            of it under MAML.
+        hypernet_lr: The learning rate of the weights with which a norm chooses its moments, such as hypernetworks. By
+            default `lr`, or a tenth of it under MAML.
         weight_decay: Weight decay, which AdamW decouples. Biases and the norms' own weights are exempt.
         schedule: How the learning rates change over trainer.max_steps.
         halve_every: The number of updates between halvings, under the halving schedule.
@@ -69,7 +71,7 @@ class Algorithm(CheckpointedModule):
         self,
         spec: DataSpec,
         norm: NormLike = "metanorm",
-        norm_options: dict[str, bool | int | float | str | list[str]] | None = None,
+        norm_options: dict[str, Any] | None = None,
         kl_weight: float = 1e-3,
         backbone: BackboneLike | None = None,
         pretrained: str | None = None,
@@ -91,7 +93,7 @@ class Algorithm(CheckpointedModule):
         check_number("model.lr", lr)  # here, since the other learning rates default to multiples of it
         check_number("model.kl_weight", kl_weight)
         check_count("model.filters", filters)
-        check_number("model.filters", filters, 1, MAX_FILTERS)
+        check_limit("model.filters", filters, "filters")
         self.optimization = Optimization(
             lr=lr,
             head_lr=lr if head_lr is None else head_lr,
@@ -113,24 +115,34 @@ class Algorithm(CheckpointedModule):
 
         channels, size = spec["preprocessing"]["channels"], spec["preprocessing"]["size"]
         source = self.architecture if backbone is None else backbone
-        built = create_backbone(source, pretrained, channels, size, filters, self.norm.name)
+        built = create_backbone(source, pretrained, channels, size, filters, self.norm.kind.replaces_layers)
         self.standardize = built.standardize
         self.num_features = built.num_features
-        prepared = self.prepare_backbone(built.network)
-        self.network = build_network(prepared, self.standardize, self.norm, spec)
+        self.network = self._convert(self.prepare_backbone(built.network))
         load_norm_weights(self.network, built.norm_weights, pretrained)
-        self._keep_other_batch_norms(prepared)
         if compile:
-            self.network.backbone.compile()
+            self.network.compile()
 
         self.loss_terms: dict[str, Tensor] = {}  # of the latest training step, by the tag under which each is logged
         self.evaluation: Evaluation | None = None  # the result of the latest validation or test
         self.dependence = 0.0  # the largest `query_dependence` found in it
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.configure_callbacks is not Algorithm.configure_callbacks:
-            cls.configure_callbacks = adding_missing_callbacks(cls.configure_callbacks)  # type: ignore[assignment]
+    def _convert(self, backbone: nn.Module) -> NormalizedNetwork:
+        """`backbone` with the norm, sized for the data's images and source domains, and in training mode."""
+        options = {"domains": len(self.spec["sources"])} if self.norm.kind.needs_domains else {}
+        if options.keys() & self.norm.options.keys():
+            raise ConfigError("Leave out the norm option domains: it is set to the data's number of source domains.")
+        # A norm that draws initial weights must not change the draws of the layers built after it.
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            network = convert(backbone, self.norm, **options).eval()
+            if any(map(nn.parameter.is_lazy, network.parameters())):  # they take their size from the first image
+                channels, size = self.spec["preprocessing"]["channels"], self.spec["preprocessing"]["size"]
+                image = self.standardize(torch.zeros(1, channels, size, size))
+                if self.norm.kind.needs_domains:
+                    network(image)
+                else:
+                    NormalizedNetwork.support(network, image)
+        return network.train()
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
@@ -153,7 +165,13 @@ class Algorithm(CheckpointedModule):
     @property
     def depends_on_ranks(self) -> bool:
         """Whether training on another number of ranks gives other weights."""
-        return any(layer.tracks_statistics and not layer.has_kl for layer in self.network.layers().values())
+        return any(map(self._differs_by_rank, self.network.modules()))
+
+    def _differs_by_rank(self, layer: nn.Module) -> bool:
+        """Whether the layer's running statistics follow one rank's share of an update."""
+        if isinstance(layer, Norm):
+            return layer.tracks_statistics and not layer.spans_ranks
+        return isinstance(layer, _BatchNorm) and layer.num_features > 0  # a norm's handle has no channels
 
     def losses(self, batch: Any) -> Losses:
         """The terms of the loss on a training batch."""
@@ -189,7 +207,7 @@ class Algorithm(CheckpointedModule):
         return self.validation_step(batch, batch_index)
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        """Logging, accuracy and the transduction probe. They are kept even if a subclass overrides this method."""
+        """Logging, accuracy and the transduction probe. A subclass that adds its own must keep these too."""
         return missing_callbacks(self)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -199,3 +217,46 @@ class Algorithm(CheckpointedModule):
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_FORMAT_KEY] = FORMAT
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(migrate_checkpoint(checkpoint))
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Like Lightning's, but reads only tensors and plain values, and neither downloads nor imports anything.
+
+        If the model was trained with your own norm or backbone, pass it again as `norm=` or `backbone=`.
+        """
+        location = kwargs.get("map_location", args[0] if args else None)
+        weights_only = kwargs.setdefault("weights_only", True)
+        checkpoint = torch.load(checkpoint_path, location, weights_only=weights_only is not False)
+        torch.save(migrate_checkpoint(checkpoint), migrated := io.BytesIO())
+        migrated.seek(0)
+        try:
+            with weights_from_checkpoint():
+                # Lightning would import and call a function that the checkpoint names as its instantiator.
+                return super().load_from_checkpoint(migrated, *args, **kwargs | {"_instantiator": None})
+        except UnknownNameError as error:
+            if error.argument in kwargs:  # the caller gave that name, not the checkpoint
+                raise
+            raise ConfigError(
+                f"This checkpoint was trained with the {error.argument} {error.name}, which is not built in. Loading "
+                f"a checkpoint never imports code, so import it yourself and pass it: "
+                f"{cls.__name__}.load_from_checkpoint(path, {error.argument}=...)."
+            ) from None
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's generators for this block only, so that its noise depends on neither rank nor earlier steps."""
+    on_gpu = device.type in ("cuda", "mps")
+    with torch.random.fork_rng([device], device_type=device.type) if on_gpu else torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

@@ -1,7 +1,5 @@
 """The callbacks that every `Algorithm` adds to its Trainer: logging, accuracy, the transduction probe and more."""
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from mnorm.algorithms.averaging import AverageWeights
+from mnorm.algorithms.optimization import AverageWeights
 from mnorm.analysis.accuracy import AccuracyWithInterval
 
 PROBED_BATCHES = 3  # transduction is measured on this many batches of each test
@@ -140,22 +138,10 @@ class ResumeSchedule(pl.Callback):
 CALLBACKS = (ResumeSchedule, AverageWeights, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)
 
 
-def missing_callbacks(model: Any, given: Sequence[pl.Callback] = ()) -> list[pl.Callback]:
-    """Those of `CALLBACKS` that are neither in `given` nor in the model's Trainer, from an earlier fit or test."""
+def missing_callbacks(model: Any) -> list[pl.Callback]:
+    """Those of `CALLBACKS` that the model's Trainer does not have from an earlier fit or test."""
     try:
-        present = [*given, *model.trainer.callbacks]
+        present = model.trainer.callbacks
     except RuntimeError:  # the model has no Trainer yet
-        present = [*given]
+        present = []
     return [kind() for kind in CALLBACKS if not any(isinstance(callback, kind) for callback in present)]
-
-
-def adding_missing_callbacks(configure_callbacks: Callable[[Any], Any]) -> Callable[[Any], list[pl.Callback]]:
-    """Wraps a subclass's `configure_callbacks`, so that the model keeps `CALLBACKS` even without a call to super()."""
-
-    @functools.wraps(configure_callbacks)
-    def completed(model: Any) -> list[pl.Callback]:
-        returned = configure_callbacks(model) or []
-        own = [returned] if isinstance(returned, pl.Callback) else list(returned)
-        return [*missing_callbacks(model, own), *own]
-
-    return completed

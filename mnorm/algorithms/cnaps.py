@@ -12,13 +12,13 @@ from mnorm.backbones.convnet import ConvNet, Design
 from mnorm.backbones.film import STAGE_WIDTHS, VECTORS_PER_STAGE, FilmResNet
 from mnorm.errors import ConfigError, check_number
 from mnorm.norms import NormFactory, Output, convert
-from mnorm.norms.core.moments import at_least_float32
-from mnorm.norms.tasknorm import TaskNorm
+from mnorm.norms.moments import at_least_float32
+from mnorm.norms.registry import CONVERSION_OPTIONS
 
 TASK_FEATURES = 64
 
 
-class Adapted(NamedTuple):
+class Modulation(NamedTuple):
     film: list[Tensor]  # (8, width) for each stage
     weight: Tensor  # (ways, 512)
     bias: Tensor  # (ways,)
@@ -47,7 +47,7 @@ class FilmGenerator(nn.Module):
         return self.gain * torch.stack(vectors)
 
 
-class CNAPs(EpisodicAlgorithm[Adapted]):
+class CNAPs(EpisodicAlgorithm[Modulation]):
     """CNAPs: the support set yields FiLM layers for a frozen ResNet-18, and the classifier on top of it.
 
     In the backbone, only the norm's extra parameters are trained, not γ and β. Transductive only if its norm is.
@@ -75,9 +75,14 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
         super().__init__(spec, pretrained=pretrained, **kwargs)
         check_number("model.film_penalty", film_penalty)
         self.film_penalty = film_penalty
-        encoder = ConvNet(Design(5, spatial_mean=True), 3, TASK_FEATURES, spec["preprocessing"]["size"])
+        channels = self.standardize.mean.shape[1]
+        encoder = ConvNet(Design(5, spatial_mean=True), channels, TASK_FEATURES, spec["preprocessing"]["size"])
         # As published: TaskNorm if the backbone has it, else the support set's own moments.
-        self.set_encoder = convert(encoder, self.norm if issubclass(self.norm.kind, TaskNorm) else "metabn")
+        own_options = {key: value for key, value in self.norm.options.items() if key not in CONVERSION_OPTIONS}
+        shares_norm = self.norm.kind.in_set_encoder
+        self.set_encoder = (
+            convert(encoder, self.norm.kind, **own_options) if shares_norm else convert(encoder, "metabn")
+        )
         self.film_generators = nn.ModuleList(FilmGenerator(width) for width in STAGE_WIDTHS)
         features = self.num_features
         self.weight_generator = mlp(features, features, features, features)
@@ -86,10 +91,10 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
         super().check_pairing(norm, setting)
-        if norm.name == "none":
+        if not norm.kind.suits_frozen_weights:
             raise ConfigError(
-                "The norm none would take away the running statistics that CNAPs' frozen weights were trained with. "
-                "For the TaskNorm paper's 'no normalization' baseline, use --model.norm frozen."
+                f"The norm {norm.name} would take away the running statistics that CNAPs' frozen weights were trained "
+                "with. For the TaskNorm paper's 'no normalization' baseline, use --model.norm frozen."
             )
 
     def prepare_backbone(self, backbone: nn.Module) -> nn.Module:
@@ -97,14 +102,14 @@ class CNAPs(EpisodicAlgorithm[Adapted]):
             raise ConfigError(f"CNAPs is built on resnet18, not {self.architecture}. Leave out model.backbone.")
         return FilmResNet(backbone).requires_grad_(False)
 
-    def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Adapted:
+    def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Modulation:
         encoding = self.set_encoder.support(self.standardize(images)).features.mean(0)
         film = [generator(encoding) for generator in self.film_generators]
         support = self.embed_support(images, domains, film=film)
         means = class_means(support.features, labels, ways).to(support.features.dtype)
-        return Adapted(film, means + self.weight_generator(means), self.bias_generator(means).flatten(), support)
+        return Modulation(film, means + self.weight_generator(means), self.bias_generator(means).flatten(), support)
 
-    def classify(self, images: Tensor, task: Adapted) -> Prediction:
+    def classify(self, images: Tensor, task: Modulation) -> Prediction:
         query = self.embed_queries(images, task.support, film=task.film)
         return Prediction.of(at_least_float32(query.features @ task.weight.T + task.bias), task.support, query)
 

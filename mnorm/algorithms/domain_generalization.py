@@ -8,16 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, ImageBatch, Setting
-from mnorm.algorithms.base import Algorithm, Losses
-from mnorm.algorithms.linear_probe import StartFromLinearProbe
-from mnorm.algorithms.noise import seeded
-from mnorm.algorithms.probes.transduction import dependence_on_others
+from data_modules.sampling.loading import Part
+from mnorm.algorithms.base import Algorithm, Losses, seeded
+from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
-from mnorm.errors import ConfigError, check_count, check_number
-from mnorm.norms import NormFactory
-from mnorm.norms.core.moments import at_least_float32
+from mnorm.errors import ConfigError, check_count, check_limit
+from mnorm.norms import Norm, NormalizedNetwork, NormFactory
+from mnorm.norms.moments import at_least_float32
 
-MAX_PROBE_IMAGES = 1_000_000
+PROBE_BATCH_SIZE = 48
 
 
 class DomainGeneralization(Algorithm):
@@ -28,7 +27,7 @@ class DomainGeneralization(Algorithm):
 
     Args:
         probe_images: If set, the head starts as a logistic regression on the features of this many training images.
-            It suits pretrained weights.
+            It suits pretrained weights, whose features a random head's gradients would distort.
     """
 
     settings: ClassVar[tuple[Setting, ...]] = ("domains",)
@@ -41,7 +40,7 @@ class DomainGeneralization(Algorithm):
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
         if probe_images is not None:
             check_count("model.probe_images", probe_images)
-            check_number("model.probe_images", probe_images, 1, MAX_PROBE_IMAGES)
+            check_limit("model.probe_images", probe_images, "probe images")
         self.probe_images = probe_images
 
     def configure_callbacks(self) -> list[pl.Callback]:
@@ -56,13 +55,23 @@ class DomainGeneralization(Algorithm):
                 "none. Set --model.norm to one that needs none, such as metanorm, frozen or cbn."
             )
 
+    def _differs_by_rank(self, layer: nn.Module) -> bool:
+        """A rank has only its share of a batch: for batch moments, for mixing styles, and for seeding dropout."""
+        if isinstance(layer, Norm) and (layer.transductive or layer.mixes_images):
+            return True
+        is_dropout = "drop" in type(layer).__name__.lower() or type(layer).__name__ == "StochasticDepth"
+        return super()._differs_by_rank(layer) or (
+            is_dropout and getattr(layer, "drop_prob", getattr(layer, "p", 1)) > 0
+        )
+
     def forward(self, images: Tensor) -> Tensor:
         """(B, C, H, W), uint8 or floats from 0 to 1 -> logits (B, classes)."""
         return at_least_float32(self.head(self.network(self.standardize(images))))
 
     def losses(self, batch: ImageBatch) -> Losses:
         with seeded(batch.seed, self.device):
-            output = self.network.domains(
+            output = NormalizedNetwork.domains(
+                self.network,
                 self.standardize(batch.images),
                 batch.domains,
                 batch.meta_target,
@@ -91,3 +100,55 @@ class DomainGeneralization(Algorithm):
     def predict_step(self, batch: ImageBatch, batch_index: int) -> Tensor:
         """Class probabilities, (B, classes)."""
         return self(batch.images).softmax(1)
+
+
+class StartFromLinearProbe(pl.Callback):
+    """Before the first update, fits the head to the features of the run's first `probe_images` training images."""
+
+    _is_fitted = False
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        self._is_fitted = False
+
+    def on_sanity_check_start(self, trainer: Any, model: Any) -> None:
+        self.on_train_start(trainer, model)  # a validation before training is to score the probe
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        if trainer.global_step > 0 or self._is_fitted:
+            return
+        self._is_fitted = True
+        if not hasattr(trainer.datamodule, "training_batches"):
+            raise ConfigError("probe_images draws its images from one of mnorm's data modules. Pass one to fit.")
+        # Every rank uses the same images, so the head does not depend on the number of devices.
+        draw, items = trainer.datamodule.training_batches(), range(model.probe_images)
+        features, labels = [], []
+        model.eval()
+        with torch.no_grad(), trainer.precision_plugin.forward_context():
+            for start in items[::PROBE_BATCH_SIZE]:
+                batch = draw(Part(0, items[start : start + PROBE_BATCH_SIZE]))
+                features.append(model.network(model.standardize(batch.images.to(model.device))).cpu().double())
+                labels.append(batch.labels)
+        model.train()
+        weight, bias = logistic_regression(torch.cat(features), torch.cat(labels), model.head.out_features)
+        weight, bias = weight.to(model.head.weight.dtype), bias.to(model.head.bias.dtype)  # MPS has no float64
+        model.head.load_state_dict(trainer.strategy.broadcast({"weight": weight, "bias": bias}))
+
+
+def logistic_regression(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """(N, D) and (N,) -> the W, (classes, D), and b, (classes,), that minimize Σ cross-entropy + (‖W‖² + ‖b‖²) / 2.
+
+    The penalty on b keeps it finite for a class that has no image.
+    """
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        penalty = (weight.square().sum() + bias.square().sum()) / 2
+        value = cross_entropy(features @ weight.T + bias, labels) + penalty / len(labels)
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return weight.detach(), bias.detach()

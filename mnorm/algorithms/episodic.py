@@ -9,17 +9,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, Episode, Setting
-from mnorm.algorithms.base import Algorithm, Losses
-from mnorm.algorithms.noise import seeded
-from mnorm.algorithms.probes.transduction import dependence_on_others
+from mnorm.algorithms.base import Algorithm, Losses, seeded
+from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice
-from mnorm.norms import NormFactory, Output
-from mnorm.norms.core.moments import at_least_float32
-from mnorm.norms.tasknorm import TaskNorm
+from mnorm.norms import Norm, NormalizedNetwork, NormFactory, Output, norm_layers
+from mnorm.norms.moments import at_least_float32
 
 Task = TypeVar("Task")
 QUERIES_AT_ONCE = 100  # evaluation with an inductive norm classifies queries in groups of this size, to save memory
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Prediction(NamedTuple):
@@ -73,7 +72,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         if norm.kind.needs_domains:
             raise ConfigError(
                 f"The norm {norm.name} has a branch for each source domain and does not work on few-shot tasks. "
-                "Use it for domain generalization, or set --model.norm to a few-shot norm, such as metanorm."
+                "Use it for domain generalization, or set --model.norm to a few-shot norm."
             )
 
     def adapt(self, images: Tensor, labels: Tensor, ways: int, domains: Tensor | None = None) -> Task:
@@ -87,11 +86,13 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
     def embed_support(self, images: Tensor, domains: Tensor | None, **inputs: Any) -> Output:
         """Runs the support set through the network. The output's `features` are (S, D)."""
         options: dict[str, Any] = {"with_kl": self.kl_weight > 0, "domain_count": self.domain_count}
-        return self.network.support(self.standardize(images), domains, **options | inputs)
+        # Through the class, since a user's backbone may have a `support` or `query` of its own.
+        return NormalizedNetwork.support(self.network, self.standardize(images), domains, **options | inputs)
 
     def embed_queries(self, images: Tensor, support: Output, **inputs: Any) -> Output:
         """Runs queries through the network, given the output of `embed_support`. The `features` are (Q, D)."""
-        return self.network.query(self.standardize(images), support, with_kl=self.kl_weight > 0, **inputs)
+        with_kl = self.kl_weight > 0
+        return NormalizedNetwork.query(self.network, self.standardize(images), support, with_kl=with_kl, **inputs)
 
     def forward(self, episode: Episode) -> Prediction:
         with seeded(episode.seed, self.device):
@@ -121,12 +122,31 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
             )
 
     def norm_logs(self, batch: list[Episode]) -> dict[str, Tensor]:
-        size, layers = len(batch[0].support_labels), self.network.layers()
-        return {f"alpha/{name}": layer.alpha(size) for name, layer in layers.items() if isinstance(layer, TaskNorm)}
+        size, layers = len(batch[0].support_labels), norm_layers(self.network)
+        return {f"{key}/{name}": value for name, layer in layers.items() for key, value in layer.logs(size).items()}
 
     def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
-        """Runs the episodes one by one, so that their moments never mix."""
-        return [self(episode) for episode in batch]
+        """Runs the episodes one by one, so that their moments never mix.
+
+        Running statistics that span the ranks start each episode from the same values, and end as the mean of where
+        the episodes left them. So it does not matter in which order, or on which rank, the episodes run.
+        """
+        layers = [
+            layer for layer in norm_layers(self.network).values() if layer.tracks_statistics and layer.spans_ranks
+        ]
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        if not layers or len(batch) * ranks == 1:
+            return [self(episode) for episode in batch]
+        start, ends, predictions = _statistics(layers), [], []
+        for episode in batch:
+            _set_statistics(layers, start)
+            predictions.append(self(episode))
+            ends.append(_statistics(layers))
+        total = torch.stack(ends).sum(0)
+        if ranks > 1:
+            torch.distributed.all_reduce(total)
+        _set_statistics(layers, total / (len(batch) * ranks))
+        return predictions
 
     def losses(self, batch: list[Episode]) -> Losses:
         predictions = self.training_predictions(batch)
@@ -144,6 +164,17 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
     def predict_step(self, batch: list[Episode], batch_index: int) -> list[Tensor]:
         """Each episode's class probabilities, (queries, ways)."""
         return [self(episode).logits.softmax(1) for episode in batch]
+
+
+def _statistics(layers: list[Norm]) -> Tensor:
+    """The layers' running statistics and counts, as one vector."""
+    return torch.cat([at_least_float32(getattr(layer, name)).flatten() for layer in layers for name in STATISTICS])
+
+
+def _set_statistics(layers: list[Norm], values: Tensor) -> None:
+    places = [(layer, name, getattr(layer, name)) for layer in layers for name in STATISTICS]
+    for (layer, name, buffer), own in zip(places, values.split([b.numel() for *_, b in places]), strict=True):
+        setattr(layer, name, (own if buffer.is_floating_point() else own.round()).view_as(buffer).to(buffer, copy=True))
 
 
 def _scores(episodes: list[Episode], predictions: list[Prediction]) -> Scores:

@@ -10,12 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
-from mnorm.algorithms.learner import Learner, SupportSet, Weights, run_with_gradients
-from mnorm.algorithms.packing import can_pack, pack
-from mnorm.errors import ConfigError, check_count, check_number
-from mnorm.norms import Output
-
-MAX_INNER_STEPS = 10_000
+from mnorm.algorithms.maml_learner import Learner, SupportSet, Weights, can_pack, pack, run_with_gradients
+from mnorm.errors import ConfigError, check_count, check_limit, check_number
+from mnorm.norms import Output, norm_layers
 
 
 class Adapted(NamedTuple):
@@ -56,8 +53,8 @@ class MAML(EpisodicAlgorithm[Adapted]):
         check_number("model.inner_lr", inner_lr)
         check_count("model.inner_steps", inner_steps)
         check_count("model.test_inner_steps", test_inner_steps, minimum=0)
-        check_number("model.inner_steps", inner_steps, 1, MAX_INNER_STEPS)
-        check_number("model.test_inner_steps", test_inner_steps, 0, MAX_INNER_STEPS)
+        check_limit("model.inner_steps", inner_steps, "inner steps")
+        check_limit("model.test_inner_steps", test_inner_steps, "inner steps")
         if kwargs.get("compile") and not first_order:
             raise ConfigError("torch.compile has no second derivatives. Set --model.compile false for this MAML.")
         if len(spec["ways"]) > 1:
@@ -129,7 +126,7 @@ class MAML(EpisodicAlgorithm[Adapted]):
 
     def _initial_weights(self) -> Weights:
         """θ: the weights outside the norms. γ, β and the hypernetworks learn in the outer loop only."""
-        in_norms = {weight for layer in self.network.layers().values() for weight in layer.parameters()}
+        in_norms = {weight for layer in norm_layers(self.network).values() for weight in layer.parameters()}
         weights = self._learner().named_parameters()
         theta: Weights = {name: w for name, w in weights if w not in in_norms and name not in self._frozen}
         if self.equal_head:

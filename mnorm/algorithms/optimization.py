@@ -1,4 +1,4 @@
-"""The optimizer: parameter groups, learning rates, their schedule, and gradient clipping."""
+"""The optimizer: parameter groups, learning rates, their schedule, gradient clipping and weight averaging."""
 
 import math
 from dataclasses import dataclass
@@ -7,20 +7,17 @@ from typing import Any, Literal, get_args
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
-from torch import nn
+from torch import Tensor, nn
 
 from mnorm.errors import check_choice, check_count, check_number
-from mnorm.norms import Norm
-from mnorm.norms.gated import GatedHypernetwork
-from mnorm.norms.hypernetwork import Hypernetwork
-from mnorm.norms.instcal import InstCal
+from mnorm.norms import norm_layers
 
 Schedule = Literal["constant", "halving", "one_cycle"]
 OptimizerName = Literal["adamw", "sgd"]
-SCHEDULES = ("constant", "halving", "one_cycle")
 
 WARMUP_SHARE = 0.1
 START, END = 1 / 25, 1 / 250_000  # one_cycle's first and last learning rate, relative to the peak, as in torch
+TRAINED_KEY = "unaveraged_state_dict"  # in a checkpoint, whose `state_dict` is the average
 
 
 @dataclass
@@ -41,7 +38,7 @@ class Optimization:
         for key in ("lr", "head_lr", "hypernet_lr", "weight_decay"):
             check_number(f"model.{key}", getattr(self, key))
         check_count("model.halve_every", self.halve_every)
-        check_choice("model.schedule", self.schedule, SCHEDULES)
+        check_choice("model.schedule", self.schedule, get_args(Schedule))
         check_choice("model.optimizer", self.optimizer, get_args(OptimizerName))
         check_number("model.momentum", self.momentum, maximum=0.9999)
         if self.average_decay is not None:
@@ -85,8 +82,11 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Groups the trainable weights as `backbone`, `head` and `hypernetworks`. Biases and norm weights do not decay."""
     in_backbone = set(backbone.parameters())
-    in_hypernetworks = {p for m in model.modules() for p in _inferring_weights(m)}
-    in_norms = {p for m in model.modules() if isinstance(m, Norm) for p in m.parameters(recurse=False)}
+    layers = norm_layers(model).values()
+    in_norms = {p for layer in layers for p in layer.parameters(recurse=False)}
+    in_hypernetworks = {
+        p for layer in layers for name, p in layer.named_parameters() if name.partition(".")[0] in layer.hypernet_parts
+    }
     groups: dict[str, dict[str, Any]] = {}
     for parameter in (p for p in model.parameters() if p.requires_grad):
         part = "hypernetworks" if parameter in in_hypernetworks else "backbone" if parameter in in_backbone else "head"
@@ -95,13 +95,6 @@ def parameter_groups(
         groups.setdefault(name, {"name": name, "params": [], "lr": learning_rates[part], "weight_decay": decay})
         groups[name]["params"].append(parameter)
     return list(groups.values())
-
-
-def _inferring_weights(module: nn.Module) -> list[nn.Parameter]:
-    """The weights with which a norm chooses its moments. They are new in a pretrained network, so they learn faster."""
-    if isinstance(module, InstCal):
-        return [module.mean_share, module.var_share]
-    return list(module.parameters()) if isinstance(module, Hypernetwork | GatedHypernetwork) else []
 
 
 def rate_factor(step: int, schedule: Schedule, max_steps: int, halve_every: int) -> float:
@@ -118,3 +111,56 @@ def rate_factor(step: int, schedule: Schedule, max_steps: int, halve_every: int)
 
 def _cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class AverageWeights(pl.Callback):
+    """After update t, average ← average + max(1 − decay, 1/t) · (weights − average), running moments included.
+
+    It does nothing unless the model has an `average_decay`. Lightning's WeightAveraging copies the model before it
+    has its device, its precision and its probed head, and would validate that copy at step 0.
+    """
+
+    def __init__(self) -> None:
+        self._average: dict[str, Tensor] = {}
+        self._trained: dict[str, Tensor] = {}  # filled only while the model holds the average
+
+    def on_train_batch_end(self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int) -> None:
+        decay = model.optimization.average_decay
+        if decay is None or (index + 1) % trainer.accumulate_grad_batches:
+            return
+        if not self._average:
+            self._average = _copy_of_state(model)
+        share = max(1 - decay, 1 / trainer.global_step)
+        state = model.state_dict()
+        self._average = {name: self._average[name].to(value) for name, value in state.items()}
+        floats = [name for name, value in state.items() if value.is_floating_point()]
+        # All at once, since a GPU's step is bound by the number of kernels that it launches.
+        torch._foreach_lerp_([self._average[name] for name in floats], [state[name] for name in floats], share)
+        self._average |= {name: value.clone() for name, value in state.items() if not value.is_floating_point()}
+
+    def _load_average(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if self._average and not self._trained and trainer.state.fn == "fit":
+            self._trained = _copy_of_state(pl_module)
+            pl_module.load_state_dict(self._average)
+
+    def _load_trained(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if self._trained and trainer.state.fn == "fit":
+            pl_module.load_state_dict(self._trained)
+            self._trained = {}
+
+    on_validation_start = on_train_end = _load_average
+    on_validation_end = on_train_start = _load_trained
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        if self._average:
+            checkpoint[TRAINED_KEY] = self._trained or checkpoint["state_dict"]
+            checkpoint["state_dict"] = self._average
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        if TRAINED_KEY in checkpoint and trainer.state.fn == "fit":
+            self._average, self._trained = dict(checkpoint["state_dict"]), checkpoint[TRAINED_KEY]
+
+
+@torch.no_grad()
+def _copy_of_state(model: pl.LightningModule) -> dict[str, Tensor]:
+    return {name: value.clone() for name, value in model.state_dict().items()}

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from data_modules.batches import DataSpec
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means, mlp
-from mnorm.errors import check_count, check_number
+from mnorm.errors import check_count, check_limit
 from mnorm.norms import Output
-from mnorm.norms.core.moments import at_least_float32
+from mnorm.norms.moments import at_least_float32
 
 HIDDEN = 256
-MAX_SAMPLES = 100_000
 
 
 class Posterior(NamedTuple):
@@ -39,7 +38,7 @@ class VERSA(EpisodicAlgorithm[Posterior]):
     def __init__(self, spec: DataSpec, samples: int = 10, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
         check_count("model.samples", samples)
-        check_number("model.samples", samples, 1, MAX_SAMPLES)
+        check_limit("model.samples", samples, "samples")
         self.samples = samples
         features = self.num_features
         self.weight_mean = mlp(features, HIDDEN, HIDDEN, features)

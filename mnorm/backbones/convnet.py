@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from mnorm.backbones.task_layers import MaxPool, TaskConv2d
+from mnorm.backbones.task_convolution import TaskConv2d
 from mnorm.errors import ConfigError
 from mnorm.norms import Norm
 
@@ -77,7 +77,7 @@ def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
     if design.dropout:
         block.add_module("dropout", nn.Dropout(design.dropout))
     if not design.strided:
-        block.add_module("pool", MaxPool(design.round_up))
+        block.add_module("pool", nn.MaxPool2d(2, ceil_mode=design.round_up))
     # ReLU commutes with dropout and pooling, and has a quarter of the values to process after them.
     block.add_module("relu", nn.ReLU(inplace=True))
     return block

@@ -2,20 +2,46 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mnorm.backbones.convnet import DESIGNS, ConvNet
-from mnorm.backbones.inputs import Standardize
-from mnorm.backbones.pretrained import TIMM_PREFIX, load_pretrained
+from mnorm.backbones.pretrained import RGB, TIMM_PREFIX, load_pretrained
 from mnorm.errors import ConfigError, first_line
-from mnorm.norms.core.batch_norms import is_batch_norm
-from mnorm.norms.core.factory import UnknownNameError
+from mnorm.norms.originals import is_batch_norm
+from mnorm.norms.registry import UnknownNameError
 
 BackboneLike = str | nn.Module | Callable[[], nn.Module]
+
+
+class Standardize(nn.Module):
+    """(B, C, H, W), uint8 or floats from 0 to 1 -> floats with the backbone's mean, scale and channels.
+
+    Args:
+        channels_last: Whether to return that memory layout. It is faster, but breaks a backbone that calls `.view`.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], channels_last: bool = True) -> None:
+        super().__init__()
+        self.channels_last = channels_last
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        scale = 1 / (self.std * (255 if images.dtype == torch.uint8 else 1))
+        # Broadcasting repeats a grey image over a colour backbone's channels.
+        standardized = torch.addcmul(-self.mean / self.std, images.to(self.mean.dtype), scale)
+        if self.channels_last:
+            return standardized.contiguous(memory_format=torch.channels_last)
+        # A copy, since contiguous() would keep the channels-last strides of an image with one channel.
+        return standardized.clone(memory_format=torch.contiguous_format)
 
 
 class Backbone(NamedTuple):
@@ -49,7 +75,12 @@ def choose_architecture(backbone: BackboneLike | None, pretrained: str | None, d
 
 
 def create_backbone(
-    source: BackboneLike, pretrained: str | None, channels: int, image_size: int, filters: int, norm: str = "native"
+    source: BackboneLike,
+    pretrained: str | None,
+    channels: int,
+    image_size: int,
+    filters: int,
+    needs_batch_norm: bool = False,
 ) -> Backbone:
     """Builds a backbone for images of shape (channels, image_size, image_size).
 
@@ -57,7 +88,7 @@ def create_backbone(
         source: The name of a small network, which gets `filters` channels; the name of a timm architecture; a
             module, which is copied; or a class or function that returns a module when called without arguments.
         pretrained: Weights to load into it, if any.
-        norm: The norm that will replace its batch norms. A timm architecture that has none is refused at once.
+        needs_batch_norm: Whether to refuse a timm architecture that has none, before its weights are downloaded.
     """
     if not isinstance(source, str):
         backbone = _users_backbone(source, channels, image_size)
@@ -65,7 +96,7 @@ def create_backbone(
         convnet = ConvNet(DESIGNS[source], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
-        backbone = _timm_backbone(source, pretrained, image_size, norm)
+        backbone = _timm_backbone(source, pretrained, channels, image_size, needs_batch_norm)
     if pretrained is not None:
         options = size_options(source, image_size) if isinstance(source, str) and source not in DESIGNS else {}
         weights = load_pretrained(backbone.network, backbone_name(source), pretrained, options)
@@ -81,7 +112,9 @@ def size_options(architecture: str, image_size: int) -> dict[str, Any]:
     return {"img_size": image_size} if is_tied else {}
 
 
-def _timm_backbone(architecture: str, pretrained: str | None, image_size: int, norm: str) -> Backbone:
+def _timm_backbone(
+    architecture: str, pretrained: str | None, channels: int, image_size: int, needs_batch_norm: bool
+) -> Backbone:
     import timm  # slow to import
 
     # Registered names only: timm treats other strings as addresses to download from.
@@ -91,33 +124,42 @@ def _timm_backbone(architecture: str, pretrained: str | None, image_size: int, n
             "timm architecture, such as resnet18, and --model.pretrained to weights that fit it."
         )
         raise UnknownNameError(message, "backbone", architecture)
+    options: dict[str, Any] = {"num_classes": 0} | ({"in_chans": channels} if channels > RGB else {})
     try:
-        network: Any = timm.create_model(architecture, num_classes=0, **size_options(architecture, image_size))
+        network: Any = timm.create_model(architecture, **options, **size_options(architecture, image_size))
     except (TypeError, ValueError, RuntimeError, AssertionError, ZeroDivisionError):  # the size is refused below
-        network = timm.create_model(architecture, num_classes=0)
-    if norm != "native" and not any(map(is_batch_norm, network.modules())):
+        network = timm.create_model(architecture, **options)
+    if needs_batch_norm and not any(map(is_batch_norm, network.modules())):
         raise ConfigError(
-            f"{architecture} has no batch norm layer for {norm} to replace. Set --model.norm native to keep its own "
+            f"{architecture} has no batch norm layer to replace. Set --model.norm native to keep its own "
             "layers, or choose a backbone that has batch norm, such as resnet18."
         )
     inputs = network.pretrained_cfg
     if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
         inputs = vars(timm.models.get_pretrained_cfg(str(pretrained).removeprefix(TIMM_PREFIX)))
+    mean, std = (_for_channels(inputs[key], channels) for key in ("mean", "std"))
     try:
         with torch.no_grad():
-            num_features = network.eval()(torch.zeros(1, len(inputs["mean"]), image_size, image_size)).shape[1]
+            num_features = network.eval()(torch.zeros(1, len(mean), image_size, image_size)).shape[1]
     except (RuntimeError, AssertionError, ValueError) as error:
         raise ConfigError(
             f"{architecture} cannot take images of {image_size} px ({first_line(error)}). "
             f"Set --data.image_size to its usual {inputs['input_size'][-1]}."
         ) from error
-    return Backbone(network.train(), Standardize(inputs["mean"], inputs["std"]), num_features)
+    return Backbone(network.train(), Standardize(mean, std), num_features)
+
+
+def _for_channels(values: Sequence[float], channels: int) -> Sequence[float]:
+    """A colour network's means or scales. Images with more channels get their average in each."""
+    return [fmean(values)] * channels if channels > RGB and len(values) != channels else values
 
 
 def _users_backbone(source: nn.Module | Callable[[], nn.Module], channels: int, image_size: int) -> Backbone:
     name, network = backbone_name(source), _users_module(source)
     inputs = getattr(network, "pretrained_cfg", None) or {}
-    mean, std = inputs.get("mean", [0.0] * channels), inputs.get("std", [1.0] * channels)
+    mean, std = (
+        _for_channels(inputs.get(key, [value] * channels), channels) for key, value in (("mean", 0.0), ("std", 1.0))
+    )
     standardize = Standardize(mean, std, channels_last=False)
     shape = (2, len(mean), image_size, image_size)
     try:

@@ -6,7 +6,7 @@ from typing import Any
 from mnorm.errors import ConfigError
 from mnorm.migrations.data import migrate_data
 from mnorm.migrations.runs import migrate_record, migrate_scores
-from mnorm.migrations.weights import migrate_weights
+from mnorm.migrations.weights import migrate_model, migrate_weights
 
 FORMAT = 2  # of configs, sweeps, checkpoints, results and exports
 CHECKPOINT_FORMAT_KEY = "mnorm_format_version"
@@ -57,6 +57,7 @@ def migrate_run_config(config: Stored, what: object) -> Stored:
 
 def _migrate_run(config: Stored, protocol: Stored | None) -> None:
     _name_the_form(config)
+    migrate_model(config["model"], config["data"].get("batch_size"))
     migrate_data(config, protocol)
 
 

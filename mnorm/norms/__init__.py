@@ -1,12 +1,11 @@
 """The norms, and the conversion that puts them into a network. Imports torch only."""
 
-from mnorm.norms import aliases  # noqa: F401
-from mnorm.norms.core.base import Norm
-from mnorm.norms.core.conversion import convert
-from mnorm.norms.core.factory import CHOICES, NORMS, NormFactory, NormLike, option_names
-from mnorm.norms.core.frame import Context, Output, Role
-from mnorm.norms.core.moments import Moments, batch_moments, instance_moments, layer_moments
-from mnorm.norms.core.network import NormalizedNetwork
+from mnorm.norms.base import Norm, norm_layers
+from mnorm.norms.context import Context, Output, Role
+from mnorm.norms.conversion import convert
+from mnorm.norms.moments import Moments, batch_moments, instance_moments, layer_moments
+from mnorm.norms.network import NormalizedNetwork
+from mnorm.norms.registry import CHOICES, NORMS, NormFactory, NormLike, option_names
 
 __all__ = [
     "CHOICES",
@@ -23,5 +22,6 @@ __all__ = [
     "convert",
     "instance_moments",
     "layer_moments",
+    "norm_layers",
     "option_names",
 ]

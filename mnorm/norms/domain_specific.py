@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count
-from mnorm.norms.core.base import Norm
-from mnorm.norms.core.frame import Context, Role
-from mnorm.norms.core.moments import Moments, at_least_float32, instance_moments, mix
-from mnorm.norms.core.operations import MaxPool, normalize
+from mnorm.norms.base import Norm
+from mnorm.norms.context import Context, Role
+from mnorm.norms.moments import Moments, at_least_float32, instance_moments, mix
+from mnorm.norms.operations import Pooling, normalize
 
 
 class DomainSpecificBatchNorm(Norm):
@@ -19,6 +19,7 @@ class DomainSpecificBatchNorm(Norm):
 
     needs_domains = True
     tracks_statistics = True
+    spans_ranks = True
 
     def __init__(self, batch_norm: nn.BatchNorm2d, domains: int | None = None) -> None:
         super().__init__(batch_norm)
@@ -29,7 +30,7 @@ class DomainSpecificBatchNorm(Norm):
             is_parameter = isinstance(value, nn.Parameter)
             setattr(self, name, nn.Parameter(copies, value.requires_grad) if is_parameter else copies)
 
-    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
+    def transform(self, activations: Tensor, context: Context, max_pool: Pooling | None) -> Tensor:
         weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
         moments = self.moments(activations, context).widen(self.eps)
         context.show(activations, moments)
@@ -50,9 +51,10 @@ class DomainSpecificBatchNorm(Norm):
         domains, own = context.domains, instance_moments(activations)
         mean = domains.means(own.mean)
         var = domains.means(own.var + (own.mean - mean[domains.ids]).square())
+        share = self.next_momentum()
         with torch.no_grad():
             count = (domains.sizes * activations.shape[2] * activations.shape[3]).to(var.dtype).unsqueeze(1)
-            momentum = ((domains.sizes > 0).to(var.dtype) * self._next_momentum()).unsqueeze(1)
+            momentum = ((domains.sizes > 0).to(var.dtype) * share).unsqueeze(1)
             self.num_batches_tracked += domains.sizes > 0
             self.running_mean += momentum * (mean.flatten(1) - self.running_mean)
             self.running_var += momentum * (var.flatten(1) * count / (count - 1).clamp(min=1) - self.running_var)

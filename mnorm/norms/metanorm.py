@@ -1,38 +1,271 @@
-"""MetaNorm, with hypernetworks that predict a correction to anchor moments.
+"""MetaNorm (Du, Zhen, Shao and Snoek, ICLR 2021). Equations and tables are numbered as in that paper.
 
-This parametrization is the project's own. The paper's is in metanorm_direct.py. Both get their KL term from
-inferred.py.
+`MetaNorm` says which images the moments are inferred from, and what the KL term compares them with. Its three forms
+differ in how they infer: `metanorm_direct` is the paper's, and `metanorm` and `metanorm_gated` are this project's.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from mnorm.errors import ConfigError, check_count
-from mnorm.norms.core.base import per_channel
-from mnorm.norms.core.cells import GRID, cell_means
-from mnorm.norms.core.frame import Context, Role
-from mnorm.norms.core.moments import Moments, batch_moments, instance_moments
-from mnorm.norms.core.operations import mean_over
-from mnorm.norms.gated import VARIANCE_FLOOR, GatedHypernetwork
-from mnorm.norms.hypernetwork import Hypernetwork
-from mnorm.norms.inferred import InferredNorm, KLTarget, Scope
+from mnorm.errors import ConfigError, check_choice, check_count, check_limit
+from mnorm.norms.batch import FrozenOrMetaBN, Scope
+from mnorm.norms.context import Context, Role
+from mnorm.norms.domains import Domains
+from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments, per_channel
+from mnorm.norms.operations import GRID, cell_means, elu, mean_over
 
-LOG_FLOOR = 0.1  # keeps the logarithm of a flat cell finite
+KLTarget = Literal["inferred", "computed", "meta_target"]
+
+SIGMA_FLOOR = 0.1  # direct form: the least σ
+LOG_FLOOR = 0.1  # anchored form: keeps the logarithm of a flat cell finite
+VARIANCE_FLOOR = 0.01  # gated form: the same for a flat map, as a share of the stored variance
+GATE_GAIN = 10  # under Adam the gates then learn ten times as fast as the weights beside them
+CORRECTION_LIMIT = 10  # on the gated δ and s. Trained layers stay far inside it, and exp(2s) cannot overflow.
 
 
-class Anchored(NamedTuple):
-    """The anchor (μ₀, σ₀²), and z = (a − μ₀)/σ₀ and z², each averaged over the cells: (B, C, GRID²)."""
+class MetaNorm(FrozenOrMetaBN):
+    """Moments inferred by hypernetworks, and a KL term that trains them. A form supplies the two `infer` methods.
 
-    anchor: Moments
-    z: Tensor
-    z_squared: Tensor
+    Args:
+        scope: In a few-shot task, whether moments are inferred from the `support` set or from each `example`.
+            Outside tasks they are always inferred per example.
+        hidden: Units in each hidden layer of the hypernetworks.
+        kl_target: Where p in KL(q‖p) comes from. `inferred`: the same hypernetworks. `computed`: the sample moments
+            of the queries, or of the rest of the domain. `meta_target`: the sample moments of that domain.
+    """
 
-    @classmethod
-    def of(cls, anchor: Moments, centred: Tensor, squared: Tensor) -> "Anchored":
+    has_kl = True
+
+    def __init__(
+        self,
+        batch_norm: nn.BatchNorm2d,
+        scope: Scope = "support",
+        hidden: int = 128,
+        kl_target: KLTarget = "inferred",
+        lagged: bool = False,
+    ) -> None:
+        super().__init__(batch_norm, scope, lagged, self.tracks_tasks)
+        check_count("The norm option hidden", hidden)
+        check_limit("The norm option hidden", hidden, "hidden units")
+        check_choice("The norm option kl_target", kl_target, get_args(KLTarget))
+        self.kl_target = kl_target
+        self.build(hidden)
+
+    def build(self, hidden: int) -> None:
+        """Makes the hypernetworks."""
+        raise NotImplementedError
+
+    def infer_set(self, activations: Tensor) -> Moments:
+        """Eq. 6 and 7: (B, C, H, W) -> one mean and variance for the whole set."""
+        raise NotImplementedError
+
+    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, Moments | None]:
+        """Eq. 6 and 7 for each example alone. Also its instance moments, if they were computed on the way."""
+        raise NotImplementedError
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if self.uses_support(context):
+            return self._from_support(activations, context)
+        return self._from_each_example(activations, context)
+
+    def _from_support(self, activations: Tensor, context: Context) -> Moments:
+        """Eq. 8: the support set's moments normalize both sets. Eq. 5: the queries' moments feed only the KL."""
+        if context.role is Role.SUPPORT:
+            return self.keep_support(self.infer_set(activations), activations, context)
+        if context.with_kl:
+            p = self.infer_set(activations) if self.kl_target == "inferred" else self._p_of_sample(activations)
+            context.add_kl(gaussian_kl(context.support, p).mean())
+        return context.support
+
+    def _from_each_example(self, activations: Tensor, context: Context) -> Moments:
+        """Eq. 9 to 11: each example is normalized with its own q, and pulled toward the p of its domain."""
+        q, instance = self.infer_each(activations, context)
+        context.keep(q)
+        # In a task the queries are the meta-target, so a KL toward it has to wait for them.
+        toward_queries = self.kl_target == "meta_target" and context.role is not Role.DOMAINS
+        if context.with_kl and toward_queries and context.role is Role.QUERY:
+            context.add_kl(gaussian_kl(context.support, self._p_of_sample(activations)).mean())
+        elif context.with_kl and not toward_queries and context.role is not Role.QUERY:
+            domains = context.domains
+            if self.kl_target == "inferred":
+                p = Moments(domains.mean_of_rest(q.mean), domains.mean_of_rest(q.var))
+            else:
+                p = self._p_of_domain(instance or instance_moments(activations.detach()), domains)
+            context.add_kl(domains.mean_kl(gaussian_kl(q, p)))
+        return q
+
+    def _p_of_sample(self, activations: Tensor) -> Moments:
+        return self.as_p(batch_moments(activations.detach()))
+
+    def _p_of_domain(self, instance: Moments, domains: Domains) -> Moments:
+        """For each example, the sample moments of the rest of its domain, or of the meta-target (Table 4)."""
+        average = domains.mean_of_rest if self.kl_target == "computed" else domains.mean_of_meta_target
+        origin = per_channel(self.running_mean)  # near the means, so that their squares lose no precision
+        offset = instance.mean - origin
+        mean_offset, mean_square = average(torch.cat([offset, instance.var.addcmul(offset, offset)], 1)).chunk(2, 1)
+        var = mean_square.addcmul(mean_offset, mean_offset, value=-1).clamp(min=0)
+        return self.as_p(Moments(origin + mean_offset, var))
+
+    def as_p(self, sample: Moments) -> Moments:
+        """Sample moments as the p of the KL term, whose variance must be positive."""
+        return sample.widen(self.eps)
+
+
+class Hypernetwork(nn.Module):
+    """f_μ or f_σ (Tables 9 and 10): two hidden ELU layers, shared by a layer's channels. Its output starts at zero.
+
+    Without `inputs` it has one output for each input, and the first call or a loaded state dict sets their number.
+    """
+
+    def __init__(self, hidden: int, inputs: int | None = None) -> None:
+        super().__init__()
+        self.first = nn.LazyLinear(hidden) if inputs is None else nn.Linear(inputs, hidden)
+        self.second = nn.Linear(hidden, hidden)
+        self.last = nn.LazyLinear(0) if inputs is None else _zeroed(nn.Linear(hidden, 1))
+
+    def forward(self, maps: Tensor, per_example: bool) -> Tensor:
+        """(B, C, inputs) -> (B, C, outputs), or its mean over the examples, (1, C, outputs)."""
+        if isinstance(self.first.weight, nn.UninitializedParameter):
+            self.last.out_features = maps.shape[-1]
+            with torch.inference_mode(False), torch.no_grad():  # weights made in inference mode cannot be trained
+                self.last(self.first(self.second.weight.new_zeros(1, maps.shape[-1])))
+                _zeroed(self.last)
+        if maps.shape[-1] != self.first.weight.shape[1]:
+            raise ConfigError(
+                "metanorm_direct is tied to the image size of its first input. Keep that size, or use metanorm."
+            )
+        hidden = elu(self.second(elu(self.first(maps.to(self.first.weight.dtype).contiguous()))))
+        if not per_example:
+            hidden = hidden.mean(0, keepdim=True)  # the last layer is linear, so the mean may come first
+        return self.last(hidden).to(maps.dtype)
+
+
+class DirectMetaNorm(MetaNorm):
+    """MetaNorm in the paper's form: f_μ and f_σ yield a mean and a σ for each position. It keeps one image size."""
+
+    hypernet_parts = ("f_mu", "f_sigma")
+    tracks_statistics = False
+
+    def build(self, hidden: int) -> None:
+        self.f_mu, self.f_sigma = Hypernetwork(hidden), Hypernetwork(hidden)
+
+    def infer_set(self, activations: Tensor) -> Moments:
+        return self._infer(activations, per_example=False)
+
+    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, None]:
+        return self._infer(activations, per_example=True), None
+
+    def _infer(self, activations: Tensor, per_example: bool) -> Moments:
+        # In units of the stored moments, so that a pretrained network starts as itself. From scratch they are (0, 1).
+        stored, size = self.stored_moments().widen(self.eps), activations.shape[2:]
+        unit = stored.var.sqrt()
+        a = ((activations - stored.mean) / unit).flatten(2)
+        mean = self.f_mu(a, per_example)  # Eq. 6
+        raw = self.f_sigma((a - mean).square(), per_example)  # Eq. 7
+        sigma = SIGMA_FLOOR + (1 - SIGMA_FLOOR) * functional.softplus(raw) / math.log(2)  # 1 where raw is 0
+        return Moments(stored.mean + unit * mean.unflatten(2, size), torch.square(unit * sigma.unflatten(2, size)))
+
+
+class AnchoredMetaNorm(MetaNorm):
+    """MetaNorm whose f_μ and f_σ read a pooled map, and correct the moments of `metabn` or `frozen`."""
+
+    hypernet_parts = ("f_mu", "f_sigma")
+    _knows_only_tasks = False  # whether it was trained, but has never tracked running statistics
+
+    def build(self, hidden: int) -> None:
+        self.f_mu, self.f_sigma = Hypernetwork(hidden, GRID * GRID), Hypernetwork(hidden, GRID * GRID)
+
+    def infer_set(self, activations: Tensor) -> Moments:
+        self._knows_only_tasks |= self.training and self.tracks_statistics and not self.has_tracked
+        # One pass gives both the cells and the anchor, which is the set's own moments. μ₀ − centre is zero up to
+        # rounding, and is kept because it carries μ₀'s gradient.
+        centre = mean_over(activations.detach(), (0, 2, 3))
+        cells = cell_means(activations, centre)
+        offset = cells.whole_first.mean(0, keepdim=True)
+        var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)
+        anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)
+        return self._infer(anchor, *cells.shifted(offset), per_example=False)
+
+    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, None]:
+        anchor = self.anchor(activations, context)
+        if self._knows_only_tasks and not self.has_tracked:
+            raise ConfigError(
+                "This metanorm network was trained from scratch on tasks alone, so it has no running statistics with "
+                "which to normalize single images. Call support = net.support(images), then "
+                "net.query(images, support), or train it with the norm option scope='example'."
+            )
+        centre = anchor.mean.detach()
+        cells = cell_means(activations, centre)
+        pooled = cells.shifted((anchor.mean - centre)[..., 0]) if anchor.mean.requires_grad else cells[:2]
+        return self._infer(anchor, *pooled, per_example=True), None
+
+    def _infer(self, anchor: Moments, centred: Tensor, squared: Tensor, per_example: bool) -> Moments:
+        """From a − μ₀ and its square, each averaged over the cells: (B, C, GRID²)."""
         var = anchor.var.squeeze(-1)
-        return cls(anchor, centred * var.rsqrt(), squared / var)
+        z, z_squared = centred * var.rsqrt(), squared / var
+        delta = self.f_mu(z, per_example).tanh()  # Eq. 6
+        spread = (z_squared - delta * (2 * z - delta)).clamp(min=0)  # pooled (z − δ)²
+        s = self.f_sigma((spread + LOG_FLOOR).log(), per_example).tanh()  # Eq. 7
+        return _corrected(anchor, delta[..., None], s[..., None])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if (last := state_dict.get(f"{prefix}f_mu.last.weight")) is not None:
+            self._knows_only_tasks = self.tracks_statistics and bool(last.any())  # it starts at zero
+
+
+class GatedHypernetwork(nn.Module):
+    """(δ, s) = gate·u + f(u), where u holds a sample's mean and log σ in all channels. Its output starts at zero.
+
+    A gate of 1 normalizes its channel by the sample's own moments, as instance norm does, and a gate of 0 leaves
+    it to f. So channels that carry style can be treated apart from those that carry content.
+    """
+
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(2 * channels))
+        self.first = nn.Linear(2 * channels, hidden)
+        self.last = _zeroed(nn.Linear(hidden, 2 * channels))
+
+    def forward(self, sample: Moments, unit: Moments) -> tuple[Tensor, ...]:
+        """The moments of B samples, (B, C, 1, 1), and their unit, (1, C, 1, 1) -> δ and s, each (B, C, 1, 1)."""
+        mean = (sample.mean - unit.mean) * unit.var.rsqrt()
+        log_std = 0.5 * (sample.var / unit.var + VARIANCE_FLOOR).log()
+        u = torch.cat([mean, log_std], 1).flatten(1)
+        across = self.last(functional.elu(self.first(u.to(self.gate.dtype))))
+        output = torch.addcmul(across.to(u.dtype), self.gate, u, value=GATE_GAIN)
+        return functional.hardtanh(output, -CORRECTION_LIMIT, CORRECTION_LIMIT)[..., None, None].chunk(2, 1)
+
+
+class GatedMetaNorm(MetaNorm):
+    """MetaNorm with one hypernetwork for all of a layer's channels, which corrects `metabn` or `frozen`."""
+
+    hypernet_parts = ("hypernetwork",)
+    tracks_tasks = True  # the hypernetwork reads a support set's moments in units of the running ones
+
+    def build(self, hidden: int) -> None:
+        self.hypernetwork = GatedHypernetwork(self.num_features, hidden)
+
+    def is_channelwise(self) -> bool:
+        return False
+
+    def infer_set(self, activations: Tensor) -> Moments:
+        sample = batch_moments(activations)
+        anchor, stored = sample.widen(self.eps), self.stored_moments().widen(self.eps)
+        return _corrected(anchor, *self.hypernetwork(self.stop_gradient(sample), stored))
+
+    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, Moments]:
+        anchor = self.anchor(activations, context)
+        instance = self.stop_gradient(instance_moments(activations.detach()))
+        return _corrected(anchor, *self.hypernetwork(instance, self.stop_gradient(anchor))), instance
+
+    def as_p(self, sample: Moments) -> Moments:
+        mean, var = super().as_p(sample)  # with the floor of u, so that a flat channel cannot rule the KL
+        return Moments(mean, var.add(per_channel(self.running_var), alpha=VARIANCE_FLOOR))
 
 
 def _corrected(anchor: Moments, delta: Tensor, s: Tensor) -> Moments:
@@ -40,162 +273,7 @@ def _corrected(anchor: Moments, delta: Tensor, s: Tensor) -> Moments:
     return Moments(anchor.mean.addcmul(anchor.var.sqrt(), delta), anchor.var * (2 * s).exp())
 
 
-class MetaNorm(InferredNorm):
-    """Moments inferred by hypernetworks, from the support set or from each example alone (Du et al., 2021).
-
-    Args:
-        gated: Whether one hypernetwork reads the mean and σ of all channels, beside a learned gate for each channel.
-            Otherwise the channels share f_μ and f_σ, which read one channel's pooled map at a time.
-        layers: If set, only the first so many norm layers infer their moments. The others keep the anchor moments,
-            which are those of `metabn` in the support scope and of `frozen` in the example scope.
-    """
-
-    from_scratch: Tensor
-    # Bools, so that no step reads from the device. Only gated layers track running statistics in the support scope.
-    _trained_on_tasks = _tracked = False
-    gated = False
-    infers = True  # `arrange` clears it beyond the first `layers`
-
-    def __init__(
-        self,
-        batch_norm: nn.BatchNorm2d,
-        scope: Scope = "support",
-        hidden: int = 128,
-        kl_target: KLTarget = "inferred",
-        gated: bool = False,
-        layers: int | None = None,
-    ) -> None:
-        if not isinstance(gated, bool):
-            raise ConfigError(f"The norm option gated must be true or false, not {gated!r}.")
-        if layers is not None:
-            check_count("The norm option layers", layers)
-        self.gated, self.layers = gated, layers
-        super().__init__(batch_norm, scope, hidden, kl_target)
-
-    def build(self, hidden: int) -> None:
-        if self.gated:
-            self.hypernetwork = GatedHypernetwork(self.num_features, hidden)
-        else:
-            self.f_mu = Hypernetwork(GRID * GRID, hidden, 1)
-            self.f_sigma = Hypernetwork(GRID * GRID, hidden, 1)
-        # Running statistics that are still (0, 1) have seen no data, so training has to estimate them. The buffer
-        # saves this flag in checkpoints. The bool avoids a read from the device in every step.
-        self._from_scratch = bool((self.running_mean == 0).all() and (self.running_var == 1).all())
-        self.register_buffer("from_scratch", torch.tensor(float(self._from_scratch)))  # bools cannot be averaged
-
-    @classmethod
-    def arrange(cls, backbone: nn.Module) -> None:
-        norms = [module for module in backbone.modules() if isinstance(module, cls)]
-        for norm in norms[norms[0].layers or len(norms) :]:
-            norm.infers = False
-            for name in ["hypernetwork"] if norm.gated else ["f_mu", "f_sigma"]:
-                delattr(norm, name)
-
-    @property
-    def tracks_statistics(self) -> bool:  # type: ignore[override]
-        return self._from_scratch
-
-    def is_channelwise(self) -> bool:
-        return super().is_channelwise() and not self.gated
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._from_scratch = bool(self.from_scratch)
-        self._tracked = bool(self.num_batches_tracked)
-        if (last := state_dict.get(f"{prefix}f_mu.last.weight")) is not None:
-            self._trained_on_tasks = bool(last.any())  # it starts at zero
-
-    def moments(self, activations: Tensor, context: Context) -> Moments:
-        of_support = self.scope == "support" and context.role in (Role.SUPPORT, Role.QUERY)
-        if self.infers:
-            moments = super().moments(activations, context)
-        elif not of_support:
-            moments = self._stored_anchor(activations)
-        elif context.role is Role.SUPPORT:
-            moments = context.keep(batch_moments(activations).widen(self.eps))
-        else:
-            moments = context.support
-        if self.gated and of_support and context.role is Role.SUPPORT:
-            self._track_if_from_scratch(activations)
-        return moments
-
-    def infer(self, activations: Tensor, per_example: bool) -> Moments:
-        """(B, C, H, W) -> (B, C, 1, 1) if `per_example`, else (1, C, 1, 1)."""
-        if self.gated:
-            return self._infer_gated(activations, per_example)[0]
-        anchor, z, z_squared = (self._pooled_around_stored if per_example else self._pooled_around_own)(activations)
-        delta = self.f_mu(z, per_example).tanh()
-        # Pooled (z − δ)², from the two pooled maps. Only rounding can make it negative.
-        spread = (z_squared - delta * (2 * z - delta)).clamp(min=0)
-        s = self.f_sigma((spread + LOG_FLOOR).log(), per_example).tanh()
-        return _corrected(anchor, delta[..., None], s[..., None])
-
-    def infer_examples(self, activations: Tensor) -> tuple[Moments, Moments | None]:
-        return self._infer_gated(activations, per_example=True) if self.gated else super().infer_examples(activations)
-
-    def as_target(self, sample: Moments) -> Moments:
-        target = super().as_target(sample)
-        if self.gated:  # with the floor of the hypernetwork's input, so that a flat channel cannot rule the KL
-            return Moments(target.mean, target.var.add(per_channel(self.running_var), alpha=VARIANCE_FLOOR))
-        return target
-
-    def _infer_gated(self, activations: Tensor, per_example: bool) -> tuple[Moments, Moments]:
-        """The inferred moments, and the sample moments from which they were inferred."""
-        if per_example:
-            anchor = stored = self._stored_anchor(activations)
-            sample = instance_moments(activations.detach())
-        else:
-            sample = batch_moments(activations)
-            anchor, stored = sample.widen(self.eps), self.stored_moments().widen(self.eps)
-        sample = self.stop_gradient(sample)
-        return _corrected(anchor, *self.hypernetwork(sample, stored)), sample
-
-    def _track_if_from_scratch(self, activations: Tensor) -> None:
-        if self.training and self._from_scratch:
-            self.track(activations.detach())
-            self._tracked = True
-
-    def _stored_anchor(self, activations: Tensor) -> Moments:
-        anchor = self.stored_moments().widen(self.eps)
-        self._track_if_from_scratch(activations)
-        if self.frame_slot.counts_before_refresh is not None:  # the old statistics must not reach later layers
-            anchor = self.stored_moments().widen(self.eps)
-        if self._from_scratch and self._trained_on_tasks and not self._tracked:
-            raise ConfigError(
-                "This metanorm network was trained from scratch on tasks alone, so it has no running statistics with "
-                "which to normalize single images. Call support = net.support(images), then "
-                "net.query(images, support), or train it with the norm option scope='example'."
-            )
-        return anchor
-
-    def _pooled_around_stored(self, activations: Tensor) -> Anchored:
-        anchor = self._stored_anchor(activations)
-        cells = cell_means(activations, anchor.mean)
-        return Anchored.of(anchor, cells.first, cells.second)
-
-    def _pooled_around_own(self, activations: Tensor) -> Anchored:
-        if self.training:
-            self._trained_on_tasks = True
-        centre = mean_over(activations.detach(), (0, 2, 3))
-        cells = cell_means(activations, centre)
-        # μ₀ − centre is zero up to rounding. It is kept because it carries μ₀'s gradient.
-        offset = cells.whole_first.mean(0, keepdim=True)
-        var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)
-        anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)
-        return Anchored.of(anchor, cells.first - offset, cells.second - offset * (2 * cells.first - offset))
-
-
-class GatedMetaNorm(MetaNorm):
-    """MetaNorm with one hypernetwork for all of a layer's channels, and a learned gate for each."""
-
-    hypernet_parts = ("hypernetwork",)
-
-    def __init__(
-        self,
-        batch_norm: nn.BatchNorm2d,
-        scope: Scope = "support",
-        hidden: int = 128,
-        kl_target: KLTarget = "inferred",
-        layers: int | None = None,
-    ) -> None:
-        super().__init__(batch_norm, scope, hidden, kl_target, True, layers)
+def _zeroed(layer: nn.Linear) -> nn.Linear:
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -7,15 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count
-from mnorm.norms.core.base import Norm
-from mnorm.norms.core.frame import Context
-from mnorm.norms.core.moments import Moments, instance_moments, layer_moments
+from mnorm.norms.base import Norm
+from mnorm.norms.context import Context
+from mnorm.norms.moments import Moments, instance_moments, layer_moments
+
+
+class Native(Norm):
+    """The backbone keeps its own layers, whatever they are."""
+
+    replaces_layers = False
 
 
 class NoNorm(Norm):
     """No normalization: only γ and β."""
 
     moments_hold_eps = True
+    suits_frozen_weights = False
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         zero = activations.new_zeros(1, 1, 1, 1)

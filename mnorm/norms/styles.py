@@ -1,17 +1,19 @@
-"""The base class of MixStyle and DSU, which give each training image's feature maps another style."""
+"""MixStyle and DSU, which give each training image's feature maps another style."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mnorm.errors import check_count, check_number
-from mnorm.norms.core.frame import Context
-from mnorm.norms.core.moments import Moments, at_least_float32, unbiased_instance_moments
-from mnorm.norms.core.operations import MaxPool, affine
-from mnorm.norms.running import Base, RunningNorm
+from mnorm.norms.batch import Base, FrozenOrCBN
+from mnorm.norms.context import Context
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments, unbiased_instance_moments
+from mnorm.norms.operations import Pooling, affine
 
 STYLE_EPS = 1e-6  # both papers' own, whatever the layer's ε
+_STAGES = ("layer1", "layer2", "layer3", "layer4")
 
 
 class Style(NamedTuple):
@@ -21,7 +23,7 @@ class Style(NamedTuple):
     std: Tensor
 
 
-class StyleNorm(RunningNorm):
+class StyleNorm(FrozenOrCBN):
     """A base norm, and a random change of style after the first stages. A subclass supplies `draw_style`.
 
     Args:
@@ -29,7 +31,8 @@ class StyleNorm(RunningNorm):
         stages: How many of a ResNet's stages are followed by a change. In other networks, how many norm layers.
     """
 
-    restyles_output = False  # set by `arrange`, in a network that is not a ResNet
+    mixes_images = True
+    restyles_output = False  # set by `after_conversion`, in a network that is not a ResNet
 
     def __init__(self, batch_norm: nn.BatchNorm2d, base: Base, p: float, stages: int) -> None:
         super().__init__(batch_norm, base)
@@ -57,7 +60,7 @@ class StyleNorm(RunningNorm):
         return affine(activations, scale, shift).to(maps.dtype)
 
     @classmethod
-    def arrange(cls, backbone: nn.Module) -> None:
+    def after_conversion(cls, backbone: nn.Module) -> None:
         layers = [layer for layer in backbone.modules() if isinstance(layer, cls)]
         first = layers[0]
         if (resnet := next(filter(_is_resnet, backbone.modules()), None)) is None:
@@ -74,14 +77,64 @@ class StyleNorm(RunningNorm):
     def _restyle_hook(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return self.restyle(output) if self.training else output
 
-    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
+    def transform(self, activations: Tensor, context: Context, max_pool: Pooling | None) -> Tensor:
         if not (self.training and self.restyles_output):
             return super().transform(activations, context, max_pool)
         output = self.restyle(super().transform(activations, context, None))
         return output if max_pool is None else max_pool(output)
 
 
-_STAGES = ("layer1", "layer2", "layer3", "layer4")
+class MixStyle(StyleNorm):
+    """In training, mixes each image's style with that of a random image of its batch (Zhou et al., ICLR 2021).
+
+    Args:
+        alpha: An image keeps the share λ ~ Beta(alpha, alpha) of its own style.
+    """
+
+    def __init__(
+        self, batch_norm: nn.BatchNorm2d, base: Base = "frozen", p: float = 0.5, stages: int = 3, alpha: float = 0.1
+    ) -> None:
+        super().__init__(batch_norm, base, p, stages)
+        check_number("The norm option alpha", alpha, minimum=0.001)
+        self.alpha = alpha
+
+    def style_moments(self, maps: Tensor) -> Moments:
+        return self.stop_gradient(super().style_moments(maps))
+
+    def draw_style(self, own: Style) -> Style:
+        share = draw_beta(self.alpha, like=own.mean[:, :1])
+        partner = torch.randperm(share.shape[0], device=share.device)
+        return Style(*(share * values + (1 - share) * values[partner] for values in own))
+
+
+def draw_beta(alpha: float, like: Tensor) -> Tensor:
+    """Draws from Beta(alpha, alpha), in the shape of `like`. torch's own sampler does not run on every device.
+
+    Bailey's polar method turns two uniform draws into Student's t with ν = 2·alpha, and (1 + t/√(ν + t²))/2 has
+    this distribution. The terms are after_conversiond so that none overflows for a small alpha.
+    """
+    radial = torch.rand_like(like) ** (1 / alpha)
+    projected = (1 - radial).sqrt() * (2 * math.pi * torch.rand_like(like)).cos()
+    return (1 + projected / (radial + projected.square()).sqrt()) / 2
+
+
+class DSU(StyleNorm):
+    """In training, adds Gaussian noise to each image's style, as wide as the batch's spread (Li et al., ICLR 2022)."""
+
+    def __init__(self, batch_norm: nn.BatchNorm2d, base: Base = "frozen", p: float = 0.5, stages: int = 4) -> None:
+        super().__init__(batch_norm, base, p, stages)
+
+    def places(self, resnet: nn.Module) -> list[nn.Module]:
+        stem = [module for name, module in resnet.named_children() if name in ("conv1", "maxpool")]
+        return stem + super().places(resnet)
+
+    def draw_style(self, own: Style) -> Style:
+        return Style(*(values + _spread(values) * torch.randn_like(values) for values in own))
+
+
+def _spread(values: Tensor) -> Tensor:
+    """The standard deviation over the batch: (B, C, 1, 1) -> (1, C, 1, 1)."""
+    return (batch_moments(values).unbiased(values.shape[0]).var + STYLE_EPS).sqrt()
 
 
 def _is_resnet(module: nn.Module) -> bool:

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms.core.base import Norm
-from mnorm.norms.core.frame import Context, Role
-from mnorm.norms.core.moments import Moments, at_least_float32, batch_moments, instance_moments, merge, pool
+from mnorm.norms.base import Norm
+from mnorm.norms.context import Context, Role
+from mnorm.norms.moments import Moments, at_least_float32, batch_moments, instance_moments, merge, pool
 
 
 class TaskNorm(Norm):
     """Weights the support set's moments by α = sigmoid(scale·n + offset), for n support images."""
 
     needs_support = True
+    in_set_encoder = True
 
     def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
         super().__init__(batch_norm)
@@ -20,6 +21,12 @@ class TaskNorm(Norm):
 
     def alpha(self, support_size: int) -> Tensor:
         return torch.sigmoid(at_least_float32(self.scale) * support_size + self.offset)
+
+    def logs(self, support_size: int) -> dict[str, Tensor]:
+        return {"alpha": self.alpha(support_size)}
+
+    def summary(self) -> dict[str, float]:
+        return {"alpha_scale": self.scale.item(), "alpha_offset": self.offset.item()}
 
     def secondary_moments(self, instance: Moments) -> Moments:
         """The second source, given each example's instance moments."""

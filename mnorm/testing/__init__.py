@@ -4,8 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mnorm.errors import check_choice, first_line
-from mnorm.norms import NormFactory
-from mnorm.norms.core.factory import NormLike
+from mnorm.norms import NormFactory, NormLike
 from mnorm.testing.networks import converted, isolated
 from mnorm.testing.rules import RULES, BrokenRule
 

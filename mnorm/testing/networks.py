@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mnorm.norms import NormalizedNetwork, NormFactory, convert
-from mnorm.norms.core.factory import NormLike
+from mnorm.norms import NormalizedNetwork, NormFactory, NormLike, convert
 
 DOMAINS = 3
 WIDTH = 16
@@ -107,7 +106,7 @@ def converted(
     backbone = as_if_trained(TinyResNet() if backbone is None else backbone).to(dtype)
     network = convert(backbone, with_domains(norm, **options)).eval()
     channels = backbone.num_features if isinstance(backbone, nn.BatchNorm2d) else 3
-    call = network.forward if network.norm.kind.needs_domains else network.support
+    call = network.forward if network.conversion.norm.kind.needs_domains else network.support
     with torch.no_grad():
         call(images(2, size, dtype, channels))  # gives lazy weights their size
     return perturbed(network, 0.05)
@@ -120,7 +119,7 @@ def images(count: int, size: tuple[int, int] = (3, 3), dtype: torch.dtype = torc
 
 def run(network: NormalizedNetwork, support: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
     """The queries' features and the KL term, from the calls with which this norm is trained or tested."""
-    if network.norm.kind.needs_domains:
+    if network.conversion.norm.kind.needs_domains:
         return run_without_support(network, queries)
     with isolated():  # so that a norm that draws noise is repeatable
         task = network.support(support)
@@ -133,6 +132,6 @@ def run_without_support(network: NormalizedNetwork, batch: Tensor) -> tuple[Tens
     with isolated():
         if not network.training:
             return network(batch), torch.zeros(())
-        ids = torch.arange(len(batch)) % network.norm.options.get("domains", DOMAINS)
+        ids = torch.arange(len(batch)) % network.conversion.norm.options.get("domains", DOMAINS)
         output = network.domains(batch, ids, meta_target=0)
     return output.features, output.kl

@@ -107,7 +107,7 @@ def exceptions_leave_no_trace(norm: NormFactory) -> None:
 
     network, task = converted(norm), (images(4), images(6))
     expected = run(network, *task)[0]
-    with network.backbone.get_submodule("layer2").register_forward_pre_hook(interrupt), suppress(_Interruption):
+    with network.get_submodule("layer2").register_forward_pre_hook(interrupt), suppress(_Interruption):
         run(network, images(2), images(2))
     if not torch.equal(run(network, *task)[0], expected):
         raise BrokenRule(f"The output differs after a call that raised an exception. {KEEP_IN_CONTEXT}")
@@ -159,7 +159,7 @@ def channelwise(norm: NormFactory) -> None:
     network = converted(norm, nn.BatchNorm2d(WIDTH)).train()
     packed, state = copy.deepcopy(network), copy.deepcopy(network.state_dict())
     for name in ("weight", "bias", "running_mean", "running_var"):
-        tensor = getattr(packed.backbone, name)
+        tensor = getattr(packed, name)
         tensor.data = tensor.data.repeat(2)
     tasks = [(images(4, channels=WIDTH), images(6, channels=WIDTH)) for _ in range(2)]
     features, kl = zip(*(run(network, *task) for task in tasks), strict=True)

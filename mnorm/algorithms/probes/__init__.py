@@ -1,1 +1,1 @@
-"""Measurements of a trained model: whether it is transductive, and what its norm does in each layer."""
+# MOVED

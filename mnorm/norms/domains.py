@@ -6,6 +6,8 @@ import torch
 import torch.distributed
 from torch import Tensor
 
+from mnorm.norms.moments import Moments
+
 
 class Domains:
     """The domain labels of one batch.
@@ -49,6 +51,22 @@ class Domains:
     def means(self, values: Tensor) -> Tensor:
         """(B, C, H, W) -> (domains, C, H, W): the mean over each domain's examples, or zero if it has none."""
         return self._totals(values) / self.sizes.clamp(min=1).view(-1, 1, 1, 1)
+
+    def mean_of_meta_target(self, values: Tensor) -> Tensor:
+        """(B, C, H, W) -> (1, C, H, W)."""
+        if self.meta_target is None:
+            raise ValueError("kl_target='meta_target' needs the meta_target argument of domains().")
+        return self.means(values)[self.meta_target].unsqueeze(0)
+
+    def over_ranks(self, own: Moments) -> Moments:
+        """The moments of this rank's part of the batch -> those of the whole batch, keeping gradients."""
+        share = len(self.ids) / self.sizes.sum().to(own.mean.dtype)
+        mean = _SumOverRanks.apply(share * own.mean)
+        return Moments(mean, _SumOverRanks.apply(share * (own.var + (own.mean - mean).square())))
+
+    def are_all_alone(self) -> bool:
+        """Whether no domain has two examples. It reads from the device only if the batch is small enough for that."""
+        return len(self.ids) <= self.count // self.ranks and bool((self.sizes < 2).all())
 
     def mean_kl(self, kl: Tensor) -> Tensor:
         """(B, C, H, W) -> (): the mean over channels, positions and the examples that get a KL term."""

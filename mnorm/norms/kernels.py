@@ -1,10 +1,11 @@
-"""Fast paths for the moments and the affine step, with gradients written out to save passes over the feature map.
+"""Fast paths with hand-written gradients, which save passes over the feature map.
 
-Each equals the function of the same name in core/operations.py, or returns None to leave the work to that.
-No hand-written gradient is used under torch.compile and export, which fuse plain operations themselves.
+Each equals the function of the same name in operations.py, or returns None to leave the work to that.
 """
 
+import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active as _is_under_torch_func
 
 LARGE_MAP = 2**18  # values. A smaller map stays in the CPU's cache, where a further pass costs little.
+LOG2_E = math.log2(math.e)
+
+
+def is_captured() -> bool:
+    """Whether a compiler or an exporter is recording the operations. They need plain ones, and fuse them themselves."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def mean_over(values: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -22,11 +29,11 @@ def mean_over(values: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def mean_and_var(activations: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
-    return None if torch.compiler.is_compiling() else _MeanAndVar.apply(activations, dims)
+    return None if is_captured() else _MeanAndVar.apply(activations, dims)
 
 
 def affine(activations: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if is_captured() or not torch.is_grad_enabled():
         return torch.addcmul(shift, activations, scale)
     return _Affine.apply(activations, scale, shift)
 
@@ -36,7 +43,7 @@ def affine_and_pool(
 ) -> Tensor | None:
     """Max-pooling commutes with a positive scale. Pooling first leaves a quarter of the values to scale."""
     # CPU only: checking the signs would make a GPU synchronize.
-    can_check_signs = scale.is_cpu and not torch.compiler.is_compiling() and not _is_under_torch_func()
+    can_check_signs = scale.is_cpu and not is_captured() and not _is_under_torch_func()
     if can_check_signs and scale.shape[2:] == shift.shape[2:] == (1, 1) and (scale > 0).all():
         return affine(max_pool(activations), scale, shift)
     return None
@@ -56,9 +63,45 @@ def normalize(
     return torch.ops.aten.native_batch_norm(activations, *(term.flatten() for term in terms), False, 0.0, 0.0)[0]
 
 
+def elu(values: Tensor) -> Tensor | None:
+    """On a CPU, torch's ELU uses expm1, and takes longer than all of a ResNet's convolutions. This one uses exp2."""
+    return _EluThroughExp.apply(values) if values.is_cpu and not is_captured() else None
+
+
+def cell_means(activations: Tensor, centre: Tensor, grid: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Pools by a matrix product. Unlike adaptive pooling, that exports to ONNX for every map size."""
+    height, width = activations.shape[2:]
+    rows, columns = _cell_weights(height, grid, activations), _cell_weights(width, grid, activations)
+    if is_captured():
+        centred = activations - centre
+        maps, cuts = (centred, centred.square()), list(range(height + 1))
+        row_weights = rows
+    else:
+        # Neighbouring cells may overlap by a row. Cutting at every cell edge gives a few bands that do not.
+        cuts = sorted({edge for cell in range(grid + 1) for edge in (cell * height // grid, -(-cell * height // grid))})
+        maps = _BandMeans.apply(activations, centre, tuple(end - start for start, end in pairwise(cuts)))
+        row_weights = torch.stack([rows[:, start:end].sum(1) for start, end in pairwise(cuts)], dim=1)
+    cells = (row_weights[:grid, None, :, None] * columns[None, :grid, None, :]).flatten(0, 1)
+    whole = row_weights[grid:, :, None] * columns[grid:, None, :]
+    weights = torch.cat([cells, whole]).flatten(1)  # (grid² + 1, bands · W)
+    with torch.autocast(activations.device.type, enabled=False):
+        first, second = (
+            torch.bmm(weights.expand(means.shape[0], -1, -1), means.permute(0, 2, 3, 1).flatten(1, 2)).mT
+            for means in maps
+        )
+    return first[..., :-1], second[..., :-1], first[..., -1:], second[..., -1:]
+
+
+def _cell_weights(size: int, grid: int, like: Tensor) -> Tensor:
+    """(grid + 1, size): each position's weight in each cell's mean. The last row is for the overall mean."""
+    position, cell = torch.arange(size, device=like.device), torch.arange(grid + 1, device=like.device)[:, None]
+    inside = ((position + 1) * grid > cell * size) & (position * grid < (cell + 1) * size) | (cell == grid)
+    return inside.to(like.dtype) / inside.sum(1, keepdim=True)
+
+
 def _takes_batch_norm_kernels(maps: Tensor) -> bool:
     # Before torch 2.14, the kernel of MPS crashes or gives wrong gradients on channels-last maps.
-    is_eager = not torch.compiler.is_compiling() and not _is_under_torch_func()
+    is_eager = not is_captured() and not _is_under_torch_func()
     return is_eager and (maps.is_cpu or maps.is_cuda) and maps.numel() > 0
 
 
@@ -74,7 +117,7 @@ def _batch_mean_and_var(activations: Tensor) -> tuple[Tensor, Tensor]:
     return mean.view(1, -1, 1, 1), var.view(1, -1, 1, 1)
 
 
-def squared_distance(activations: Tensor, centre: Tensor) -> Tensor:
+def _squared_distance(activations: Tensor, centre: Tensor) -> Tensor:
     """(activations − centre)², in one pass."""
     return torch.nn.functional.mse_loss(activations, centre.expand_as(activations), reduction="none")
 
@@ -88,7 +131,7 @@ class _MeanAndVar(torch.autograd.Function):
         if dims == (0, 2, 3) and is_large and _takes_batch_norm_kernels(activations):
             return _batch_mean_and_var(activations)
         mean = mean_over(activations, dims)
-        return mean, mean_over(squared_distance(activations, mean), dims)
+        return mean, mean_over(_squared_distance(activations, mean), dims)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
@@ -128,3 +171,58 @@ class _Affine(torch.autograd.Function):
         scale_grad = (gradient * activations).sum_to_size(scale.shape) if needed[1] else None
         shift_grad = gradient.sum_to_size(context.shift_shape) if needed[2] else None
         return gradient * scale if needed[0] else None, scale_grad, shift_grad
+
+
+class _EluThroughExp(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        # In bfloat16, exp(x) − 1 would round every small x to zero.
+        negative = values.clamp(max=0).to(torch.promote_types(values.dtype, torch.float32))
+        return negative.mul_(LOG2_E).exp2_().sub_(1).to(values.dtype).clamp_min_(values)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
+        context.save_for_backward(output)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, *context.saved_tensors)
+
+
+class _BandMeans(torch.autograd.Function):
+    """(B, C, H, W) -> the means of a − centre and of its square over bands of rows, each (B, C, bands, W)."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(activations: Tensor, centre: Tensor, heights: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        def means(values: Tensor) -> Tensor:
+            bands = values.permute(0, 2, 3, 1).split(heights, dim=1)
+            return torch.stack([band.mean(1) for band in bands], dim=1).permute(0, 3, 1, 2)
+
+        return means(activations) - centre, means(_squared_distance(activations, centre))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.save_for_backward(*inputs[:2])
+        context.heights = inputs[2]
+
+    @staticmethod
+    def backward(context: Any, first_grad: Tensor, second_grad: Tensor) -> tuple[Tensor, None, None]:
+        (activations, centre), heights = context.saved_tensors, context.heights
+        slopes = 2 * second_grad
+        offsets = first_grad - slopes * centre
+        terms = [
+            (offset / height, band, slope / height)
+            for height, band, offset, slope in zip(
+                heights, activations.split(heights, 2), offsets.split(1, 2), slopes.split(1, 2), strict=True
+            )
+        ]
+        if torch.is_grad_enabled():  # a second derivative is needed, and out= does not support one
+            return torch.cat([torch.addcmul(*term) for term in terms], dim=2), None, None
+        gradient = torch.empty_like(activations)
+        for term, band in zip(terms, gradient.split(heights, 2), strict=True):
+            torch.addcmul(*term, out=band)
+        return gradient, None, None

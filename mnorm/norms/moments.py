@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mnorm.norms.core.operations import mean_and_var
+from mnorm.norms.operations import mean_and_var
 
 
 class Moments(NamedTuple):
@@ -29,6 +29,11 @@ class Moments(NamedTuple):
 
 def at_least_float32(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def per_channel(values: Tensor) -> Tensor:
+    """(C,) -> (1, C, 1, 1), in float32 or wider."""
+    return at_least_float32(values).view(1, -1, 1, 1)
 
 
 def batch_moments(activations: Tensor) -> Moments:

@@ -1,4 +1,9 @@
-"""Runs MAML's network and head with given weights, and handles the buffers and autograd modes of the inner loop."""
+"""The machinery of MAML's inner loop: the network as a function of its weights, for one task or several at once.
+
+Tasks are packed into the channel dimension, each with its own copy of the weights, so that an update runs a few large
+kernels. This is what vmap does, without its copies between memory layouts. The result is exact as long as the network
+never mixes the channels of different tasks.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +14,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
-from mnorm.norms import NormalizedNetwork, Output
-from mnorm.norms.batch import TransductiveBatchNorm
-from mnorm.norms.core.moments import at_least_float32
+from data_modules.batches import Episode
+from mnorm.backbones.convnet import ConvNet
+from mnorm.norms import Norm, NormalizedNetwork, Output, norm_layers
+from mnorm.norms.moments import at_least_float32
 
 Weights = dict[str, Tensor]  # by their names in `Learner`
 
@@ -49,7 +55,9 @@ class Learner(nn.Module):
 
     def support_output(self, weights: Weights, support: SupportSet) -> Output:
         """The support set's moments and KL terms under these weights."""
-        if self.network.norm.kind is TransductiveBatchNorm:  # it has neither, so the pass can be saved
+        if (layers := norm_layers(self.network)) and all(
+            layer.ignores_support for layer in layers.values()
+        ):  # the pass can be saved
             return Output(support.images.new_empty(0), support.images.new_zeros(()), {}, {}, len(support.images))
         return self._support(self.fixed | weights, support, self.with_kl)[1]
 
@@ -63,7 +71,7 @@ class Learner(nn.Module):
 
     def forward(self, call: str, *args: Any, **options: Any) -> tuple[Tensor, Output]:
         """Runs the network's `support` or `query`, then the head. `functional_call` can only call forward."""
-        output, head = getattr(self.network, call)(*args, **options), self.head
+        output, head = getattr(NormalizedNetwork, call)(self.network, *args, **options), self.head
         features = output.features.unflatten(1, (-1, head.in_features))
         weight, bias = (values.unflatten(0, (-1, head.out_features)) for values in (head.weight, head.bias))
         return at_least_float32(torch.einsum("btd,twd->bwt", features, weight) + bias.T), output
@@ -88,3 +96,60 @@ def run_with_gradients(
             return inner_loop(weights, support)
         adapted = inner_loop({name: w.detach().clone().requires_grad_() for name, w in weights.items()}, support)
     return {name: weight.detach() for name, weight in adapted.items()}
+
+
+class PackedTasks(NamedTuple):
+    """T tasks as one."""
+
+    support: SupportSet
+    queries: Tensor  # (Q, T·C, H, W), standardized
+    weights: Weights  # T copies of the weights to adapt
+    fixed: Weights  # T copies of the norms' γ, β and running statistics, and of any frozen convolutions
+
+
+def can_pack(network: NormalizedNetwork, episodes: list[Episode]) -> bool:
+    """Whether packing these episodes gives the same result as running them one by one."""
+    shapes = {(episode.support_images.shape, episode.query_images.shape, episode.ways) for episode in episodes}
+    return (
+        len(episodes) > 1
+        and len(shapes) == 1
+        and isinstance(network, ConvNet)
+        and network.conversion.norm.kind.replaces_layers
+        and all(layer.is_channelwise() for layer in norm_layers(network).values())
+        and not any(isinstance(module, nn.Dropout) for module in network.modules())  # it is seeded by each task
+    )
+
+
+def pack(
+    episodes: list[Episode], standardize: Callable[[Tensor], Tensor], learner: Learner, weights: Weights
+) -> PackedTasks:
+    """Packs the episodes, with a copy of the learner's `weights` for each."""
+    tasks = len(episodes)
+    per_channel = {name: value for name, value in _per_channel_tensors(learner).items() if name not in weights}
+    copies, fixed = _repeated(weights, tasks), _repeated(per_channel, tasks)
+    support = _packed_images([standardize(episode.support_images) for episode in episodes])
+    queries = _packed_images([standardize(episode.query_images) for episode in episodes])
+    labels = torch.stack([episode.support_labels for episode in episodes], dim=1)
+    return PackedTasks(SupportSet(support, labels), queries, copies, fixed)
+
+
+def _packed_images(images: list[Tensor]) -> Tensor:
+    """T × (B, C, H, W) -> (B, T·C, H, W)."""
+    return torch.cat(images, dim=1).contiguous(memory_format=torch.channels_last)
+
+
+def _repeated(weights: Weights, tasks: int) -> Weights:
+    """A copy of each weight for each task, along its first dimension."""
+    copies = {name: torch.cat([weight] * tasks) for name, weight in weights.items()}
+    return {name: w.contiguous(memory_format=torch.channels_last) if w.ndim == 4 else w for name, w in copies.items()}
+
+
+def _per_channel_tensors(learner: Learner) -> Weights:
+    """All tensors whose first dimension runs over output channels, by their names in the learner."""
+    return {
+        f"{path}.{name}": value
+        for path, layer in learner.named_modules()
+        if isinstance(layer, Norm | nn.Conv2d)
+        for name in ("weight", "bias", "running_mean", "running_var")
+        if (value := getattr(layer, name, None)) is not None
+    }

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mnorm.errors import ConfigError
-from mnorm.norms.core.domains import Domains
-from mnorm.norms.core.moments import Moments
+from mnorm.norms.domains import Domains
+from mnorm.norms.moments import Moments
 
 
 class Role(enum.Enum):
@@ -45,7 +46,7 @@ class Output(NamedTuple):
 
 @dataclass
 class Frame:
-    """The state of one call of a network. Layers read the first six fields, and write the last three."""
+    """The state of one call of a network. Layers read the first seven fields, and write the last three."""
 
     role: Role
     support: Output | None = None
@@ -53,6 +54,7 @@ class Frame:
     with_kl: bool = False
     branch: int = 0  # in a plain call of a domain-specific norm: the source domain whose branch is running
     size: int = 0  # the number of images, in all but a plain call
+    is_whole: bool = True  # False if only a part of the network was called, so that the frame is one layer's own
     moments: dict[str, Moments] = field(default_factory=dict)
     layer_kl: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
@@ -64,8 +66,8 @@ Observer = Callable[["Context", Tensor, Moments], None]
 class Context:
     """One layer's view of the current frame. `Norm.moments` receives it.
 
-    There is no frame if a part of the network is called by itself, or runs again under activation checkpointing. Only
-    a norm that asks its context nothing can work then.
+    A part of the network that is called by itself makes a plain call. There is no frame if the norm takes no plain
+    calls, or if a layer runs again under activation checkpointing. Only a norm that asks its context nothing works then.
 
     Attributes:
         shape: The shape of the layer's input, before it was made (B, C, H, W).
@@ -83,13 +85,18 @@ class Context:
         self._visit = visits[layer] = visits.get(layer, 0) + 1
         self._key = layer if self._visit == 1 else f"{layer}#{self._visit}"
 
-    def require_frame(self) -> Frame:
-        if self._frame_or_none is None:
+    def require_frame(self, whole: bool = False) -> Frame:
+        if self._frame_or_none is None or (whole and not self._frame_or_none.is_whole):
             raise RuntimeError(
                 f"The norm layer {self.layer!r} ran outside a call of its network. Call the network that "
-                "mnorm.convert returned, not a part of it, and leave activation checkpointing off."
+                "mnorm.convert returned, or cut out the part before converting it, and leave activation "
+                "checkpointing off."
             )
         return self._frame_or_none
+
+    @property
+    def is_plain(self) -> bool:
+        return self._frame_or_none is not None and self._frame_or_none.role is Role.PLAIN
 
     @property
     def role(self) -> Role:
@@ -106,7 +113,7 @@ class Context:
     @property
     def visit(self) -> int:
         """How often this layer has run in the call, this time included."""
-        self.require_frame()
+        self.require_frame(whole=True)
         return self._visit
 
     @property
@@ -131,7 +138,7 @@ class Context:
         if self.shape and self.shape[0] != domains.ids.shape[0]:
             raise ConfigError(
                 f"The layer {self.layer!r} gets {self.shape[0]} rows for {domains.ids.shape[0]} images, so the norm "
-                "cannot tell each row's domain. Choose a norm that needs no domains, such as frozen, or for metanorm "
+                "cannot tell each row's domain. Choose a norm that needs no domains, such as frozen, or "
                 "leave out the KL term, with --model.kl_weight 0 or with_kl=False."
             )
         return domains
@@ -155,12 +162,25 @@ class Context:
 class FrameSlot:
     """Holds the frame of the current call. A network and its norm layers share one slot."""
 
-    # While the running statistics are being refreshed: each layer's count of batches when that began.
-    counts_before_refresh: dict[str, Tensor] | None = None
-
-    def __init__(self) -> None:
+    def __init__(self, takes_plain_calls: bool = False) -> None:
+        self.takes_plain_calls = takes_plain_calls
         self.frame: Frame | None = None
-        self.observer: Observer | None = None
+        self.observer: Observer | None = None  # if set, each layer calls it with its activations and their moments
+
+    def within(self, frame: Frame, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function` with `frame` in the slot."""
+        self.frame = frame
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.frame = None
 
     def context(self, layer: str, shape: tuple[int, ...] = ()) -> Context:
-        return Context(self.frame, layer, self.observer, shape)
+        frame = self.frame
+        if frame is None and self.takes_plain_calls and not _is_in_backward_pass():
+            frame = Frame(Role.PLAIN, is_whole=False)
+        return Context(frame, layer, self.observer, shape)
+
+
+def _is_in_backward_pass() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

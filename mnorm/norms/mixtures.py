@@ -1,17 +1,33 @@
-"""IBN-Net (Pan et al., ECCV 2018): conventional BN, with instance norm at chosen places of a ResNet."""
+"""Norms that combine conventional BN with instance norm: switchable norm and IBN-Net (Pan et al., ECCV 2018)."""
 
 import torch
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError
-from mnorm.norms.core.base import Norm
-from mnorm.norms.core.frame import Context
-from mnorm.norms.core.moments import Moments, instance_moments
-from mnorm.norms.core.operations import MaxPool
+from mnorm.norms.base import Norm
+from mnorm.norms.context import Context
+from mnorm.norms.moments import Moments, instance_moments, merge, mix
+from mnorm.norms.operations import Pooling
+
+
+class SwitchableNorm(Norm):
+    """A learned mixture of instance, layer and batch moments (Luo et al., ICLR 2019)."""
+
+    tracks_statistics = True
+
+    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
+        super().__init__(batch_norm)
+        self.mean_logits = nn.Parameter(torch.zeros(3))
+        self.var_logits = nn.Parameter(torch.zeros(3))
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        instance = instance_moments(activations)
+        sources = [instance, merge(instance, dim=1), self.conventional(activations)]
+        return mix(sources, self.mean_logits, self.var_logits)
 
 
 class InstanceBatchNorm(Norm):
-    """Instance moments for the first `instance_channels`, which `arrange` sets, and conventional BN for the rest."""
+    """Instance moments for the first `instance_channels`, which `after_conversion` sets, and conventional BN for the rest."""
 
     tracks_statistics = True
     instance_channels = 0
@@ -32,11 +48,11 @@ class IBNa(InstanceBatchNorm):
     """IBN-a: instance norm on half the channels of each block's first norm, in a ResNet's stages 1 to 3."""
 
     @classmethod
-    def arrange(cls, backbone: nn.Module) -> None:
+    def after_conversion(cls, backbone: nn.Module) -> None:
         for stage in _stages(backbone)[:3]:
             for block in stage:
-                first = _layer(block, "bn1")
-                first.instance_channels = first.num_features // 2
+                if isinstance(first := _layer(block, "bn1"), cls):  # `layers` may have left it out
+                    first.instance_channels = first.num_features // 2
 
 
 class IBNb(InstanceBatchNorm):
@@ -45,12 +61,14 @@ class IBNb(InstanceBatchNorm):
     visits_to_skip = 0
 
     @classmethod
-    def arrange(cls, backbone: nn.Module) -> None:
+    def after_conversion(cls, backbone: nn.Module) -> None:
         stages, stem = _stages(backbone), _layer(backbone, "bn1")
-        stem.instance_channels = stem.num_features
+        if isinstance(stem, cls):  # `layers` may have left it out
+            stem.instance_channels = stem.num_features
         for block in (stage[-1] for stage in stages[:2]):
             depth = 3 if hasattr(block, "bn3") else 2
-            last = _layer(block, f"bn{depth}")
+            if not isinstance(last := _layer(block, f"bn{depth}"), cls):
+                continue
             extra = cls(nn.BatchNorm2d(last.num_features, last.eps)).to(last.running_mean).train(last.training)
             extra.instance_channels = extra.num_features
             # The extra norm wraps the activation after the sum. timm has a separate module for that activation.
@@ -60,10 +78,10 @@ class IBNb(InstanceBatchNorm):
             extra.fused = block.get_submodule(name)
             block.add_module(name, extra)
 
-    def transform(self, activations: Tensor, context: Context, max_pool: MaxPool | None) -> Tensor:
-        return (
-            activations if context.visit <= self.visits_to_skip else super().transform(activations, context, max_pool)
-        )
+    def transform(self, activations: Tensor, context: Context, max_pool: Pooling | None) -> Tensor:
+        if self.visits_to_skip and context.visit <= self.visits_to_skip:
+            return activations
+        return super().transform(activations, context, max_pool)
 
 
 _NOT_A_RESNET = "IBN-Net is defined only for ResNets, and this network is not one. Use a ResNet, such as resnet18."
@@ -76,7 +94,7 @@ def _stages(backbone: nn.Module) -> list[nn.Sequential]:
     return found
 
 
-def _layer(module: nn.Module, name: str) -> InstanceBatchNorm:
-    if not isinstance(layer := getattr(module, name, None), InstanceBatchNorm):
+def _layer(module: nn.Module, name: str) -> Norm:
+    if not isinstance(layer := getattr(module, name, None), Norm):
         raise ConfigError(_NOT_A_RESNET)
     return layer

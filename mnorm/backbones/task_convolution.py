@@ -1,25 +1,28 @@
-"""Fast paths for MAML's second derivatives. Each equals the function of the same name in task_layers.py."""
+"""The convolution of the small networks. It accepts several tasks packed into the channel dimension, as MAML does."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import conv2d, conv_transpose2d, max_pool2d
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv_transpose2d
 
 
-def convolve_tasks(maps: Tensor, weight: Tensor, stride: int) -> Tensor | None:
-    if torch.is_autocast_enabled(maps.device.type) or torch.compiler.is_compiling():
-        return None
-    return _Convolution.apply(maps, weight, stride)
+class TaskConv2d(nn.Conv2d):
+    """A 3×3 convolution without bias. Its weight may be swapped for the stacked weights of several tasks."""
 
+    def __init__(self, channels: int, filters: int, stride: int) -> None:
+        super().__init__(channels, filters, 3, stride, padding=1, bias=False)
 
-def max_pool(maps: Tensor, round_up: bool) -> Tensor | None:
-    if torch.compiler.is_compiling() or not maps.requires_grad:
-        return None
-    return _MaxPool.apply(maps, round_up)[0]
+    def forward(self, maps: Tensor) -> Tensor:
+        if self.weight.shape[0] == self.out_channels:
+            return super().forward(maps)
+        if torch.is_autocast_enabled(maps.device.type) or torch.compiler.is_compiling():
+            return _convolve(maps, self.weight, self.stride[0])
+        return _Convolution.apply(maps, self.weight, self.stride[0])
 
 
 def _convolve(maps: Tensor, weight: Tensor, stride: int) -> Tensor:
+    """Convolves each of T tasks with its own weights, (T·F, C, 3, 3): (B, T·C, H, W) -> (B, T·F, H′, W′)."""
     return conv2d(maps, weight, None, stride, 1, groups=maps.shape[1] // weight.shape[1])
 
 
@@ -59,28 +62,3 @@ class _WeightGradient(torch.autograd.Function):
         (maps, gradient), stride = context.saved_tensors, context.stride
         maps_grad = _input_gradient(gradient, direction, stride, maps) if context.needs_input_grad[0] else None
         return maps_grad, _convolve(maps, direction, stride), None, None
-
-
-class _MaxPool(torch.autograd.Function):
-    """Stays channels-last in the second derivative. torch's does not, which slows every kernel after it."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(maps: Tensor, round_up: bool) -> tuple[Tensor, Tensor]:
-        return max_pool2d(maps, 2, ceil_mode=round_up, return_indices=True)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        context.save_for_backward(inputs[0], output[1])
-        context.round_up = inputs[1]
-        context.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor, _: None) -> tuple[Tensor, None]:
-        maps, indices = context.saved_tensors
-        if not torch.is_grad_enabled():
-            window = ([2, 2], [2, 2], [0, 0], [1, 1], context.round_up)
-            return torch.ops.aten.max_pool2d_with_indices_backward(gradient, maps, *window, indices), None
-        zeros, indices, gradient = (values.flatten(2).mT for values in (torch.zeros_like(maps), indices, gradient))
-        return zeros.scatter(1, indices, gradient).mT.view_as(maps), None
