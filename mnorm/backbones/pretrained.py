@@ -59,7 +59,8 @@ def load_pretrained(
     backbone.load_state_dict({key: weights.get(key, value) for key, value in wanted.items()})
     layers = tuple(key.removesuffix("running_mean") for key in weights if key.endswith(".running_mean"))
     extra = {key: value for key, value in weights.items() if key.startswith(layers) and key not in wanted}
-    return {key: value for key, value in extra.items() if not key.endswith("num_batches_tracked")}
+    # However they began, these weights are now pretrained.
+    return {key: value for key, value in extra.items() if not key.endswith(("num_batches_tracked", "from_scratch"))}
 
 
 def load_norm_weights(network: nn.Module, weights: dict[str, Tensor] | None, pretrained: str | None) -> None:

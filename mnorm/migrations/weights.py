@@ -42,7 +42,7 @@ def migrate_model(model: dict[str, Any], episodes: int | None) -> None:
     options = dict(model.get("norm_options") or {})
     # From scratch, MetaNorm trained with its running moments. A single task's support set is treated as it was.
     in_tasks = "query_mode" in model and options.get("scope") != "example"
-    has_changed = {"metanorm": not in_tasks, "metanorm_gated": not in_tasks or episodes != 1}
+    has_changed = {"metanorm": not in_tasks, "metanorm_direct": not in_tasks, "metanorm_gated": not in_tasks or episodes != 1}
     if has_changed.get(model.get("norm", "")) and model.get("pretrained") is None:
         model["norm_options"] = options = options | {"lagged": True}
     # The first release, which had no `average_decay`, converted only BatchNorm2d. These networks have no other kind.
@@ -113,7 +113,7 @@ class _Inert(dict[Any, Any]):
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_tensor = module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_parameter")
-        if is_tensor or name == "set" and module in ("builtins", "__builtin__"):
+        if is_tensor or (name == "set" and module in ("builtins", "__builtin__")):
             return super().find_class(module, name)
         return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
 

@@ -219,16 +219,19 @@ class FrozenOrMetaBN(StoredNorm):
             self.has_tracked = True
         return context.keep(moments)
 
+    @property
+    def anchors_on_batch(self) -> bool:
+        return self.training and self.tracks_statistics and (self.is_refreshing or not self.lagged)
+
     def anchor(self, activations: Tensor, context: Context) -> Moments:
         """The moments where no support set gives them, with ε: (1, C, 1, 1)."""
-        moments = self.stored_moments()
+        self.has_tracked |= self.training and self.tracks_statistics
+        if self.anchors_on_batch:
+            return self.track(activations, context.require_frame().domains).widen(self.eps)
+        stored = self.stored_moments().widen(self.eps)
         if self.training and self.tracks_statistics:
-            self.has_tracked = True
-            if self.lagged and not self.is_refreshing:
-                self.track(activations.detach())
-            else:
-                moments = self.track(activations, context.require_frame().domains)
-        return moments.widen(self.eps)
+            self.track(activations.detach())
+        return stored
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)

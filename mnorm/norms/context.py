@@ -67,7 +67,7 @@ class Context:
     """One layer's view of the current frame. `Norm.moments` receives it.
 
     A part of the network that is called by itself makes a plain call. There is no frame if the norm takes no plain
-    calls, or if a layer runs again under activation checkpointing. Only a norm that asks its context nothing works then.
+    calls, or if a layer runs again under activation checkpointing. Then the norm must ask its context nothing.
 
     Attributes:
         shape: The shape of the layer's input, before it was made (B, C, H, W).

@@ -86,7 +86,7 @@ def cell_means(activations: Tensor, centre: Tensor, grid: int) -> tuple[Tensor, 
     weights = torch.cat([cells, whole]).flatten(1)  # (grid² + 1, bands · W)
     with torch.autocast(activations.device.type, enabled=False):
         first, second = (
-            torch.bmm(weights.expand(means.shape[0], -1, -1), means.permute(0, 2, 3, 1).flatten(1, 2)).mT
+            torch.bmm(weights.expand(means.shape[0], -1, -1), means.permute(0, 2, 3, 1).flatten(1, 2)).transpose(1, 2)
             for means in maps
         )
     return first[..., :-1], second[..., :-1], first[..., -1:], second[..., -1:]

@@ -63,8 +63,11 @@ class MetaNorm(FrozenOrMetaBN):
         """Eq. 6 and 7: (B, C, H, W) -> one mean and variance for the whole set."""
         raise NotImplementedError
 
-    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, Moments | None]:
-        """Eq. 6 and 7 for each example alone. Also its instance moments, if they were computed on the way."""
+    def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments | None]:
+        """Eq. 6 and 7 for each example alone. Also its instance moments, if they were computed on the way.
+
+        The anchor is the stored moments, or in training from scratch the batch's.
+        """
         raise NotImplementedError
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
@@ -83,7 +86,12 @@ class MetaNorm(FrozenOrMetaBN):
 
     def _from_each_example(self, activations: Tensor, context: Context) -> Moments:
         """Eq. 9 to 11: each example is normalized with its own q, and pulled toward the p of its domain."""
-        q, instance = self.infer_each(activations, context)
+        anchor = self.anchor(activations, context)
+        q, instance = self.infer_each(activations, anchor)
+        if self.anchors_on_batch and activations.shape[2:] == (1, 1):
+            # One value has no moments of its own, and hypernetworks that read it only destabilize training. With a
+            # gradient of zero they stay at zero, and DDP meets no unused weight.
+            return context.keep(Moments(*(base + 0 * own for base, own in zip(anchor, q, strict=True))))
         context.keep(q)
         # In a task the queries are the meta-target, so a KL toward it has to wait for them.
         toward_queries = self.kl_target == "meta_target" and context.role is not Role.DOMAINS
@@ -148,26 +156,28 @@ class DirectMetaNorm(MetaNorm):
     """MetaNorm in the paper's form: f_μ and f_σ yield a mean and a σ for each position. It keeps one image size."""
 
     hypernet_parts = ("f_mu", "f_sigma")
-    tracks_statistics = False
+
+    @property
+    def tracks_statistics(self) -> bool:  # type: ignore[override]
+        return super().tracks_statistics and not self.lagged
 
     def build(self, hidden: int) -> None:
         self.f_mu, self.f_sigma = Hypernetwork(hidden), Hypernetwork(hidden)
 
     def infer_set(self, activations: Tensor) -> Moments:
-        return self._infer(activations, per_example=False)
+        return self._infer(activations, self.stored_moments().widen(self.eps), per_example=False)
 
-    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, None]:
-        return self._infer(activations, per_example=True), None
+    def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, None]:
+        return self._infer(activations, anchor, per_example=True), None
 
-    def _infer(self, activations: Tensor, per_example: bool) -> Moments:
-        # In units of the stored moments, so that a pretrained network starts as itself. From scratch they are (0, 1).
-        stored, size = self.stored_moments().widen(self.eps), activations.shape[2:]
-        unit = stored.var.sqrt()
-        a = ((activations - stored.mean) / unit).flatten(2)
+    def _infer(self, activations: Tensor, anchor: Moments, per_example: bool) -> Moments:
+        # In units of the anchor, so that a pretrained network starts as itself. For tasks from scratch it is (0, 1).
+        unit, size = anchor.var.sqrt(), activations.shape[2:]
+        a = ((activations - anchor.mean) / unit).flatten(2)
         mean = self.f_mu(a, per_example)  # Eq. 6
         raw = self.f_sigma((a - mean).square(), per_example)  # Eq. 7
         sigma = SIGMA_FLOOR + (1 - SIGMA_FLOOR) * functional.softplus(raw) / math.log(2)  # 1 where raw is 0
-        return Moments(stored.mean + unit * mean.unflatten(2, size), torch.square(unit * sigma.unflatten(2, size)))
+        return Moments(anchor.mean + unit * mean.unflatten(2, size), torch.square(unit * sigma.unflatten(2, size)))
 
 
 class AnchoredMetaNorm(MetaNorm):
@@ -190,8 +200,7 @@ class AnchoredMetaNorm(MetaNorm):
         anchor = Moments(centre + offset[..., None], var[..., None]).widen(self.eps)
         return self._infer(anchor, *cells.shifted(offset), per_example=False)
 
-    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, None]:
-        anchor = self.anchor(activations, context)
+    def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, None]:
         if self._knows_only_tasks and not self.has_tracked:
             raise ConfigError(
                 "This metanorm network was trained from scratch on tasks alone, so it has no running statistics with "
@@ -258,8 +267,7 @@ class GatedMetaNorm(MetaNorm):
         anchor, stored = sample.widen(self.eps), self.stored_moments().widen(self.eps)
         return _corrected(anchor, *self.hypernetwork(self.stop_gradient(sample), stored))
 
-    def infer_each(self, activations: Tensor, context: Context) -> tuple[Moments, Moments]:
-        anchor = self.anchor(activations, context)
+    def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments]:
         instance = self.stop_gradient(instance_moments(activations.detach()))
         return _corrected(anchor, *self.hypernetwork(instance, self.stop_gradient(anchor))), instance
 

@@ -27,7 +27,7 @@ class SwitchableNorm(Norm):
 
 
 class InstanceBatchNorm(Norm):
-    """Instance moments for the first `instance_channels`, which `after_conversion` sets, and conventional BN for the rest."""
+    """Instance norm for the first `instance_channels`, set after conversion, and conventional BN for the rest."""
 
     tracks_statistics = True
     instance_channels = 0

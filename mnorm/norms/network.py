@@ -197,7 +197,7 @@ def _member(name: str, network: nn.Module) -> Any:
 
 
 def _in_a_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The original's `forward`, with its signature. Unless `support`, `query` or `domains` calls it, the call is plain."""
+    """The original's `forward`, with its signature. A call is plain unless `support` or the like has made it."""
 
     @functools.wraps(forward)
     def framed(self: NormalizedNetwork, *args: Any, **kwargs: Any) -> Any:
