@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from data_modules.batches import DataSpec, Setting
+from data_modules.batches import DataSpec
 from mnorm.algorithms.callbacks import missing_callbacks
 from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
@@ -60,7 +60,7 @@ class Algorithm(pl.LightningModule):
             update, such as 0.99. At 1 it is the plain mean over all updates.
     """
 
-    settings: ClassVar[tuple[Setting, ...]]
+    settings: ClassVar[tuple[str, ...]]
     unit: ClassVar[Unit]
     default_backbone: ClassVar[str] = "conv4"
     hypernet_lr_share: ClassVar[float] = 1.0
@@ -145,7 +145,7 @@ class Algorithm(pl.LightningModule):
         return network.train()
 
     @classmethod
-    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+    def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         """Raises ConfigError if this algorithm cannot work with the norm or the kind of data."""
         if setting not in cls.settings:
             raise ConfigError(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from data_modules.batches import DataSpec, Episode, Setting
+from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.base import Losses
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction, class_means, mlp
 from mnorm.backbones.convnet import ConvNet, Design
@@ -89,7 +89,7 @@ class CNAPs(EpisodicAlgorithm[Modulation]):
         self.bias_generator = mlp(features, 1, 1, 1)
 
     @classmethod
-    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+    def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         super().check_pairing(norm, setting)
         if not norm.kind.suits_frozen_weights:
             raise ConfigError(

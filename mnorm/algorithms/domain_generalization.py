@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from data_modules.batches import DataSpec, ImageBatch, Setting
-from data_modules.sampling.loading import Part
+from data_modules.batches import DataSpec, ImageBatch
+from data_modules.sampling.loading import BatchSlice
 from mnorm.algorithms.base import Algorithm, Losses, seeded
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
@@ -30,7 +30,7 @@ class DomainGeneralization(Algorithm):
             It suits pretrained weights, whose features a random head's gradients would distort.
     """
 
-    settings: ClassVar[tuple[Setting, ...]] = ("domains",)
+    settings: ClassVar[tuple[str, ...]] = ("domains",)
     unit: ClassVar[Unit] = "image"
     default_backbone = "resnet18"
     _scored_logits: Tensor | None = None
@@ -47,7 +47,7 @@ class DomainGeneralization(Algorithm):
         return [*super().configure_callbacks(), *([StartFromLinearProbe()] if self.probe_images else [])]
 
     @classmethod
-    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+    def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         super().check_pairing(norm, setting)
         if norm.kind.needs_support:
             raise ConfigError(
@@ -125,7 +125,7 @@ class StartFromLinearProbe(pl.Callback):
         model.eval()
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             for start in items[::PROBE_BATCH_SIZE]:
-                batch = draw(Part(0, items[start : start + PROBE_BATCH_SIZE]))
+                batch = draw(BatchSlice(0, items[start : start + PROBE_BATCH_SIZE]))
                 features.append(model.network(model.standardize(batch.images.to(model.device))).cpu().double())
                 labels.append(batch.labels)
         model.train()

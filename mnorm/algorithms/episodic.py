@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from data_modules.batches import DataSpec, Episode, Setting
+from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.base import Algorithm, Losses, seeded
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
@@ -57,7 +57,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
             Only a transductive norm can tell the difference.
     """
 
-    settings: ClassVar[tuple[Setting, ...]] = ("few_shot", "few_shot_domains")
+    settings: ClassVar[tuple[str, ...]] = ("few_shot", "few_shot_domains")
     unit: ClassVar[Unit] = "episode"
 
     def __init__(self, spec: DataSpec, query_mode: Literal["all", "example", "class"] = "all", **kwargs: Any) -> None:
@@ -67,7 +67,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         self.domain_count = len(spec["sources"]) or None
 
     @classmethod
-    def check_pairing(cls, norm: NormFactory, setting: Setting) -> None:
+    def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         super().check_pairing(norm, setting)
         if norm.kind.needs_domains:
             raise ConfigError(

@@ -42,7 +42,11 @@ def migrate_model(model: dict[str, Any], episodes: int | None) -> None:
     options = dict(model.get("norm_options") or {})
     # From scratch, MetaNorm trained with its running moments. A single task's support set is treated as it was.
     in_tasks = "query_mode" in model and options.get("scope") != "example"
-    has_changed = {"metanorm": not in_tasks, "metanorm_direct": not in_tasks, "metanorm_gated": not in_tasks or episodes != 1}
+    has_changed = {
+        "metanorm": not in_tasks,
+        "metanorm_direct": not in_tasks,
+        "metanorm_gated": not in_tasks or episodes != 1,
+    }
     if has_changed.get(model.get("norm", "")) and model.get("pretrained") is None:
         model["norm_options"] = options = options | {"lagged": True}
     # The first release, which had no `average_decay`, converted only BatchNorm2d. These networks have no other kind.

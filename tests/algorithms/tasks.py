@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from data_modules import DataSpec, Episode, ImageBatch
 from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm
@@ -10,9 +11,9 @@ from mnorm.testing.networks import as_if_trained, perturbed
 
 WAYS = 3
 METANORM_FORMS = {
-    "shared": {"hidden": 4},
-    "by_example": {"hidden": 4, "scope": "example"},
-    "gated": {"hidden": 4, "gated": True, "layers": 3, "kl_target": "computed"},
+    "anchored": ("metanorm", {"hidden": 4}),
+    "by_example": ("metanorm", {"hidden": 4, "scope": "example"}),
+    "gated": ("metanorm_gated", {"hidden": 4, "layers": 3, "kl_target": "computed"}),
 }
 
 
@@ -67,6 +68,17 @@ def model_for(algorithm, norm, **options):
     # At less, a ResNet's last map is 1×1, which instance norm erases.
     size = 64 if options["backbone"] == "test_resnet" or (algorithm, norm) == ("cnaps", "in") else None
     return perturbed(Used(spec_for(algorithm, size), norm=norm, **options).double(), 0.002)
+
+
+def smoothed(model):
+    """Without the corners of ReLU and max-pooling, across which a small change of the input flips a gradient."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.ReLU):
+                setattr(module, name, nn.SiLU())
+            elif isinstance(child, nn.MaxPool2d):
+                setattr(module, name, nn.AvgPool2d(child.kernel_size, child.stride, child.padding, child.ceil_mode))
+    return model
 
 
 def images(count, size):

@@ -24,15 +24,16 @@ from tests.algorithms.tasks import (
     loss_of,
     model_for,
     pairings,
+    smoothed,
     spec_for,
 )
 from tests.gradients import assert_gradients_match
 
-QUICK_WITH_CNAPS = ("tasknorm_i",)
+QUICK_NORMS = ("metanorm", "metanorm_gated", "tasknorm_i", "tbn", "dsbn", "mixstyle")
 
 
 def is_heavy(algorithm, norm):
-    return norm not in QUICK_WITH_CNAPS if algorithm == "cnaps" else algorithm == "maml" and norm.startswith("ibn")
+    return algorithm == "cnaps" or norm not in QUICK_NORMS
 
 
 every_pairing = pytest.mark.parametrize(
@@ -44,12 +45,11 @@ every_pairing = pytest.mark.parametrize(
 @every_pairing
 def test_gradients_match_finite_differences_and_reach_every_parameter(algorithm, norm):
     options = {"first_order": False, "inner_steps": 2} if algorithm == "maml" else {}
-    model = model_for(algorithm, norm, **options).train()
+    model = smoothed(model_for(algorithm, norm, **options)).train()
     batch = batch_for(model)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     loss = keeping_buffers(model, keeping_stopped_moments(model, lambda: loss_of(model, batch)))
-    # A tiny step, since ReLU and max-pooling have corners.
-    assert_gradients_match(loss, trainable, tolerance=2e-3, steps=[1e-10], may_be_zero=("bias_mean", "bias_generator"))
+    assert_gradients_match(loss, trainable, may_be_zero=("bias_mean", "bias_generator"))
 
 
 @every_pairing
@@ -85,7 +85,7 @@ def test_a_pairing_that_cannot_work_is_refused_with_the_reason(algorithm, norm):
 @pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
 def test_the_norm_changes_no_other_initial_weight(algorithm):
     states = []
-    for norm in ("cbn", "metanorm", "metanorm_direct"):
+    for norm in ("cbn", "metanorm", "metanorm_direct", "metanorm_gated"):
         torch.manual_seed(1)
         states.append(ALGORITHMS[algorithm](spec_for(algorithm), norm=norm, pretrained=None).state_dict())
     for state in states[1:]:

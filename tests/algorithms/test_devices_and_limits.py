@@ -6,20 +6,21 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import MixedPrecision
-from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-import mnorm
-from mnorm.algorithms import ALGORITHMS, DomainGeneralization
-from mnorm.algorithms.noise import seeded
+from mnorm import ConfigError
+from mnorm.algorithms import ALGORITHMS
+from mnorm.algorithms.base import seeded
 from mnorm.norms import Norm, Role
-from mnorm.norms.core.domains import Domains
-from mnorm.norms.core.operations import affine
-from mnorm.testing.networks import as_if_trained
+from mnorm.norms.domains import Domains
+from mnorm.norms.operations import affine
+from mnorm.testing.networks import perturbed
 from tests.algorithms.tasks import EVERY_ALGORITHM, batch_for, episode, is_episodic, loss_of, model_for, spec_for
+from tests.command import DOMAINS, FEW_SHOT, checkpoint
+from tests.runs.processes import run_process
 
 
 class Recorder(TorchDispatchMode):
@@ -67,7 +68,7 @@ def test_a_step_uses_no_kernel_that_deterministic_mode_refuses_on_cuda(algorithm
 def test_mamls_small_inner_gradients_survive_float16():
     model, task = model_for("maml", "metabn", filters=4, inner_lr=1e6).float().train(), episode()
     model.head.weight.data *= 1e-8  # so that the gradients in the backbone are below float16's smallest number
-    steps, name = [], "network.backbone.block1.conv.weight"
+    steps, name = [], "network.block1.conv.weight"
     for enabled in (False, True):
         with torch.autocast("cpu", torch.float16, enabled=enabled):
             adapted = model.adapt(task.support_images, task.support_labels, task.ways)
@@ -153,27 +154,43 @@ def test_no_pass_and_no_episode_loses_its_kl(algorithm):
     ],
 )
 def test_a_size_past_its_limit_is_refused(algorithm, key, limit):
-    with pytest.raises(mnorm.ConfigError, match=f"model.{key} .* to {limit}, not {limit + 1}"):
+    with pytest.raises(ConfigError, match=f"model.{key} .*{limit:,}"):
         ALGORITHMS[algorithm](spec_for(algorithm), backbone="conv4", norm="cbn", **{"filters": 2, key: limit + 1})
 
 
-@pytest.mark.parametrize("norm", ["metanorm", "ln", "frozen"])
-def test_a_state_dict_from_when_only_batch_norm_2d_was_converted(norm):
-    trunk = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.Flatten())
-    neck, options = nn.BatchNorm1d(16), {"hidden": 2} if norm == "metanorm" else {}
-    neck(3 * torch.randn(8, 16) + 2)
+@pytest.mark.parametrize(
+    ("algorithm", "options", "depends"),
+    [
+        ("domain_generalization", {"norm": "metanorm"}, False),
+        ("domain_generalization", {"norm": "metanorm", "norm_options": {"lagged": True}}, True),
+        ("domain_generalization", {"norm": "dsbn"}, False),
+        ("domain_generalization", {"norm": "gn", "backbone": "conv4_versa"}, True),  # it has dropout
+        *(("domain_generalization", {"norm": norm}, True) for norm in ("cbn", "tbn", "mixstyle", "native")),
+        *(("protonet", {"norm": norm}, False) for norm in ("metanorm_gated", "tbn", "tasknorm_i")),
+        *(("protonet", {"norm": norm}, True) for norm in ("cbn", "tasknorm_r")),
+    ],
+)
+def test_a_model_says_whether_the_number_of_ranks_matters(algorithm, options, depends):
+    model = ALGORITHMS[algorithm](spec_for(algorithm), **{"backbone": "conv4", "filters": 2} | options)
+    assert model.depends_on_ranks == depends
 
-    def build(backbone):
-        return DomainGeneralization(
-            spec_for("domain_generalization"), norm=norm, norm_options=options, backbone=backbone
-        )
 
-    old, batch = build(as_if_trained(trunk)), torch.rand(3, 3, 16, 16)
-    old.network.backbone.append(copy.deepcopy(neck))  # as that version left it
-    trunk[2] = nn.BatchNorm2d(4, track_running_stats=False)  # for which it stored running statistics
-    loaded, new, new_again = (build(nn.Sequential(*trunk, nn.BatchNorm1d(16))) for _ in range(3))
-    loaded.load_state_dict(old.state_dict())
-    assert loaded.state_dict().keys() == old.state_dict().keys()
-    assert_close(loaded.eval()(batch), old.eval()(batch))
-    new_again.load_state_dict(new.state_dict())
-    assert list(new_again.network.layers()) == ["1", "2", "4"]
+@pytest.mark.parametrize("scope", ["support", "example"])
+def test_from_scratch_the_episodes_of_an_update_do_not_see_each_others_running_moments(scope):
+    options = {"hidden": 2, "scope": scope, "kl_target": "computed"}
+    model = perturbed(ALGORITHMS["protonet"](spec_for("protonet"), norm="metanorm_gated", norm_options=options), 0.01)
+    batch, alone = [episode(), episode()], [copy.deepcopy(model.double()) for _ in range(2)]
+    assert_close(loss_of(model, batch), sum(map(loss_of, alone, ([task] for task in batch))) / 2)
+    for name, buffer in model.network.named_buffers():
+        assert_close(buffer.double(), sum(other.network.get_buffer(name).double() for other in alone) / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [DOMAINS, f"{DOMAINS} --model.norm metanorm_gated", f"{FEW_SHOT} --model.norm metanorm_gated --data.batch_size 2"],
+)
+def test_from_scratch_two_ranks_give_the_weights_and_running_moments_of_one(mnorm, flags):
+    mnorm("fit", flags, "--trainer.precision 64 --run_dir one")
+    run_process("fit", flags, "--trainer.precision 64 --run_dir two --trainer.devices 2")
+    assert_close(*(checkpoint(run, "last")["state_dict"] for run in ("one", "two")), rtol=1e-6, atol=1e-8)

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from torch.nn.functional import conv2d, max_pool2d
+from torch.nn.functional import conv2d
 from torch.testing import assert_close
 
-from data_modules.sampling.transfer import copy_beside_compute
+from data_modules.sampling.loading import copy_beside_compute
 from mnorm.algorithms import ALGORITHMS, episodic
-from mnorm.algorithms.packing import can_pack
-from mnorm.backbones.task_layers import MaxPool, TaskConv2d, convolve_tasks, max_pool
+from mnorm.algorithms.maml_learner import can_pack
+from mnorm.backbones.task_convolution import TaskConv2d
 from tests.algorithms.tasks import EPISODIC, episode, image_size, loss_of, model_for, pairings
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
 from tests.gradients import assert_same_to_second_order
@@ -30,20 +30,16 @@ def test_packed_tasks_are_convolved_as_each_alone(stride, size):
     assert_same_to_second_order(
         lambda maps, weight: [torch.func.functional_call(layer, {"weight": weight}, maps)], plain, *inputs
     )
-    assert_close([convolve_tasks.__wrapped__(*inputs, stride)], plain(*inputs))
 
 
-@pytest.mark.parametrize("round_up", [False, True])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_pooling_is_torchs(round_up, layout):
-    maps = torch.randn(2, 3, 5, 6).double().contiguous(memory_format=layout)
-    assert_same_to_second_order(
-        lambda maps: [MaxPool(round_up)(maps)], lambda maps: [max_pool2d(maps, 2, ceil_mode=round_up)], maps
-    )
-    assert_close(max_pool.__wrapped__(maps, round_up), max_pool2d(maps, 2, ceil_mode=round_up))
-
-
-@pytest.mark.parametrize("norm", [norm for algorithm, norm in pairings() if algorithm == "maml" and "ibn" not in norm])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        norm if norm in (*PACKABLE, "cbn", "metanorm_gated") else pytest.param(norm, marks=pytest.mark.slow)
+        for algorithm, norm in pairings()
+        if algorithm == "maml" and "ibn" not in norm
+    ],
+)
 @pytest.mark.parametrize(("backbone", "first_order"), [("conv4", False), ("conv4", True), ("conv4_finn", False)])
 def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order):
     model = model_for("maml", norm, backbone="conv4", filters=4, first_order=first_order, inner_steps=2).train()
@@ -65,7 +61,7 @@ def test_evaluation_streams_the_queries_unless_they_must_see_each_other(algorith
     with torch.no_grad():
         together, sizes = model(task).logits, []
         monkeypatch.setattr(episodic, "QUERIES_AT_ONCE", 4)
-        model.network.backbone.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        model.network.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
         assert_close(model(task).logits, together)
     assert max(sizes) == most_at_once
 

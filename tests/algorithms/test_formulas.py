@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from mnorm import ConfigError
 from mnorm.algorithms import MAML
-from mnorm.algorithms.noise import seeded
+from mnorm.algorithms.base import seeded
 from mnorm.algorithms.optimization import parameter_groups, rate_factor
 from mnorm.backbones.convnet import DESIGNS, ConvNet
 from tests.algorithms.tasks import episode, loss_of, model_for, spec_for
@@ -43,7 +43,7 @@ def test_protonet_logits_with_a_cosine_scale():
 def plain_maml(model, task, steps):
     """torch's own layers and optimizer, on a copy: the query logits after `steps` steps, and that copy."""
     network = ConvNet(DESIGNS["conv4"], 3, 16, 16).double()
-    network.load_state_dict(model.network.backbone.state_dict())
+    network.load_state_dict(model.network.state_dict())
     learner = nn.Sequential(network, copy.deepcopy(model.head)).train()
     adapted = [p for m in learner.modules() if isinstance(m, nn.Conv2d | nn.Linear) for p in m.parameters()]
     optimizer = torch.optim.SGD(adapted, lr=model.inner_lr)
@@ -105,7 +105,7 @@ def posterior(model, means, part):
 def test_cnaps_is_a_stock_resnet_with_film_after_the_norms_of_its_blocks():
     model, task = model_for("cnaps", "frozen").eval(), episode(32)
     resnet = timm.create_model("resnet18", num_classes=0).double().eval()
-    resnet.load_state_dict(model.network.backbone.state_dict())
+    resnet.load_state_dict(model.network.state_dict())
     for generator in model.film_generators:
         nn.init.normal_(generator.gain, std=0.1)
     with seeded(0, model.device):
@@ -124,7 +124,7 @@ def test_cnaps_trains_only_the_norms_own_part_of_the_backbone_and_penalizes_its_
     model, task = model_for("cnaps", "tasknorm_i").train(), episode(32)
     trained = {name.rpartition(".")[2] for name, p in model.network.named_parameters() if p.requires_grad}
     assert trained == {"scale", "offset"}
-    assert model.set_encoder.norm.name == "tasknorm_i"
+    assert model.set_encoder.conversion.norm.name == "tasknorm_i"
     losses, queries = model.losses([task]), len(task.query_labels)
     gains = sum(generator.gain.square().sum() for generator in model.film_generators)
     published = losses.cross_entropy * queries / 16 + 0.001 * gains
@@ -151,7 +151,7 @@ def test_each_part_gets_its_rate_and_only_matrices_decay():
     model = model_for("domain_generalization", "metanorm", lr=1.0, head_lr=2.0, hypernet_lr=3.0)
     groups = parameter_groups(model, model.network, model.optimization.learning_rates, weight_decay=0.1)
     settings = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
-    block = model.network.backbone.block1
+    block = model.network.block1
     assert len(settings) == len(list(model.parameters()))
     assert [settings[p] for p in (block.conv.weight, block.norm.weight)] == [(1, 0.1), (1, 0)]
     assert [settings[p] for p in (model.head.bias, block.norm.f_mu.first.weight)] == [(2, 0), (3, 0.1)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
-from mnorm.algorithms.probes.layers import moment_distances
+from mnorm.algorithms.measurements import moment_distances
 from tests.algorithms.tasks import batch_for, episode, model_for
 
 

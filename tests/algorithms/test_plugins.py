@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import sys
+import types
 
 import pytest
 import pytorch_lightning as pl
@@ -13,7 +15,8 @@ from torch.testing import assert_close
 
 from mnorm import ConfigError
 from mnorm.algorithms import ALGORITHMS, MAML, CNAPs, EpisodicAlgorithm, Prediction, ProtoNet
-from mnorm.algorithms.probes.layers import describe_layers
+from mnorm.algorithms.measurements import describe_layers
+from mnorm.algorithms.optimization import parameter_groups
 from mnorm.norms import NORMS
 from tests.algorithms.tasks import (
     EVERY_ALGORITHM,
@@ -115,7 +118,7 @@ def test_an_instance_is_copied_with_its_weights_and_gets_floats_from_0_to_1():
     state = copy.deepcopy(backbone.state_dict())
     model = ProtoNet(spec_for("protonet"), norm="frozen", backbone=backbone)
     assert_close(model.network(model.standardize(pixels)), backbone(pixels / 255))
-    nn.init.zeros_(model.network.backbone.conv.weight)
+    nn.init.zeros_(model.network.conv.weight)
     assert_close(backbone.state_dict(), state, rtol=0, atol=0)
     assert (backbone.training, model.network.training, model.num_features) == (False, True, 128)
 
@@ -133,12 +136,12 @@ def test_pretrained_weights_load_into_a_users_backbone(tmp_path, resnet_weights,
     source = Viewing()
     torch.save(source.state_dict(), tmp_path / "weights.pth")
     model = build("protonet", backbone=Viewing, pretrained=str(tmp_path / "weights.pth"))
-    assert_close(model.network.backbone.conv.weight, source.conv.weight.double())
+    assert_close(model.network.conv.weight, source.conv.weight.double())
 
     weights = torch.load(resnet_weights)
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", lambda *_, **__: weights)
     model = ProtoNet(spec_for("protonet"), norm="cbn", backbone=torchvision.models.resnet18, pretrained="torchvision")
-    assert_close(model.network.backbone.conv1.weight, weights["conv1.weight"])
+    assert_close(model.network.conv1.weight, weights["conv1.weight"])
 
 
 def test_maml_does_not_adapt_a_frozen_layer():
@@ -148,7 +151,7 @@ def test_maml_does_not_adapt_a_frozen_layer():
     loss_of(model, [task]).backward()
     adapted = model.eval().adapt(task.support_images, task.support_labels, task.ways).weights
     assert "head.weight" in adapted
-    assert "network.backbone.conv.weight" not in adapted
+    assert "network.conv.weight" not in adapted
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_maml_does_not_adapt_a_frozen_layer():
         (lambda: "resnet18", "returned a str. Give an nn.Module"),
         (nn.Conv2d, "could not be built .* without arguments"),
         (3, "could not be built"),
-        (nn.Flatten(), "no BatchNorm2d"),
+        (nn.Flatten(), "no batch norm"),
         ("os.system", "is unknown"),
     ],
 )
@@ -191,3 +194,48 @@ def test_a_checkpoint_holds_names_and_asks_for_the_classes(tmp_path):
         ProtoNet.load_from_checkpoint(path, norm="metanrom")
     loaded = ProtoNet.load_from_checkpoint(path, norm=Penalized, backbone=Viewing)
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_loading_a_checkpoint_never_calls_the_function_that_it_names(tmp_path, monkeypatch):
+    calls, model, path = [], ProtoNet(spec_for("protonet"), norm="cbn", filters=2), tmp_path / "model.ckpt"
+    planted = types.ModuleType("planted")
+    planted.build = lambda kind, arguments: calls.append(kind) or kind(**arguments)
+    monkeypatch.setitem(sys.modules, "planted", planted)
+    # Later versions of Lightning have a list of allowed names. The earliest that mnorm admits has none.
+    monkeypatch.setattr("pytorch_lightning.core.saving._ALLOWED_INSTANTIATORS", {"planted.build"}, raising=False)
+    checkpoint = {"state_dict": model.state_dict(), "pytorch-lightning_version": pl.__version__}
+    model.on_save_checkpoint(checkpoint)
+    torch.save(checkpoint | {"hyper_parameters": {**model.hparams, "_instantiator": "planted.build"}}, path)
+    assert_close(ProtoNet.load_from_checkpoint(path).state_dict(), model.state_dict())
+    assert calls == []
+    pl.LightningModule.load_from_checkpoint.__func__(ProtoNet, path)
+    assert calls == [ProtoNet]
+
+
+def test_a_users_norm_gets_its_own_learning_rate_its_logs_and_its_summary():
+    class Declaring(SupportMeanNorm):
+        hypernet_parts = ("gain",)
+
+        def __init__(self, batch_norm):
+            super().__init__(batch_norm)
+            self.gain = nn.Parameter(torch.tensor(2.0))
+
+        def logs(self, support_size):
+            return {"gain": self.gain * support_size}
+
+        def summary(self):
+            return {"gain": self.gain.item()}
+
+    model, batch = build("protonet", norm=Declaring, norm_options={"layers": 1}, hypernet_lr=0.5), [episode()]
+    groups = parameter_groups(model, model.network, model.optimization.learning_rates, 0)
+    assert [group["params"] for group in groups if group["lr"] == 0.5] == [[model.network.block1.norm.gain]]
+    assert model.norm_logs(batch) == {"gain/block1.norm": 12}
+    assert describe_layers(model.eval(), [batch])["block1.norm"]["gain"] == 2
+
+
+@pytest.mark.parametrize("algorithm", ["protonet", "maml", "domain_generalization"])
+def test_a_backbone_may_use_the_names_of_a_converted_networks_methods(algorithm):
+    backbone = Viewing()
+    backbone.layers, backbone.query, backbone.support, backbone.domains = nn.Identity(), nn.Identity(), 1, 2
+    model = build(algorithm, norm="metanorm_gated", backbone=backbone)
+    assert list(model.losses(batch_for(model)).layer_kl) == ["norm"]

@@ -11,14 +11,14 @@ from tests.algorithms.tasks import METANORM_FORMS, batch_for, is_episodic, loss_
 from tests.devices import ON_META, staying_on_the_device
 
 CASES = {f"{algorithm}-{norm}": (algorithm, norm, {}) for algorithm, norm in pairings() if norm != "metanorm"} | {
-    f"{algorithm}-metanorm-{form}": (algorithm, "metanorm", {"norm_options": options})
+    f"{algorithm}-metanorm-{form}": (algorithm, norm, {"norm_options": options})
     for algorithm in ALGORITHMS
-    for form, options in METANORM_FORMS.items()
+    for form, (norm, options) in METANORM_FORMS.items()
 }
 
 
 def is_quick(algorithm, norm, options):
-    is_gated = options.get("norm_options", {}).get("gated", False)
+    is_gated = norm == "metanorm_gated" and bool(options)
     return (is_gated and algorithm != "cnaps") or (algorithm, norm) == ("protonet", "tbn")
 
 
@@ -70,6 +70,6 @@ def test_the_backbone_of_every_pairing_compiles_to_one_graph(algorithm, norm, op
         torch.manual_seed(0)
         model = model_for(algorithm, norm, filters=4, **options).train()
         if compiled:
-            model.network.backbone.compile(fullgraph=True, backend="eager")
+            model.network.compile(fullgraph=True, backend="eager")
         losses.append(loss_of(model, two_episodes_or_a_batch(algorithm, model)))
     assert_close(*losses)

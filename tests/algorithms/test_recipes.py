@@ -11,9 +11,9 @@ from torchvision.transforms import v2
 
 import mnorm as library
 from data_modules import GeneratedDomains
-from data_modules.sampling.loading import Part
+from data_modules.sampling.loading import BatchSlice
 from mnorm.algorithms import DomainGeneralization
-from mnorm.algorithms.linear_probe import logistic_regression
+from mnorm.algorithms.domain_generalization import logistic_regression
 from mnorm.backbones.factory import create_backbone
 from tests.algorithms.tasks import episode, loss_of, model_for
 from tests.command import DOMAINS, FEW_SHOT, assert_same_run, checkpoint, results, words
@@ -73,7 +73,7 @@ def test_sgd_follows_its_formula():
 def test_the_average_is_the_weighted_mean_of_the_updates_and_does_not_change_them(decay, passes, shares):
     model, watch, _ = fitted(passes, average_decay=decay)
     assert_close(watch.states, fitted(passes)[1].states, rtol=0, atol=0)
-    for name in ("head.weight", "network.backbone.block2.norm.running_var"):
+    for name in ("head.weight", "network.block2.norm.running_var"):
         expected = sum(share * state[name] for share, state in zip(shares, watch.states[1:], strict=True))
         assert_close(model.state_dict()[name], expected)
 
@@ -88,12 +88,12 @@ def test_the_logistic_regression_reaches_its_optimum_even_for_a_class_without_im
 def test_the_head_starts_from_the_probe_of_the_first_images():
     model, watch, data = fitted(probe_images=50)
     model.load_state_dict(watch.states[0])
-    batch = data.training_batches()(Part(0, range(50)))
+    batch = data.training_batches()(BatchSlice(0, range(50)))
     features = model.eval().network(model.standardize(batch.images)).detach()
     assert_close(
         (model.head.weight, model.head.bias), logistic_regression(features, batch.labels, 3), rtol=0, atol=1e-4
     )
-    assert watch.states[1]["network.backbone.block1.norm.num_batches_tracked"] == 1
+    assert watch.states[1]["network.block1.norm.num_batches_tracked"] == 1
 
 
 def test_the_scaled_distance_and_the_network_without_its_last_relu():

@@ -75,3 +75,12 @@ def test_the_weights_imply_the_architecture():
     assert choose_architecture(None, None, "conv4") == "conv4"
     backbone = create_backbone("mobilenetv3_small_050", None, 1, 32, 0)
     assert backbone.network(backbone.standardize(torch.zeros(2, 1, 32, 32))).shape == (2, backbone.num_features)
+
+
+def test_pretrained_colour_filters_are_repeated_over_more_channels(resnet_weights):
+    colour, six = (create_backbone("resnet18", str(resnet_weights), channels, 32, 0) for channels in (3, 6))
+    images = torch.randn(2, 3, 32, 32)
+    assert_close(six.network.eval()(images.repeat(1, 2, 1, 1)), colour.network.eval()(images), rtol=1e-4, atol=1e-4)
+    assert_close(six.standardize.mean, colour.standardize.mean.mean().expand(1, 6, 1, 1))
+    with pytest.raises(mnorm.ConfigError, match="5 channel"):
+        create_backbone(torchvision.models.resnet18, None, 5, 32, 0)

@@ -54,7 +54,7 @@ def test_two_networks_or_a_deeper_one_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("norm", "form"),
     [(norm, {}) for norm in ("metanorm", "metanorm_direct", "tasknorm_i", "instcal", "ibn_b")]
-    + [("metanorm", {"gated": True, "layers": 2})],
+    + [("metanorm_gated", {"layers": 2})],
 )
 def test_a_models_weights_bring_their_norms_own(norm, form, tmp_path):
     options = {"norm": norm, "filters": 4, "backbone": "test_resnet" if norm == "ibn_b" else "conv4"}

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from data_modules import GeneratedDomains
-from data_modules.sampling.loading import Part
+from data_modules.sampling.loading import BatchSlice
 from mnorm.algorithms import ALGORITHMS
-from tests.algorithms.tasks import METANORM_FORMS, batch_for, loss_of, model_for, pairings
+from tests.algorithms.tasks import METANORM_FORMS, batch_for, loss_of, model_for, pairings, smoothed
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
 from tests.runs.faults import fault
 
@@ -58,37 +58,34 @@ def outputs_and_gradients(model, batch, device, precision):
 
 
 def assert_as_on_the_cpu(model, precision, tolerances):
-    batch = batch_for(model)
-    expected = outputs_and_gradients(model.float(), batch, "cpu", torch.float32)
+    batch, model = batch_for(model), smoothed(model).float()
+    expected = outputs_and_gradients(model, batch, "cpu", torch.float32)
     found = outputs_and_gradients(model, batch, DEVICE, precision)
     errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
-    if precision != torch.float32:  # in some tiny networks, rounding the weights alone moves the gradient this far
-        moved = outputs_and_gradients(copy.deepcopy(model).to(precision).float(), batch, "cpu", torch.float32)[2]
-        sensitivity = float((moved - expected[2]).norm() / expected[2].norm())
-        tolerances = [*tolerances[:2], max(tolerances[2], min(2 * sensitivity, 0.9))]
     assert all(error < tolerance for error, tolerance in zip(errors, tolerances, strict=True)), errors
 
 
 @pytest.mark.parametrize(("algorithm", "norm"), pairings())
 def test_every_pairing_in_float32(algorithm, norm):
     options = {"first_order": False} if algorithm == "maml" else {}
-    assert_as_on_the_cpu(model_for(algorithm, norm, **options), torch.float32, [1e-3, 1e-3, 2e-2])
+    assert_as_on_the_cpu(model_for(algorithm, norm, **options), torch.float32, [1e-3, 1e-3, 2e-3])
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("form", METANORM_FORMS)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_form_of_metanorm_in_each_precision(algorithm, form, precision):
-    # Rounding moves values across the corners of ReLU and max-pooling, so gradients differ more than outputs.
-    tolerances = {torch.float32: [1e-3, 1e-3, 2e-2], torch.bfloat16: [0.1, 0.1, 0.5], torch.float16: [0.02, 0.02, 0.2]}
-    model = model_for(algorithm, "metanorm", norm_options=METANORM_FORMS[form])
+    # The relative errors of the scores, the loss and the gradient. One of 0.2 implies a cosine above 0.97.
+    tolerances = {torch.float32: [1e-3, 1e-3, 2e-3], torch.bfloat16: [0.1, 0.1, 0.2], torch.float16: [0.02, 0.02, 0.05]}
+    norm, options = METANORM_FORMS[form]
+    model = model_for(algorithm, norm, norm_options=options)
     assert_as_on_the_cpu(model, precision, tolerances[precision])
 
 
 @pytest.mark.parametrize("name", ["basic", "jitter", "styles"])
 def test_augmentation(name):
     module = GeneratedDomains(target="ink", classes=10, images_per_class=4, image_size=32, augment=name)
-    draw, part = module.training_batches(), Part(0, range(96))
+    draw, part = module.training_batches(), BatchSlice(0, range(96))
     images = module.transfer_batch_to_device(draw.for_device(part), torch.empty(0, device=DEVICE).device, 0).images
     assert images.device.type == DEVICE
     assert (images.cpu().float() - draw(part).images).abs().mean((1, 2, 3)).max() < 2
@@ -100,7 +97,7 @@ def test_augmentation(name):
         f"{FEW_SHOT} --data.augment basic",
         f"{FEW_SHOT} --algorithm maml --model.first_order false --model.inner_lr 0.01 --data.batch_size 2",
         f"{FEW_SHOT} --algorithm versa --model.backbone conv4_versa --trainer.precision bf16-mixed",
-        f"{DOMAINS} --data.augment styles --model.norm_options.gated true --model.average_decay 0.5",
+        f"{DOMAINS} --data.augment styles --model.norm metanorm_gated --model.average_decay 0.5",
     ],
     ids=["protonet", "maml", "versa", "domains"],
 )
@@ -114,6 +111,6 @@ def test_a_deterministic_run_resumes_to_the_same_bits(mnorm, flags, request):
     assert results("cut")["accuracy"] == results("whole")["accuracy"]
 
 
-def test_a_sweeps_forked_workers_can_use_the_device(mnorm):
+def test_a_sweeps_workers_can_use_the_device(mnorm):
     Path("grid.yaml").write_text("grid: {model.norm: [metabn, tbn]}")
     assert "2 done" in mnorm("sweep grid.yaml", FEW_SHOT, "--trainer.accelerator", DEVICE)

@@ -162,6 +162,17 @@ def direct(layer, x, anchor=None):
     return origin + unit * mean, unit * (0.1 + 0.9 * torch.log2(1 + raw.exp()))
 
 
+def gated(layer, x, anchor):
+    """(μ, σ) of the set x."""
+    f, stored_var = layer.hypernetwork, layer.running_var + layer.eps
+    mean, var = (values.flatten().detach() for values in moments(x, BATCH))
+    u = torch.cat([(mean - layer.running_mean) / stored_var.sqrt(), (var / stored_var + 0.01).sqrt().log()])
+    hidden = f.first.weight @ u + f.first.bias
+    output = 10 * f.gate * u + f.last.weight @ torch.where(hidden > 0, hidden, hidden.exp() - 1) + f.last.bias
+    (delta, s), sigma = output.clamp(-10, 10).chunk(2), (anchor[1] + layer.eps).sqrt()
+    return anchor[0] + sigma * column(delta), sigma * column(s).exp()
+
+
 def inferred(form):
     def formula(layer, s, a, training):
         mean, sigma = form(layer, s, moments(s, BATCH))
@@ -186,6 +197,7 @@ FORMULAS = {
     "tasknorm_r": lambda layer, s, a, training: tasknorm(layer, s, a, running(layer)),
     "metanorm": inferred(anchored),
     "metanorm_direct": inferred(direct),
+    "metanorm_gated": inferred(gated),
     "ibn_a": ibn,
     "ibn_b": ibn,
     "dsbn": domain_specific,

@@ -7,7 +7,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import mnorm
-from mnorm.norms.core.operations import elu
 from mnorm.testing.networks import as_if_trained
 from tests.norms.formulas import renorm
 
@@ -19,7 +18,7 @@ def test_cbn_is_torchs_layer_with_its_running_statistics(momentum):
     for training in (True, True, True, False):
         batch = 2 * torch.randn(5, 4, 3, 3).double() + 1
         assert_close(network.train(training)(batch), original.train(training)(batch))
-    assert_close(network.backbone.state_dict(), original.state_dict(), rtol=1e-6, atol=1e-6)
+    assert_close(network.state_dict(), original.state_dict(), rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -51,16 +50,9 @@ def test_dsbn_is_one_torch_layer_for_each_domain_present():
 
 def test_brn_passes_no_gradient_through_its_corrections():
     network = mnorm.convert(as_if_trained(nn.BatchNorm2d(4)).double(), "brn", ramp=0)
-    layer = copy.deepcopy(network.backbone)
+    layer = copy.deepcopy(network)
     layer.num_batches_tracked += 40_000
     batch, weights = (2 * torch.randn(5, 4, 3, 3).double() + 1).requires_grad_(), torch.randn(5, 4, 3, 3)
     outputs = network(batch), renorm(layer, None, batch, training=True)
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad((output * weights).sum(), batch) for output in outputs))
-
-
-def test_the_fast_elu_is_torchs_to_second_order():
-    values = (3 * torch.randn(40).double()).requires_grad_()
-    assert_close(elu(values), functional.elu(values))
-    assert torch.autograd.gradcheck(elu, values)
-    assert torch.autograd.gradgradcheck(elu, values)

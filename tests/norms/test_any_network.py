@@ -153,7 +153,7 @@ def test_frozen_changes_no_output_of_any_batch_norm_in_any_state(kind, seeds):
         original, batch = random_case(kind, seed)
         network = mnorm.convert(original, "frozen")
         assert isinstance(network.alias, Norm)
-        assert network.alias is network.unregistered[0] is network.backbone.backbone[0]
+        assert network.alias is network.unregistered[0] is network.backbone[0]
         assert network.transductive == (original.alias.running_var is None)
         for training in (False, True):
             assert_close(*(outputs_and_gradients(net, batch) for net in (network.train(training), original)))
@@ -180,12 +180,12 @@ def test_cbn_trains_as_torchs_layer_of_any_dimension(shape):
     layer = randomized((nn.BatchNorm3d if len(shape) == 5 else nn.BatchNorm1d)(C))
     network, batch = mnorm.convert(layer, "cbn"), torch.randn(shape)
     assert_close(network(batch), layer(batch))
-    assert_close(network.backbone.state_dict(), layer.state_dict())
+    assert_close(network.state_dict(), layer.state_dict())
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in NORMS if not name.startswith("ibn")), ("metanorm", {"gated": True, "scope": "example"})],
+    [*((name, {}) for name in NORMS if not name.startswith("ibn")), ("metanorm_gated", {"scope": "example"})],
 )
 def test_every_norm_takes_vectors_sequences_and_volumes_or_names_the_layer(name, options):
     options = options | ({"hidden": 2} if name.startswith("metanorm") else {})
@@ -247,6 +247,7 @@ class Checkpointed(nn.Sequential):
         return checkpoint(super().forward, maps, use_reentrant=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*no KL")
 @pytest.mark.parametrize("name", ["frozen", "cbn", "metanorm", "brn"])
 def test_activation_checkpointing_gives_the_gradients_or_is_refused(name):
     original, batch = Checkpointed(randomized(nn.BatchNorm2d(C)), nn.Tanh()), torch.randn(3, C, 2, 2).requires_grad_()
@@ -276,11 +277,11 @@ class NoisyInTraining(nn.BatchNorm2d):
 def test_a_layer_that_cannot_be_converted_is_named(build):
     layer = build()
     named = f"The layer '1', a {type(layer).__name__}, cannot be converted"
-    with pytest.warns(UserWarning, match=named):
-        network = mnorm.convert(nn.Sequential(nn.BatchNorm2d(C), layer), "gn")
-    assert list(network.layers()) == ["0"]
-    with pytest.raises(mnorm.ConfigError, match=named):
-        mnorm.convert(nn.Sequential(nn.Identity(), layer), "gn")
+    original = nn.Sequential(nn.BatchNorm2d(C), layer)
+    with pytest.raises(mnorm.ConfigError, match=f"{named}.*option layers"):
+        mnorm.convert(original, "gn")
+    network = mnorm.convert(original, "gn", layers="0")
+    assert (list(network.layers()), type(network[1])) == (["0"], type(layer))
 
 
 def test_refusals_name_the_layer_and_their_advice_works():

@@ -1,6 +1,9 @@
 """A converted network in code that was written for the original."""
 
 import copy
+import inspect
+import io
+import pickle
 
 import pytest
 import timm
@@ -8,12 +11,13 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.testing import assert_close
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import mnorm
-from mnorm.norms import NORMS
+from mnorm.norms import NORMS, NormalizedNetwork
 from mnorm.testing.networks import TinyResNet, as_if_trained, images, perturbed, run, with_domains
 
-FORMS_OF_METANORM = [{}, {"gated": True}, {"layers": 1}, {"gated": True, "layers": 1}]
+FORMS_OF_METANORM = [(name, options) for name in ("metanorm", "metanorm_gated") for options in ({}, {"layers": 1})]
 
 
 def convert(original, name, **options):
@@ -28,15 +32,11 @@ def test_the_backbones_layers_and_methods_are_reached_and_replaced():
     assert_close(network.forward_features(batch), original.forward_features(batch), rtol=1e-4, atol=1e-4)
     network.fc = nn.Linear(network.fc.in_features, 3)
     assert network(batch).shape == (2, 3)
-    network.note = nn.Linear(1, 1)
-    assert [name for name, _ in network.named_children()] == ["backbone", "note"]
     with pytest.raises(AttributeError, match="classifier"):
         network.classifier  # noqa: B018
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [*((name, {}) for name in NORMS), *(("metanorm", form) for form in FORMS_OF_METANORM[1:])]
-)
+@pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in NORMS), *FORMS_OF_METANORM[1::2]])
 def test_loading_the_originals_state_dict_equals_converting_it(name, options):
     original, task = as_if_trained(TinyResNet()).double(), (images(4), images(6))
     loaded, expected = convert(TinyResNet().double(), name, **options), convert(original, name, **options)
@@ -53,7 +53,7 @@ def test_what_a_norm_has_learned_stays_and_what_is_missing_is_reported():
     assert network.bn1.scale.item() == scale
     del state["bn1.running_mean"], state["conv1.weight"]
     missing, unexpected = network.load_state_dict(state | {"fc.bias": torch.ones(1)}, strict=False)
-    assert (missing, unexpected) == (["backbone.conv1.weight", "backbone.bn1.running_mean"], ["backbone.fc.bias"])
+    assert (missing, unexpected) == (["conv1.weight", "bn1.running_mean"], ["fc.bias"])
 
 
 @pytest.mark.parametrize("name", ["cbn", "brn", "sn", "iabn", "instcal", "frozen"])
@@ -71,13 +71,13 @@ def test_update_bn_refreshes_the_statistics_that_training_updates(name):
         original.train(name != "frozen")(batches[0])
 
 
-@pytest.mark.parametrize(("name", "options"), [("instcal", {}), *(("metanorm", form) for form in FORMS_OF_METANORM)])
+@pytest.mark.parametrize(("name", "options"), [("instcal", {}), *FORMS_OF_METANORM])
 def test_update_bn_refreshes_only_statistics_that_began_from_scratch(name, options):
     original, batch = nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3)).double(), 10 + 3 * images(5)
     pretrained = as_if_trained(copy.deepcopy(original))
     network, new = convert(pretrained, name, **options), convert(original, name, **options)
     update_bn([batch], network)
-    assert torch.equal(network.backbone[0].running_var, pretrained[0].running_var)
+    assert torch.equal(network[0].running_var, pretrained[0].running_var)
 
     network.load_state_dict(new.state_dict())
     for net in (network, new, original):
@@ -128,3 +128,95 @@ def test_highers_inner_loop_takes_the_steps_of_sgd(name):
             inner_optimizer.step(fast_loss)
             plain_loss.backward()
             optimizer.step()
+
+
+def small():
+    return as_if_trained(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1))).eval()
+
+
+@pytest.mark.parametrize("name", ["frozen", "cbn", "metanorm_gated"])
+def test_it_has_the_originals_class_children_names_and_signature(name):
+    original, batch = small(), torch.randn(2, 3, 4, 4)
+    network = convert(original, name)
+    for net in (network, copy.deepcopy(network), pickle.loads(pickle.dumps(network))):
+        assert isinstance(net, nn.Sequential)
+        assert isinstance(net, NormalizedNetwork)
+        assert [name for name, _ in net.named_children()] == ["0", "1", "2", "3"]
+        assert dict(net.named_parameters()).keys() >= dict(original.named_parameters()).keys()
+        assert inspect.signature(net.forward) == inspect.signature(original.forward)
+        for part in (net[:-1], nn.Sequential(*list(net.children())[:-1])):
+            assert_close(part(batch), original[:-1](batch))
+
+
+class WithOurNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.layers = small(), nn.ModuleList([nn.Tanh()])
+        self.query, self.domains = nn.Parameter(torch.ones(())), 3
+
+    def forward(self, pixel_values):
+        return self.domains * self.query * self.layers[0](self.backbone(pixel_values))
+
+
+def test_the_originals_own_names_stay_and_the_class_reaches_ours():
+    original, batch = WithOurNames(), torch.randn(3, 3, 4, 4)
+    network = pickle.loads(pickle.dumps(convert(original, "metabn")))
+    assert (len(network.backbone), len(network.layers), list(NormalizedNetwork.layers(network))) == (
+        4,
+        1,
+        ["backbone.1"],
+    )
+    assert_close(NormalizedNetwork.query(network, batch, network.support(batch)).features, original.train()(batch))
+    assert network.load_state_dict(original.state_dict()).missing_keys == []
+
+
+@pytest.mark.parametrize("name", ["cbn", "brn", "tasknorm_r", "metanorm_gated", "dsbn"])
+def test_running_statistics_move_in_place_so_that_clones_share_them(name):
+    network = convert(nn.BatchNorm2d(3).double(), name)
+    shared = network.running_mean
+    run(network, 5 + images(6), 5 + images(6))
+    assert shared is network.running_mean
+    assert shared.min() > 0.1
+
+
+def by_class(network):
+    for module in network.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.eval()
+
+
+@pytest.mark.parametrize("freeze", [lambda network: timm.utils.freeze(network, ["1"]), by_class])
+def test_a_freeze_that_would_miss_the_statistics_is_refused_and_the_advice_works(freeze):
+    network, batch = convert(small(), "cbn").train(), torch.randn(4, 3, 2, 2)
+    before = copy.deepcopy(network.state_dict())
+    freeze(network)
+    with pytest.raises(mnorm.ConfigError, match=r"'1' was frozen.*eval\(\)"):
+        network(batch)
+    network[1].eval()
+    network(batch)
+    assert_close(network.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["frozen", "metanorm", "metanorm_gated", "tbn"])
+def test_tracing_gives_the_same_outputs_on_other_images(name):
+    network, (example, batch) = perturbed(convert(small(), name), 0.1), torch.randn(2, 4, 3, 6, 6)
+    torch.jit.save(torch.jit.trace(network, example), saved := io.BytesIO())
+    assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(batch[:3]), network(batch[:3]))
+    onnxruntime = pytest.importorskip("onnxruntime")
+    torch.onnx.export(network, (example,), saved := io.BytesIO(), dynamo=False, input_names=["images"])
+    (output,) = onnxruntime.InferenceSession(saved.getvalue()).run(None, {"images": batch.numpy()})
+    assert_close(torch.from_numpy(output), network(batch), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripting_and_fx_name_the_way_and_it_works():
+    original, batch = small(), torch.randn(2, 3, 4, 4)
+    with pytest.raises(mnorm.ConfigError, match=r"torch\.export"):
+        torch.jit.script(convert(original, "frozen"))
+    with pytest.raises(mnorm.ConfigError, match="Trace the original"):
+        create_feature_extractor(convert(original, "frozen"), ["2"])
+    network = copy.deepcopy(convert(create_feature_extractor(original, ["2"]), "metabn"))
+    assert_close(network.query(batch, network.support(batch)).features["2"], original.train()[:3](batch))
+    scripted = torch.jit.script(original.eval())
+    assert_close(convert(scripted, "native").support(batch).features, original(batch))

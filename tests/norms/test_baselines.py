@@ -15,7 +15,7 @@ import mnorm
 from mnorm.backbones.convnet import DESIGNS, ConvNet
 from mnorm.backbones.film import FilmResNet
 from mnorm.norms import NORMS, Moments
-from mnorm.norms.mixstyle import draw_beta
+from mnorm.norms.styles import draw_beta
 from mnorm.testing import RULES, check_norm
 from mnorm.testing.networks import TinyResNet, as_if_trained, converted, images, isolated
 from tests.norms.formulas import BATCH, FORMULAS, INSTANCE, sample_moments
@@ -113,7 +113,8 @@ def test_at_test_and_in_a_batch_that_is_not_chosen_it_is_its_base(name, base):
     for training, p in ((True, 0), (False, 1)):
         networks = mnorm.convert(resnet, name, base=base, p=p), mnorm.convert(resnet, base)
         assert torch.equal(*(network.train(training)(batch) for network in networks))
-        assert_close(*(network.state_dict() for network in networks), rtol=0, atol=0)
+        ours, of_base = (network.state_dict() for network in networks)
+        assert_close({key: ours[key] for key in of_base}, of_base, rtol=0, atol=0)
 
 
 def test_a_copy_changes_styles_in_its_own_mode():
@@ -155,7 +156,7 @@ def test_a_layer_from_scratch_trains_as_cbn_and_resumes_so(name):
             state, network = network.state_dict(), mnorm.convert(other, name, **options)
             network.load_state_dict(state)
         assert_close(dict(network.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
-        assert torch.equal(network.backbone.running_var, start.running_var) == (base == "frozen")
+        assert torch.equal(network.running_var, start.running_var) == (base == "frozen")
 
 
 @pytest.mark.slow

@@ -129,13 +129,13 @@ BROKEN = [
     (ClaimsToNeedSupport, "needs_support", "Remove `needs_support = True`"),
     (TransductiveWithoutSupport, "needs_support", "Set `needs_support = True`"),
     (FailsWithoutSupport, "needs_support", "fails without a support set"),
-    (TracksAtTest, "evaluation_leaves_no_trace", "changed backbone.bn1.running_mean"),
+    (TracksAtTest, "evaluation_leaves_no_trace", "changed bn1.running_mean"),
     (KeepsMomentsInAnAttribute, "evaluation_leaves_no_trace", "context.keep()"),
     (QueuesMoments, "exceptions_leave_no_trace", "after a call that raised"),
     (Unbiased, "finite", "Use biased variances"),
     (UnregisteredTensor, "state_dict", "register_buffer"),
     (MixesChannels, "channelwise", "mixes channels"),
-    (ChannelwiseButTracks, "channelwise", "changes backbone.running_mean"),
+    (ChannelwiseButTracks, "channelwise", "changes running_mean"),
     (ChannelwiseWithOwnWeights, "channelwise", "fails on more channels"),
 ]
 

@@ -21,7 +21,7 @@ def test_it_meets_the_contract(name):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("size", [(1, 1), (3, 2), (8, 8), (5, 7)])
+@pytest.mark.parametrize("size", [(1, 1), (5, 7), *(pytest.param(s, marks=pytest.mark.slow) for s in [(3, 2), (8, 8)])])
 def test_every_layer_gives_the_formula(name, training, size):
     network = converted(name, size=size).train(training)
     for layer in network.layers().values():
@@ -47,14 +47,15 @@ def test_every_layer_gives_the_formula(name, training, size):
 
 def test_a_failed_call_leaves_no_frame_behind(name):
     network = converted(name)
-    with network.backbone.layer2.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    untouched = copy.deepcopy(network)
+    with network.layer2.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         run(network, images(2), images(2))
-    batch = images(2)
-    if name.startswith(("rn", "meta", "tasknorm", "ibn_b", "dsbn", "dson")):  # they ask which call is running
+    maps = images(2, channels=WIDTH)
+    if NORMS[name].needs_support or NORMS[name].needs_domains:
         with pytest.raises(RuntimeError, match="outside a call"):
-            network.backbone(batch)
+            network.bn1(maps)
     else:
-        assert torch.equal(network.backbone(batch), network(batch))
+        assert torch.equal(network.bn1(maps), untouched.bn1(maps))
 
 
 def test_a_plain_call_works_or_asks_for_a_support_set(name):

@@ -1,6 +1,5 @@
 import copy
 import functools
-import importlib
 import pickle
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mnorm
-from mnorm.norms.metanorm import MetaNorm
+from mnorm.norms.metanorm import AnchoredMetaNorm
 from mnorm.testing.networks import as_if_trained, converted
 from tests.norms.plugins import Branched
 
@@ -33,7 +32,7 @@ def test_frozen_and_untrained_metanorm_give_the_originals_outputs(network):
         net = mnorm.convert(original, name, **{} if name == "frozen" else {"hidden": 4})
         assert not any(module.training for module in net.layers().values())
         for training in (False, True, True):
-            assert_close(net.train(training)(images), expected, rtol=1e-4, atol=1e-4)
+            assert_close(net.train(training).domains(images, torch.zeros(2)).features, expected, rtol=1e-4, atol=1e-4)
     assert_close(original.state_dict(), state)
     assert any(isinstance(module, nn.BatchNorm2d) for module in original.modules())
 
@@ -41,7 +40,7 @@ def test_frozen_and_untrained_metanorm_give_the_originals_outputs(network):
 def test_device_dtype_and_frozen_weights_are_kept():
     network = mnorm.convert(nn.BatchNorm2d(4).double().requires_grad_(False), "metanorm")
     assert {parameter.dtype for parameter in network.parameters()} == {torch.float64}
-    assert not network.backbone.weight.requires_grad
+    assert not network.weight.requires_grad
     on_meta = mnorm.convert(nn.BatchNorm2d(4, device="meta"), "tasknorm_i")
     assert {parameter.device.type for parameter in on_meta.parameters()} == {"meta"}
 
@@ -57,7 +56,7 @@ def test_a_layer_that_runs_twice_keeps_moments_for_each_visit():
     shared, support = as_if_trained(nn.BatchNorm2d(4)), torch.randn(3, 4, 2, 2)
     original = nn.Sequential(shared, nn.Softplus(), shared)
     network = mnorm.convert(original, "metabn")
-    assert network.backbone[0] is network.backbone[2]
+    assert network[0] is network[2]
     assert_close(network.query(support[:1], network.support(support)).features, original(support)[:1])
 
 
@@ -71,8 +70,8 @@ def test_two_tasks_can_be_open_at_once_and_copies_are_independent():
 
 
 def test_a_norm_may_be_a_class_or_a_partial():
-    network = mnorm.convert(nn.BatchNorm2d(4), functools.partial(MetaNorm, hidden=5), scope="example")
-    assert (network.norm.name, network.backbone.scope, network.backbone.f_mu.second.in_features) == (
+    network = mnorm.convert(nn.BatchNorm2d(4), functools.partial(AnchoredMetaNorm, hidden=5), scope="example")
+    assert (network.conversion.norm.name, network.scope, network.f_mu.second.in_features) == (
         "metanorm",
         "example",
         5,
@@ -80,7 +79,7 @@ def test_a_norm_may_be_a_class_or_a_partial():
 
 
 def test_a_subclass_that_passes_kwargs_on_takes_its_parents_options():
-    class Scaled(MetaNorm):
+    class Scaled(AnchoredMetaNorm):
         def __init__(self, batch_norm, gain=1.0, **kwargs):
             super().__init__(batch_norm, **kwargs)
             self.gain = gain
@@ -91,17 +90,8 @@ def test_a_subclass_that_passes_kwargs_on_takes_its_parents_options():
 
     layer = mnorm.convert(nn.BatchNorm2d(4), Renamed, gain=2, hidden=5).backbone
     assert (layer.gain, layer.f_mu.second.in_features) == (2, 5)
-    with pytest.raises(mnorm.ConfigError, match="options are: gain, scope, hidden, kl_target."):
+    with pytest.raises(mnorm.ConfigError, match="options are: gain, scope, hidden, kl_target"):
         mnorm.convert(nn.BatchNorm2d(4), Renamed, kwargs=1)
-
-
-def test_the_first_releases_module_and_attribute_names_still_work():
-    names = {"base": "Norm", "cells": "cell_means", "conversion": "convert", "domains": "Domains", "factory": "NORMS"}
-    names |= {"frame": "Channel", "moments": "pool", "network": "NormalizedNetwork", "passes": "affine"}
-    for module, name in names.items():
-        assert getattr(importlib.import_module(f"mnorm.norms.{module}"), name)
-    network = mnorm.convert(nn.BatchNorm2d(4), "cbn")
-    assert network.backbone.channel is network._channel is network.backbone.frame_slot
 
 
 class Doubling(nn.BatchNorm2d):
@@ -115,11 +105,12 @@ class Doubling(nn.BatchNorm2d):
         (nn.BatchNorm2d(4), "metanrom", {}, "Choose one of: none, cbn"),
         (nn.BatchNorm2d(4), "metanorm", {"hiden": 4}, "scope, hidden, kl_target"),
         (nn.BatchNorm2d(4), "metanorm", {"scope": "task"}, "support, example"),
+        (nn.BatchNorm2d(4), "metanorm", {"gated": True}, "the norm metanorm_gated"),
         (nn.BatchNorm2d(4), "dsbn", {}, "number of source domains"),
         (nn.BatchNorm2d(4), "ibn_a", {}, "ResNet"),
         (nn.BatchNorm2d(4), nn.GroupNorm, {}, "subclass of mnorm.norms.Norm"),
         (nn.BatchNorm2d(4), Branched, {}, "number of source domains"),
-        (nn.Linear(2, 2), "cbn", {}, "no BatchNorm2d"),
+        (nn.Linear(2, 2), "cbn", {}, "no batch norm"),
         (nn.Sequential(Doubling(4)), "cbn", {}, "own forward"),
     ],
 )

@@ -5,9 +5,7 @@ import torch
 from torch.nn.functional import max_pool2d
 from torch.testing import assert_close
 
-from mnorm.norms import NORMS
-from mnorm.norms.core import cells, operations
-from mnorm.norms.kernels import passes
+from mnorm.norms import NORMS, kernels, operations
 from mnorm.testing.networks import DOMAINS, converted
 from tests.gradients import assert_same_to_second_order
 
@@ -29,7 +27,7 @@ def test_mean_and_var(dims):
 
 def test_the_moments_of_a_large_batch():
     fast, plain, values = operations.mean_and_var, operations.mean_and_var.__wrapped__, maps(9, 16, 40, 50)
-    assert values.numel() > passes.LARGE_MAP
+    assert values.numel() > kernels.LARGE_MAP
     assert_same_to_second_order(lambda x: fast(x, (0, 2, 3)), lambda x: plain(x, (0, 2, 3)), values)
     far = (values + 100).float()
     assert_close(fast(far, (0, 2, 3)), plain(far.double(), (0, 2, 3)), rtol=1e-5, atol=0, check_dtype=False)
@@ -43,7 +41,7 @@ def test_normalizing_with_constant_moments(has_weight):
         return lambda values, bias, weight=None: [normalize(values, mean, var, weight, bias, None)]
 
     inputs = [maps(3, 4, 5, 6), maps(1, 4, 1, 1), maps(1, 4, 1, 1)][: 2 + has_weight]
-    assert (using(passes.normalize)(*inputs)[0] is not None) == has_weight
+    assert (using(kernels.normalize)(*inputs)[0] is not None) == has_weight
     assert_same_to_second_order(using(operations.normalize), using(operations.normalize.__wrapped__), *inputs)
 
 
@@ -66,7 +64,7 @@ def test_affine_with_and_without_pooling(shape, signs):
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (7, 7), (10, 21), (28, 5)])
 def test_cell_means(size):
-    centre, fast, plain = maps(1, 3, 1, 1), cells.cell_means, cells.cell_means.__wrapped__
+    centre, fast, plain = maps(1, 3, 1, 1), operations.cell_means, operations.cell_means.__wrapped__
     assert_same_to_second_order(lambda x: fast(x, centre), lambda x: plain(x, centre), maps(2, 3, *size))
 
 
@@ -100,9 +98,9 @@ def test_every_norm_compiles_to_one_graph_and_gives_the_same(name):
         options = {"brn": {"ramp": 0}, "mixstyle": {"p": 1}, "dsu": {"p": 1}}.get(name, {})
         network = converted(name, backbone, (5, 5), **options).train()
         if name == "metanorm":  # like brn and tasknorm_r, it then reads running statistics and moves them
-            network.load_state_dict({"backbone.from_scratch": torch.tensor(True)}, strict=False)
+            network.load_state_dict({"from_scratch": torch.tensor(1.0)}, strict=False)
         if compiled:
-            network.backbone.compile(fullgraph=True, backend="eager" if name.startswith("ibn") else "aot_eager")
+            network.compile(fullgraph=True, backend="eager" if name.startswith("ibn") else "aot_eager")
         if NORMS[name].needs_support:
             outputs = [network.query(queries, network.support(support))]
         else:

@@ -1,6 +1,7 @@
 """MetaNorm's scopes and its KL term, against torch.distributions and plain loops."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from tests.gradients import assert_gradients_match
 from tests.norms import formulas
 from tests.norms.formulas import BATCH, moments
 
-FORMS = {"metanorm": formulas.anchored, "metanorm_direct": formulas.direct}
-both_forms = pytest.mark.parametrize("name", FORMS)
+FORMS = {"metanorm": formulas.anchored, "metanorm_direct": formulas.direct, "metanorm_gated": formulas.gated}
+every_form = pytest.mark.parametrize("name", FORMS)
 IDS = torch.tensor([0, 1, 2, 0, 1, 2, 0, 1, 3])  # domain 3 has one example
 
 
@@ -29,7 +30,8 @@ def activations(count):
 
 def computed(layer, x):
     mean, var = moments(x, BATCH)
-    return Normal(mean, (var + layer.eps).sqrt())
+    floor = 0.01 * formulas.running(layer)[1] if hasattr(layer, "hypernetwork") else 0
+    return Normal(mean, (var + layer.eps + floor).sqrt())
 
 
 def per_example(name, layer, batch):
@@ -51,7 +53,7 @@ def example_kl(name, layer, batch, ids, kl_target, meta_target=None, meta_target
     return torch.stack(terms).mean()
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
 def test_support_scope_kl_runs_from_the_support_to_the_queries(name, kl_target):
     network, support, queries = layer_alone(name, kl_target=kl_target), activations(3), activations(6)
@@ -66,7 +68,7 @@ def test_support_scope_kl_runs_from_the_support_to_the_queries(name, kl_target):
     assert (torch.autograd.grad(kl, queries, allow_unused=True)[0] is not None) == (kl_target == "inferred")
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
 def test_domains_normalize_each_example_alone_and_spare_the_meta_target(name, kl_target):
     network, batch = layer_alone(name, kl_target=kl_target), activations(len(IDS))
@@ -74,18 +76,18 @@ def test_domains_normalize_each_example_alone_and_spare_the_meta_target(name, kl
     own = per_example(name, layer, batch)
     standardized = torch.cat([(one - q.mean) / q.stddev for one, q in zip(batch.split(1), own, strict=True)])
     assert_close(output.features, formulas.affine(layer, standardized))
-    assert_close(network(batch), output.features)
+    assert_close(network.eval()(batch), output.features)
     assert_close(output.kl, example_kl(name, layer, batch, IDS, kl_target, 1, batch[IDS == 1]))
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
 def test_example_scope_in_an_episode(name, kl_target):
     network = layer_alone(name, scope="example", kl_target=kl_target)
     support, ids, queries = activations(6), IDS[:6], activations(4)
     task = network.support(support, ids)
     output = network.query(queries, task)
-    assert_close(output.features, network(queries))
+    assert_close(output.features, network.eval()(queries))
     assert_close(task.kl + output.kl, example_kl(name, network.backbone, support, ids, kl_target, None, queries))
 
 
@@ -94,11 +96,21 @@ def test_a_lone_source_gets_the_kl_even_as_meta_target():
     assert_close(network.domains(batch, ids, 0).kl, example_kl("metanorm", network.backbone, batch, ids, "inferred"))
 
 
-def test_no_example_with_a_kl_gives_zero():
-    assert layer_alone("metanorm").domains(activations(3), torch.arange(3)).kl == 0
+def test_the_kl_is_never_left_out_in_silence():
+    network, batch = layer_alone("metanorm"), activations(3)
+    for options in ({}, {"domain_count": 5}):
+        with pytest.raises(mnorm.ConfigError, match="with_kl=False"):
+            network.domains(batch, torch.arange(3), **options)
+    with pytest.warns(UserWarning, match=r"no KL.*net\.domains"):
+        network(batch)
+    with warnings.catch_warnings(action="error"):
+        assert network.domains(batch, torch.arange(3), with_kl=False).kl == 0
+        with torch.no_grad():
+            network(batch)
+        network.eval()(batch)
 
 
-@both_forms
+@pytest.mark.parametrize("name", ["metanorm", "metanorm_direct"])  # the gated form stops a gradient on purpose
 def test_the_domain_kl_has_the_gradient_of_finite_differences(name):
     network, batch = layer_alone(name), activations(len(IDS)).requires_grad_()
     tensors = {"batch": batch, **{k: p for k, p in network.named_parameters() if k.endswith("first.weight")}}
@@ -130,7 +142,7 @@ def test_stored_moments_stay_frozen_unless_they_never_saw_data():
     reloaded.load_state_dict(pretrained.state_dict())
     for _ in range(60):
         for network in (pretrained, reloaded, scratch):
-            network(5 + 2 * torch.randn(64, 4, 5, 5))
+            network.domains(5 + 2 * torch.randn(64, 4, 5, 5), torch.zeros(64))
     assert torch.equal(pretrained.backbone.running_mean, stored)
     assert torch.equal(reloaded.backbone.running_mean, stored)
     assert_close(scratch.backbone.running_mean, torch.full((4,), 5.0), rtol=0.02, atol=0)
@@ -139,6 +151,28 @@ def test_stored_moments_stay_frozen_unless_they_never_saw_data():
 
 def test_only_the_direct_form_is_tied_to_one_size():
     other_size = torch.randn(2, 4, 9, 6).double()
-    assert layer_alone("metanorm")(other_size).shape == other_size.shape
+    assert layer_alone("metanorm").eval()(other_size).shape == other_size.shape
     with pytest.raises(mnorm.ConfigError, match="tied to the image size"):
-        layer_alone("metanorm_direct")(other_size)
+        layer_alone("metanorm_direct").eval()(other_size)
+
+
+def test_open_gates_give_instance_norm_apart_from_the_floor():
+    original, batch = as_if_trained(nn.BatchNorm2d(4)).double().eval(), activations(3)
+    network = mnorm.convert(original, "metanorm_gated")
+    nn.init.constant_(network.hypernetwork.gate, 0.1)
+    mean, var = moments(batch, formulas.INSTANCE)
+    floor = 0.01 * (formulas.running(original)[1] + original.eps)
+    assert_close(network(batch), formulas.affine(original, (batch - mean) / (var + floor).sqrt()))
+
+
+def test_gated_activations_far_from_the_stored_moments_stay_finite():
+    assert layer_alone("metanorm_gated").float().eval()(1e4 * activations(3).float()).isfinite().all()
+
+
+@every_form
+def test_pretrained_running_moments_stay(name):
+    network = layer_alone(name)
+    before = copy.deepcopy(network.state_dict())
+    network.query(activations(5), network.support(activations(3)))
+    network.domains(activations(len(IDS)), IDS)
+    assert_close(network.state_dict(), before)
