@@ -144,8 +144,8 @@ class NormalizedNetwork(nn.Module):
 
 def as_normalized(network: nn.Module, conversion: Conversion) -> NormalizedNetwork:
     """Changes the class of `network`, in place, to one that is also a `NormalizedNetwork`."""
-    members = {*vars(network), *network._modules, *network._parameters, *network._buffers}
-    taken = frozenset(name for name in members & vars(NormalizedNetwork).keys() if not name.startswith("_"))
+    members = (vars(network), network._modules, network._parameters, network._buffers)
+    taken = frozenset(name for name in vars(NormalizedNetwork) if name[0] != "_" and any(name in m for m in members))
     if not isinstance(network, NormalizedNetwork):
         object.__setattr__(network, "__class__", _subclass(type(network), taken))
     vars(network)["conversion"] = conversion

@@ -147,7 +147,7 @@ def complete_original_state(
     state: dict[str, Any], prefix: str, network: nn.Module, norm: NormFactory, added_keys: Collection[str]
 ) -> None:
     """If `state` is the original's, makes it the converted network's, in place. What the norms have learned stays."""
-    if any(prefix + key in state for key in added_keys) or not any(key.startswith(prefix) for key in state):
+    if any(prefix + key in state for key in added_keys):
         return
     layers = {
         f"{prefix}{path}." if path else prefix: layer

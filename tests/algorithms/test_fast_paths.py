@@ -1,6 +1,7 @@
 """What makes training and evaluation quick changes none of their numbers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from data_modules.sampling.loading import copy_beside_compute
 from mnorm.algorithms import ALGORITHMS, episodic
 from mnorm.algorithms.maml_learner import can_pack
 from mnorm.backbones.task_convolution import TaskConv2d
+from mnorm.testing.gradients import keeping_buffers
 from tests.algorithms.tasks import EPISODIC, episode, image_size, loss_of, model_for, pairings
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
 from tests.gradients import assert_same_to_second_order
@@ -47,7 +49,8 @@ def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order)
         model = ALGORITHMS["maml"](**model.hparams | {"backbone": backbone}).double()
     looped, batch = copy.deepcopy(model), [episode(shots=shots) for shots in ((1, 3, 2), (2, 2, 2), (4, 1, 1))]
     assert can_pack(model.network, batch) == (norm in PACKABLE)
-    losses = [loss_of(model, batch), sum(loss_of(looped, [task]) for task in batch) / 3]
+    alone = [keeping_buffers(looped, partial(loss_of, looped, [task])) for task in batch]
+    losses = [loss_of(model, batch), sum(loss() for loss in alone) / 3]
     assert_close(*losses)
     assert_close(
         *(torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, (model, looped), strict=True))

@@ -172,7 +172,7 @@ def test_a_transposed_input_may_be_viewed_afterwards_and_integers_are_not_trunca
     layer, sequence = randomized(nn.BatchNorm1d(C)).eval(), torch.randn(2, 5, C).mT
     assert_close(mnorm.convert(layer, "frozen")(sequence).view(2, -1), layer(sequence).view(2, -1))
     layer, pixels = randomized(FrozenBatchNorm2d(C)), torch.randint(256, (2, C, 3, 3), dtype=torch.uint8)
-    assert_close(mnorm.convert(layer, "frozen")(images=pixels), layer(pixels))
+    assert_close(mnorm.convert(layer, "frozen")(pixels), layer(pixels))
 
 
 @pytest.mark.parametrize("shape", [(6, C), (6, C, 5), (6, C, 2, 3, 4)])
@@ -281,7 +281,8 @@ def test_a_layer_that_cannot_be_converted_is_named(build):
     with pytest.raises(mnorm.ConfigError, match=f"{named}.*option layers"):
         mnorm.convert(original, "gn")
     network = mnorm.convert(original, "gn", layers="0")
-    assert (list(network.layers()), type(network[1])) == (["0"], type(layer))
+    assert list(network.layers()) == ["0"]
+    assert_close(network[1].state_dict(), layer.state_dict())
 
 
 def test_refusals_name_the_layer_and_their_advice_works():

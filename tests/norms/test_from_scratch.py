@@ -80,7 +80,7 @@ def test_lightnings_weight_averaging_ends_with_the_mean_of_the_weights():
 
 
 def test_a_huge_hidden_width_is_refused():
-    with pytest.raises(mnorm.ConfigError, match="hidden.*4096"):
+    with pytest.raises(mnorm.ConfigError, match="hidden.*4,096"):
         mnorm.convert(nn.BatchNorm2d(4), "metanorm", hidden=10**9)
 
 

@@ -39,7 +39,8 @@ def test_a_state_dict_loads_alone_or_inside_a_users_module(key, name, options, p
 def test_a_network_that_was_saved_whole_gives_its_state_dict():
     saved = read_pickled_networks(stored("v1.zip", "network.pt"))
     network = mnorm.convert(nn.BatchNorm2d(3), "metanorm", hidden=2).eval()
-    network.load_state_dict(saved["network"])
+    # Its weights are random, and without a count they would be taken for ones that were trained on tasks alone.
+    network.load_state_dict(saved["network"] | {"backbone.num_batches_tracked": torch.tensor(1)})
     assert_close(network(saved["images"]), saved["output"])
 
 
