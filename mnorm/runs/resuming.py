@@ -124,7 +124,8 @@ def refuse_other_inputs(parsed: ParsedConfig, result: Result, data: DataModule |
     Returns whether the images were there to compare. A result can be read on a machine that lacks them.
     """
     config, callbacks = parsed.config, as_list(parsed.trainer_arguments()["callbacks"])
-    if new := set(callback_names(callbacks)) - {span["name"] for span in result.callbacks}:
+    recorded = {span["name"] for span in result.callbacks}
+    if new := set(callback_names(callbacks, recorded)) - recorded:
         raise ConfigError(
             f"The run in {result.run_dir} is finished, and did not record the callback {', '.join(sorted(new))}. "
             "Leave it out to see the result, or choose another folder."
@@ -229,8 +230,8 @@ def _resumed_record(experiment: Experiment, checkpoint: SavedCheckpoint) -> RunR
 
 def _record_callbacks(experiment: Experiment, record: RunRecord, step: int) -> None:
     """Callbacks are not stored, so a resume may have others. Reports keep such a run apart."""
-    names = callback_names(experiment.callbacks)
     running = {span["name"]: span for span in record.callbacks if span["until_step"] is None}
+    names = callback_names(experiment.callbacks, running)
     for name in sorted(running.keys() - names):
         running[name]["until_step"] = step
         experiment.print(f"Note: this run had the callback {name}, and resumes without it. Its result will say so.")

@@ -4,7 +4,8 @@ import inspect
 import math
 import sys
 import time
-from collections.abc import Iterable
+import zlib
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -167,18 +168,22 @@ def _refuse_misleading(callbacks: Iterable[pl.Callback]) -> None:
                 raise ConfigError(f"Leave out the callback {type(callback).__name__}. {reason}")
 
 
-def callback_names(callbacks: Iterable[pl.Callback]) -> list[str]:
-    """Those that may change the training, such as `EarlyStopping(monitor=val/accuracy, patience=2)`."""
-    return sorted({_name(callback) for callback in callbacks if not isinstance(callback, OBSERVERS)})
+def callback_names(callbacks: Iterable[pl.Callback], recorded: Collection[str]) -> list[str]:
+    """Those that may change the training, such as `EarlyStopping(monitor=val/accuracy, patience=2)`.
+
+    A name that is `recorded` without its hash is compared as far as it was recorded.
+    """
+    names = [_name(callback) for callback in callbacks if not isinstance(callback, OBSERVERS)]
+    return sorted({short if (short := name.partition(" #")[0]) in recorded else name for name in names})
 
 
 def _name(callback: pl.Callback) -> str:
-    kind, arguments = type(callback), {}
+    """The class and its arguments. The text arguments of a user's class may be secrets, so they appear as a hash."""
+    kind, shown, hashed = type(callback), {}, {}
     for name, parameter in inspect.signature(kind).parameters.items():
         value = getattr(callback, name, getattr(callback, f"_{name}", None))
-        # The text arguments of a user's class are left out: they can be paths that differ by run, or secrets.
-        is_kept = isinstance(value, int | float) or (isinstance(value, str) and kind.__name__ in shipped.__all__)
-        if is_kept and value != parameter.default and name != "verbose":
-            arguments[name] = value
-    listed = ", ".join(f"{name}={value}" for name, value in (arguments | averaging_arguments(callback)).items())
-    return f"{kind.__name__}({listed})" if listed else kind.__name__
+        if isinstance(value, int | float | str) and value != parameter.default and name != "verbose":
+            (hashed if isinstance(value, str) and kind.__name__ not in shipped.__all__ else shown)[name] = value
+    listed = ", ".join(f"{name}={value}" for name, value in (shown | averaging_arguments(callback)).items())
+    text = f"{kind.__name__}({listed})" if listed else kind.__name__
+    return f"{text} #{zlib.crc32(ascii(hashed).encode()):08x}" if hashed else text

@@ -141,6 +141,19 @@ def test_a_state_that_could_not_be_read_back_is_refused_at_the_first_save(mnorm)
         fit(Remembering())
 
 
+class Freeze(pl.Callback):
+    def __init__(self, layer):
+        self.layer = layer
+
+
+def test_a_finished_run_is_not_returned_for_a_callback_with_other_arguments(mnorm):
+    result = fit(Freeze("block1"))
+    assert "block1" not in str(result.callbacks)
+    assert fit(Freeze("block1")) == result
+    with pytest.raises(library.ConfigError, match="Freeze"):
+        fit(Freeze("block2"))
+
+
 def stopping_at_step_4():
     """Nothing improves by a whole 1, so the second validation exhausts it."""
     return shipped.EarlyStopping("val/accuracy", mode="max", min_delta=1, patience=1)
