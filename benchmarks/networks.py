@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mnorm
 from benchmarks.measuring import Machine, Stopwatch
-from mnorm.config.presets import presets, written_settings
 
 IMAGES, DOMAINS = 48, 3
 
@@ -53,9 +52,8 @@ def _resnet_step(device: str, metanorm: bool, size: int) -> Callable[[], None]:
     with torch.no_grad():
         network(images[:2])  # so that it has running statistics, as pretrained weights do
     if metanorm:
-        settings, prefix = written_settings(presets()["pacs_metanorm.yaml"]), "model.norm_options."
-        options = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
-        network = mnorm.convert(network, "metanorm", **options)
+        model = mnorm.load_config("pacs_metanorm.yaml").model
+        network = mnorm.convert(network, model["norm"], **model["norm_options"])
 
     def step() -> None:
         network.zero_grad()

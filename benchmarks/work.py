@@ -5,7 +5,7 @@ from typing import NamedTuple
 from benchmarks.measuring import Contestant
 
 PROTONET = "miniimagenet_protonet_short.yaml --model.cosine_scale null --data.shots 5"
-PAPERS_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
+ANCHORED_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 VERSA = "omniglot_versa.yaml"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
@@ -38,7 +38,7 @@ def _against_torch(size: int, target: str) -> Comparison:
     ours, torchs = (
         Contestant("networks:resnet", {"metanorm": metanorm, "size": size, **LONG_STEPS}) for metanorm in (True, False)
     )
-    return Comparison(f"`metanorm` / torch's `BatchNorm2d`, ResNet-18 at {size} px", ours, torchs, target)
+    return Comparison(f"`metanorm_gated` / torch's `BatchNorm2d`, ResNet-18 at {size} px", ours, torchs, target)
 
 
 def _against_norm(title: str, work: str, norm: str, reference: str, target: str) -> Comparison:
@@ -50,17 +50,17 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
     return Comparison(f"A test with 10× the {what}, synthetic", large, small, "time ≤ 10, memory flat")
 
 
-_DEMO = _training("generated_fewshot.yaml", "metanorm")._replace(crowded=True)
+_DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
 GROUPS = {
     "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.1")],
     "protonet": [
         *_against_peer(
-            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm": "≥ 2.5"}
+            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm_gated": "≥ 2.5"}
         ),
-        _against_norm("ProtoNets", PROTONET, "metanorm", "metabn", "≤ 1.3"),
+        _against_norm("ProtoNets", PROTONET, "metanorm_gated", "metabn", "≤ 1.3"),
         Comparison(
-            "The same, in the paper's form",
-            _training(PAPERS_PROTONET, "metanorm"),
+            "`metanorm` / `metabn`, ProtoNets",
+            _training(ANCHORED_PROTONET, "metanorm"),
             _training(PROTONET, "metabn"),
             "≤ 1.3",
         ),

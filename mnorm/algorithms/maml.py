@@ -66,6 +66,8 @@ class MAML(EpisodicAlgorithm[Adapted]):
         self.inner_steps = inner_steps
         self.test_inner_steps = test_inner_steps
         self.first_order = first_order
+        for layer in norm_layers(self.network).values():
+            layer.prepare_for_inner_loop()
         self.head = nn.Linear(self.num_features, spec["ways"][0])
         if self.architecture == "conv4_finn":
             nn.init.normal_(self.head.weight)

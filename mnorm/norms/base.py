@@ -89,6 +89,9 @@ class Norm(nn.Module):
         """
         return False
 
+    def prepare_for_inner_loop(self) -> None:
+        """Called once by an algorithm that takes gradient steps at test too, which must work as those in training."""
+
     def options_of_other_layers(self) -> dict[str, Any]:
         """The arguments of `FrozenOrMetaBN`, which takes the place of the layers that `layers` leaves out."""
         return {"scope": "support" if self.needs_support else "example"}

@@ -200,6 +200,9 @@ class FrozenOrMetaBN(StoredNorm):
     def options_of_other_layers(self) -> dict[str, Any]:
         return {"scope": self.scope, "lagged": self.lagged, "tracks_tasks": self.tracks_tasks}
 
+    def prepare_for_inner_loop(self) -> None:
+        self.lagged = True  # steps that were learned under the batch's moments fail under the running ones
+
     def is_channelwise(self) -> bool:
         return self.scope == "support" and not self.tracks_tasks
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import mnorm
-from mnorm.algorithms import ProtoNet
+from mnorm.algorithms import MAML, ProtoNet
 from tests.algorithms.tasks import episode, spec_for
 
 FORMS = ["metanorm", "metanorm_gated", "metanorm_direct"]
@@ -118,3 +118,12 @@ def test_it_learns_at_a_high_rate_with_batch_norm_after_a_linear_layer(name):
         optimizer.step()
     labels = labels.repeat(8)
     assert (network.eval()(prototypes[labels] + torch.randn(256, 3, 6, 6)).argmax(1) == labels).float().mean() > 0.95
+
+
+def test_mamls_inner_loop_takes_the_same_steps_in_training_and_at_test():
+    options = {"norm_options": {"hidden": 2, "scope": "example"}, "filters": 2, "test_inner_steps": 1}
+    model, task = MAML(spec_for("maml"), norm="metanorm", **options).double(), episode()
+    at_test, in_training = (
+        model.train(mode).adapt(task.support_images, task.support_labels, 3) for mode in (False, True)
+    )
+    assert_close(at_test.weights, in_training.weights)

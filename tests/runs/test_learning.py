@@ -78,6 +78,15 @@ def test_few_shot_learning_from_several_domains(mnorm, algorithm, scope):
     assert_learns(mnorm, f"{command} --model.norm_options.scope {scope} --model.norm_options.hidden 16")
 
 
+@pytest.mark.slow
+def test_maml_in_the_example_scope_learns_with_the_recipe_that_the_docs_give(mnorm):
+    """From scratch it is fragile: with the recipe of the other pairings, most seeds barely learn."""
+    command = f"fit {RECIPES['maml']} --algorithm maml --run_dir run --data.sources [neon,chalk] --data.target ink"
+    command += " --model.norm_options.scope example --model.norm_options.hidden 16"
+    command += " --model.equal_head true --model.lr 1e-2 --model.inner_steps 1 --model.test_inner_steps 1"
+    assert_learns(mnorm, command)
+
+
 def assert_learns(mnorm, command, margin=0.05):
     logging = "--trainer.val_check_interval 1000 --trainer.log_every_n_steps 1 --trainer.limit_test_batches 1"
     mnorm(command, logging, "--trainer.gradient_clip_val 5")
