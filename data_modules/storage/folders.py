@@ -28,7 +28,7 @@ def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "
     splits = split_folders(root, folders, options)
     if not options.literal:
         splits |= dict.fromkeys(_unlabelled(folders, splits), SKIP)
-    split_of = {parts: split_along(parts, splits) for parts in folders}
+    split_of = {parts: split_along(parts, splits, innermost=options.literal) for parts in folders}
     kept = [(parts, entry) for parts, entry in images if split_of[parts] != SKIP]
     if len(kept) < len(images):
         skipped = truncated_list(sorted("/".join(parts) for parts in splits if splits[parts] == SKIP))
@@ -83,9 +83,10 @@ def _unlabelled(folders: Collection[Parts], splits: dict[Parts, str]) -> Iterato
                 yield folder
 
 
-def split_along(parts: Parts, splits: dict[Parts, str]) -> str:
-    """The split of a folder of images."""
-    return stricter(*(splits.get(parts[:depth], "") for depth in range(1, len(parts) + 1)))
+def split_along(parts: Parts, splits: dict[Parts, str], innermost: bool = False) -> str:
+    """The split of a folder of images: the strictest mark on its path, or else the `innermost`."""
+    marks = [splits[parts[:depth]] for depth in range(1, len(parts) + 1) if parts[:depth] in splits]
+    return stricter(*marks[-1:] if innermost and SKIP not in marks else marks)
 
 
 def _children(folders: Collection[Parts]) -> dict[Parts, dict[str, list[Parts]]]:
