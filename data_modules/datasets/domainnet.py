@@ -16,9 +16,9 @@ from data_modules.storage.downloading import Download, fetch
 from data_modules.storage.files import absolute, normalize_name, normalize_path, subfolders
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import FolderScan, ImageIndex
-from data_modules.storage.naming import LITERAL
 from data_modules.storage.parquet import parquet_files
-from data_modules.storage.tables import as_image_files
+from data_modules.storage.split_names import LITERAL
+from data_modules.storage.table_rows import as_image_files
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 OTHER_DATA_SETS = ("art_painting", "product")  # PACS has a sketch folder too, and Office-Home a clipart one

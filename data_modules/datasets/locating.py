@@ -7,9 +7,9 @@ from pathlib import Path
 from data_modules.errors import DataError
 from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.files import child, entries, nearest, normalize_name, normalize_path, read_lines, subfolders
-from data_modules.storage.naming import LITERAL
 from data_modules.storage.parquet import check_whole, is_parquet, parquet_files, read_parquet
-from data_modules.storage.tables import Row
+from data_modules.storage.split_names import LITERAL
+from data_modules.storage.table_rows import ImageRow
 
 
 def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
@@ -75,7 +75,7 @@ def named_parquet_files(root: Path, name: str) -> list[Path]:
     return [] if found is None else parquet_files(found)
 
 
-def parquet_rows(files: list[Path], cache_dir: Path) -> list[Row]:
+def parquet_rows(files: list[Path], cache_dir: Path) -> list[ImageRow]:
     """A benchmark's images from the Hub, whose files' splits are not the benchmark's."""
     if not files:
         raise DataError("This data set has no parquet files. Set --data.root to another copy.")

@@ -12,7 +12,7 @@ from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import absolute, child, normalize_name, subfolders
 from data_modules.storage.index import FolderScan, ImageFile, ImageIndex
 from data_modules.storage.label_tables import given_tables
-from data_modules.storage.naming import SPLIT_NAMES, ReadingOptions
+from data_modules.storage.split_names import SPLIT_NAMES, ReadingOptions
 
 CLASSES = {"train": 64, "val": 16, "test": 20}
 IMAGES = 60_000

@@ -13,9 +13,9 @@ from data_modules.storage.files import absolute, child, normalize_name, normaliz
 from data_modules.storage.folders import add_tree
 from data_modules.storage.hub import cached_copy, download_from_hub, is_hub_name
 from data_modules.storage.index import FolderScan, ImageIndex
-from data_modules.storage.naming import LITERAL
 from data_modules.storage.parquet import is_parquet, parquet_files
-from data_modules.storage.tables import as_image_files
+from data_modules.storage.split_names import LITERAL
+from data_modules.storage.table_rows import as_image_files
 
 
 class NamedDomainsDataSet(DataSet):

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
@@ -24,13 +23,13 @@ from tqdm import tqdm
 from data_modules.errors import DataError, writing_to_cache
 from data_modules.seeding import digest
 from data_modules.storage.decoding import BrokenImage, Preprocessing, open_image, opened, pixel_limit
-from data_modules.storage.files import file_stamp, hash_of_files, short_hash
+from data_modules.storage.files import file_stamp, hash_of_files, remembered, short_hash
 from data_modules.storage.index import ImageIndex
 
 FORMAT_VERSION = 2  # part of the cache key, so changing it rebuilds every cache
 CHUNK = 256  # the most images in memory at once while the cache is built
 CHUNK_BYTES = 2**28
-Record = dict[str, np.ndarray]
+Metadata = dict[str, np.ndarray]
 
 
 class Decoded(NamedTuple):
@@ -57,11 +56,11 @@ class ImageCache:
         self.path = cache_dir / "images" / f"{key}.uint8"
         self._pixels: np.ndarray | None = None
 
-        if (record := self._read_record()) is None:  # reading needs no lock, so the cache may be read-only
+        if (metadata := self._read_metadata()) is None:  # reading needs no lock, so the cache may be read-only
             with writing_to_cache(cache_dir), FileLock(self.path.with_suffix(".lock")):
-                record = self._read_record() or self._build(index, preprocessing, files)
-        self._contents, self.hashes = record["contents"], record["hashes"]
-        self.broken = {int(number): str(reason) for number, reason in json.loads(record["broken"].item()).items()}
+                metadata = self._read_metadata() or self._build(index, preprocessing, files)
+        self._contents, self.hashes = metadata["contents"], metadata["hashes"]
+        self.broken = {int(number): str(reason) for number, reason in json.loads(metadata["broken"].item()).items()}
 
     @property
     def fingerprint(self) -> str:
@@ -81,16 +80,29 @@ class ImageCache:
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path, "shape": self.shape, "_pixels": None}  # all that a worker needs to map the file
 
-    def _read_record(self) -> Record | None:
+    def _read_metadata(self) -> Metadata | None:
         """The metadata of a sound cache, or None. It is written last, so an interrupted build has none."""
         try:
             with self.path.with_suffix(".npz").open("rb") as file:
-                record = dict(np.load(file))  # a zip file, which has checksums of its own
-            return record if _checksum(self.path, file_stamp(self.path.stat())) == record["checksum"] else None
+                metadata = dict(np.load(file))  # a zip file, which has checksums of its own
+            return metadata if self._checksum() == str(metadata["checksum"]) else None
         except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             return None
 
-    def _build(self, index: ImageIndex, preprocessing: Preprocessing, files: str | None) -> Record:
+    def _checksum(self) -> str:
+        """The pixels are read for it only if the file has been touched since the last time."""
+
+        def compute() -> str:
+            checksum = 0
+            with self.path.open("rb") as file:
+                while block := file.read(2**20):
+                    checksum = zlib.crc32(block, checksum)
+            return str(checksum)
+
+        stamp = digest((self.path, file_stamp(self.path.stat())))[:24]
+        return remembered(self.path.parents[1] / "checksums" / stamp, compute)
+
+    def _build(self, index: ImageIndex, preprocessing: Preprocessing, files: str | None) -> Metadata:
         for stale in (".npz", ".partial"):
             self.path.with_suffix(stale).unlink(missing_ok=True)
         if (size := math.prod(self.shape)) > (free := shutil.disk_usage(self.path.parent).free) > 0:
@@ -115,7 +127,7 @@ class ImageCache:
             partial.unlink(missing_ok=True)
         errors = {number: image.error for number, image in enumerate(images) if image.error is not None}
         reasons = {number: getattr(error, "strerror", None) or str(error) for number, error in errors.items()}
-        record: dict[str, Any] = {
+        metadata: dict[str, Any] = {
             "checksum": np.array(checksum),
             "contents": np.array([image.content.encode() for image in images]),
             "hashes": np.array(hashes, np.int64),
@@ -123,8 +135,8 @@ class ImageCache:
         }
         # An I/O error may be temporary, so do not remember it.
         if all(getattr(error, "errno", None) in (None, errno.ENOENT) for error in errors.values()):
-            np.savez(self.path.with_suffix(".npz"), **record)
-        return record
+            np.savez(self.path.with_suffix(".npz"), **metadata)
+        return metadata
 
 
 def _hash_of_image_files(index: ImageIndex, cache_dir: Path) -> str | None:
@@ -133,16 +145,6 @@ def _hash_of_image_files(index: ImageIndex, cache_dir: Path) -> str | None:
         with suppress(OSError):
             return hash_of_files(index.sources, index.stamp, cache_dir)
     return None
-
-
-@lru_cache
-def _checksum(path: Path, stamp: object) -> int:
-    """With the file's `stamp` among the arguments, a process reads an unchanged file only once."""
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _decode_all(index: ImageIndex, preprocessing: Preprocessing) -> Iterator[Decoded]:

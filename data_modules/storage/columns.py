@@ -7,7 +7,7 @@ from itertools import chain
 
 from data_modules.errors import DataError, truncated_list
 from data_modules.storage.decoding import has_image_suffix
-from data_modules.storage.naming import HELD_OUT, ROLES, ReadingOptions, stricter
+from data_modules.storage.split_names import HELD_OUT, ROLES, ReadingOptions, stricter
 
 NAMES = {  # without case, spaces and signs. The first that a table has is taken
     "path": (
@@ -26,6 +26,7 @@ OTHER_LABELS = (  # none of these goes before another
     *("classname", "labelname", "category", "categoryname", "choice", "choices", "target", "level", "diagnosis"),
     *("dx", "species", "breed", "grade", "tag", "y", "annotation", "classid", "labelid", "categoryid"),
 )
+OTHER_SPLITS = ("subset", "partition", "splitname", "datasplit")
 TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 Columns = dict[str, list[str]]  # the cells of each role that a table has
 
@@ -86,8 +87,8 @@ def choose_columns(
             take(role, [n for n in (of_files or free if role == "path" else free) if keys[n] == name and n in free])
     take("path", [number for number in of_files if number in free])
     if not options.literal:
-        take("split", [number for number in free if _holds_splits(cells[number], options)])
         take("label", [number for number in free if keys[number] in OTHER_LABELS])
+        take("split", [n for n in free if keys[n] in OTHER_SPLITS or _holds_splits(cells[n], options)])
         flags = {options.split_of(header[n]): n for n in free if _holds_truths(cells[n])}
         if "split" not in chosen and (flags := {s: n for s, n in flags.items() if s in ("train", *HELD_OUT)}):
             chosen["split"] = _flagged_splits({split: cells[number] for split, number in flags.items()})
@@ -106,12 +107,14 @@ def no_column(role: str, table: object, header: Sequence[str]) -> DataError:
 
 
 def _holds_splits(cells: list[str], options: ReadingOptions) -> bool:
+    """Whether most of a column's few values mark a split, and some hold images out."""
     values = set(cells) - {""}
-    splits = {options.split_of(value) for value in values if len(values) < 20 and options.is_only_a_split(value)}
-    return ("test" in splits and ("train" in splits or "val" in splits or len(values) == 1)) or {
-        "train",
-        "val",
-    } <= splits
+    splits = [options.split_of(value) for value in values] if len(values) < 20 else []
+    return (
+        2 * splits.count("") <= len(splits)
+        and not {*splits}.isdisjoint(HELD_OUT)
+        and ("train" in splits or any(map(options.is_only_a_split, values)))
+    )
 
 
 def _holds_truths(cells: list[str]) -> bool:

@@ -230,6 +230,8 @@ class Preprocessing:
     def _as_8_bits(self, picture: Picture) -> list[Image.Image]:
         """One grey or colour image, or a grey one for each of more than three channels."""
         if (values := values_of(picture)) is not None:
+            if values.shape[2] == 1 and len(self.value_range or ()) == 3:  # grey among colour
+                values = values.repeat(3, axis=2)
             planes = [Image.fromarray(self._scaled(values, channel)) for channel in range(values.shape[2])]
             if len(planes) > 3:
                 return planes

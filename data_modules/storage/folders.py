@@ -9,7 +9,7 @@ from typing import Literal
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.files import normalize_name
 from data_modules.storage.index import FolderScan, Found, ImageFile, Parts
-from data_modules.storage.naming import HELD_OUT, SKIP, ReadingOptions, splits_among, stricter
+from data_modules.storage.split_names import HELD_OUT, SKIP, ReadingOptions, splits_among, stricter
 
 Needs = Literal["images", "classes", "episodes", "domains"]
 WRAPPERS = ("images", "image", "imgs", "img", "kfold")
@@ -60,7 +60,7 @@ def no_images(root: Path, scan: FolderScan) -> DataNotFound:
 
 def split_folders(root: Path, folders: Collection[Parts], options: ReadingOptions) -> dict[Parts, str]:
     """The split of each folder that marks one, at or above the `folders` of images."""
-    splits = {}
+    splits: dict[Parts, str] = {}
     for parent, below in _children(folders).items():
         unsplit = {
             name: {tuple(filterfalse(options.is_only_a_split, path[1:])) for path in below[name]} for name in below

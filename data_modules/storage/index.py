@@ -18,7 +18,7 @@ from data_modules.limits import check_limit
 from data_modules.seeding import digest
 from data_modules.storage.decoding import Picture, has_image_suffix, open_picture
 from data_modules.storage.files import JUNK, entries, file_hash, file_stamp, normalize_name, normalize_path
-from data_modules.storage.naming import LITERAL, ReadingOptions
+from data_modules.storage.split_names import LITERAL, ReadingOptions
 
 Parts = tuple[str, ...]  # the folders on a path
 Found = tuple[Parts, os.DirEntry[str]]

@@ -10,11 +10,19 @@ from data_modules.storage.columns import Columns, choose_columns, no_column
 from data_modules.storage.files import read_lines
 from data_modules.storage.folders import split_along, split_folders
 from data_modules.storage.index import ImageFile
-from data_modules.storage.naming import HELD_OUT, ReadingOptions, splits_among, stricter
-from data_modules.storage.table_files import Table, is_table, read_tables
-from data_modules.storage.tables import ImageFinder, Row, as_image_files, check_spellings, located, rows_of, usable_rows
+from data_modules.storage.split_names import HELD_OUT, ReadingOptions, splits_among, stricter
+from data_modules.storage.table_files import LabelTable, is_table, read_tables
+from data_modules.storage.table_rows import (
+    ImageFinder,
+    ImageRow,
+    as_image_files,
+    check_spellings,
+    located,
+    rows_of,
+    usable_rows,
+)
 
-Listing = tuple[Table, Columns]
+Listing = tuple[LabelTable, Columns]
 
 
 def given_tables(path: Path, options: ReadingOptions, roles: Sequence[str] = ("path", "label")) -> list[Listing]:
@@ -72,13 +80,13 @@ def listed_files(listings: Sequence[Listing], finder: ImageFinder, notes: list[s
     return as_image_files(rows if has_column else _with_folder_splits(rows, options), options, notes)
 
 
-def _title(table: Table, options: ReadingOptions) -> str:
+def _title(table: LabelTable, options: ReadingOptions) -> str:
     """The name that may mark a table's split: its sheet's, its file's, or its folder's, as in test/metadata.csv."""
     names = (table.sheet, table.path.stem, table.path.parent.name)
     return next(filter(options.split_of, names), table.sheet or table.path.stem)
 
 
-def _with_folder_splits(rows: list[Row], options: ReadingOptions) -> list[Row]:
+def _with_folder_splits(rows: list[ImageRow], options: ReadingOptions) -> list[ImageRow]:
     top = Path(os.path.commonpath([os.path.dirname(row.path) for row in rows]))
     # A folder that is named after its images' label is a class, even if that is called test.
     paths = [tuple(part for part in Path(row.path).parent.relative_to(top).parts if part != row.label) for row in rows]

@@ -103,7 +103,7 @@ def _channels(index: ImageIndex, counts: list[int], of_model: int | None) -> int
 
 def _with_scale(preprocessing: Preprocessing, levels: np.ndarray) -> Preprocessing:
     """The sensor's scale, such as 12 bits or 0 to 1, for each channel that uses it well. Otherwise its own range."""
-    lowest, low, high, highest = *levels[:, :2].min(0), *levels[:, 2:].max(0)
+    (lowest, low), (high, highest) = levels[:, :2].min(0), levels[:, 2:].max(0)
     # A few hot pixels saturate, where they would otherwise leave all the others flat.
     has_strays = (high > low) & (high - low < FLAT * (highest - lowest))
     black, white = np.where(has_strays, low, lowest), np.where(has_strays, high, highest)
@@ -125,7 +125,7 @@ def _is_flat(preprocessing: Preprocessing, levels: np.ndarray) -> bool:
 
 def _check_fit(preprocessing: Preprocessing, levels: np.ndarray, names: list[str], trained: bool) -> None:
     black, white = preprocessing.scale()
-    if len(black) not in (1, levels.shape[2]):
+    if len(black) not in (1, levels.shape[2]) and (len(black), levels.shape[2]) != (3, 1):  # grey mixes with colour
         raise DataError(f"{names[0]} has {levels.shape[2]} channel(s), and the model's scale has {len(black)}.")
     bits = int(max(levels[:, 2].max(), 1)).bit_length()
     if trained:

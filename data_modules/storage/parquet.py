@@ -13,9 +13,9 @@ from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import Budget, unpacked
 from data_modules.storage.columns import choose_columns, no_column
 from data_modules.storage.index import FolderScan
-from data_modules.storage.naming import ReadingOptions, splits_among, stricter
-from data_modules.storage.table_files import Table
-from data_modules.storage.tables import Row, rows_of, usable_rows
+from data_modules.storage.split_names import ReadingOptions, splits_among, stricter
+from data_modules.storage.table_files import LabelTable
+from data_modules.storage.table_rows import ImageRow, rows_of, usable_rows
 
 ROWS_AT_ONCE = 64
 SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
@@ -49,7 +49,7 @@ def check_whole(files: Iterable[str | Path], where: object) -> None:
 
 def read_parquet(
     files: list[Path], cache_dir: Path, options: ReadingOptions | None = None, notes: list[str] | None = None
-) -> list[Row]:
+) -> list[ImageRow]:
     """The labelled images, which are written into the cache once. Rows that are left out are counted in `notes`."""
     options, notes = options or ReadingOptions(), [] if notes is None else notes
     if not options.literal:
@@ -101,7 +101,7 @@ def _file_splits(files: list[Path], options: ReadingOptions) -> dict[Path, str]:
     return {file: splits.get(name, "") for file, name in names.items()}
 
 
-def _rows(file: Path, cache_dir: Path, options: ReadingOptions) -> list[Row]:
+def _rows(file: Path, cache_dir: Path, options: ReadingOptions) -> list[ImageRow]:
     with _opened(file) as parquet:
         schema = parquet.schema_arrow
         _image_column(file, schema)
@@ -116,7 +116,7 @@ def _rows(file: Path, cache_dir: Path, options: ReadingOptions) -> list[Row]:
     if rows and "label" not in columns and options.split_of(file.stem) in ("", "train"):
         raise no_column("label", file, header)
     images = parquet_images(file, cache_dir).items()
-    listed = rows_of(Table(file, "", header, rows), columns, options)
+    listed = rows_of(LabelTable(file, "", header, rows), columns, options)
     return [row._replace(path=path, file_name=name) for row, (path, name) in zip(listed, images, strict=True)]
 
 

@@ -21,10 +21,10 @@ from data_modules.storage.label_tables import (
     with_listed_splits,
     with_table_marks,
 )
-from data_modules.storage.naming import SKIP, ReadingOptions
 from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
+from data_modules.storage.split_names import HELD_OUT, SKIP, ReadingOptions
 from data_modules.storage.table_files import is_table
-from data_modules.storage.tables import ImageFinder, as_image_files, located, rows_of
+from data_modules.storage.table_rows import ImageFinder, as_image_files, located, rows_of
 from data_modules.storage.torch_datasets import DatasetReader
 
 __all__ = ["Needs", "ReadingOptions", "read_images"]
@@ -72,8 +72,8 @@ def read_images(
     else:
         raise DataError(f"{root} is not a folder, a zip or tar archive, or a table (CSV, TSV, .xlsx or parquet).")
 
-    if not literal:
-        scan.files = [file._replace(group=file.group or _source_photo(file)) for file in scan.files]
+    if not literal and needs != "images":
+        scan.files = _with_marks_in_names(scan.files, options)
     return replace(scan.index(open_picture if literal else open_image), container=container)
 
 
@@ -133,7 +133,14 @@ def _unlabelled(path: str, name: str) -> ImageFile:
     return ImageFile("", "", name, path, file_stamp(os.stat(path)))
 
 
-def _source_photo(file: ImageFile) -> str:
-    """Within a class, since photos of different classes often have the same name."""
-    version = ROBOFLOW.fullmatch(file.name.rpartition("/")[2])
-    return f"{file.domain}/{file.class_name}/{version[1]}" if version else ""
+def _with_marks_in_names(files: list[ImageFile], options: ReadingOptions) -> list[ImageFile]:
+    """Adds what the files' own names say: a split, if all say one as test_001.jpg does, and Roboflow's source photo."""
+    names = [file.name.rpartition("/")[2] for file in files]
+    splits = [options.split_of(re.split(r"[\d.]", name)[0]) for name in names]
+    if {"train"} < set(splits) <= {"train", *HELD_OUT} and not any(file.split for file in files):
+        files = [file._replace(split=split) for file, split in zip(files, splits, strict=True)]
+    # Within a class, since photos of different classes often have the same name.
+    return [
+        file._replace(group=file.group or f"{file.domain}/{file.class_name}/{version[1]}") if version else file
+        for file, version in zip(files, map(ROBOFLOW.fullmatch, names), strict=True)
+    ]

@@ -14,7 +14,7 @@ from data_modules.limits import check_limit
 from data_modules.storage.columns import header_score
 from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import read_lines, read_text
-from data_modules.storage.naming import ReadingOptions
+from data_modules.storage.split_names import ReadingOptions
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".xlsx", ".xlsm")
 DELIMITERS = ",;\t|"  # Excel saves with semicolons wherever the decimal mark is a comma
@@ -22,7 +22,7 @@ TITLE_LINES = 50  # the most that may stand above the header
 Lines = dict[int, list[str]]  # the cells of each line that is not blank, by its number
 
 
-class Table(NamedTuple):
+class LabelTable(NamedTuple):
     """A text file, a workbook's sheet or a parquet file. Every row is as long as the header."""
 
     path: Path
@@ -48,7 +48,7 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
 
 
-def read_tables(path: Path, options: ReadingOptions, may_be_other: bool = False) -> list[Table]:
+def read_tables(path: Path, options: ReadingOptions, may_be_other: bool = False) -> list[LabelTable]:
     """The file's table, or one for each sheet of a workbook that lists images.
 
     Args:
@@ -122,7 +122,7 @@ def _sheets(path: Path) -> dict[str, Lines]:
     return sheets
 
 
-def _records_table(path: Path) -> Table:
+def _records_table(path: Path) -> LabelTable:
     """From JSON lines, or from a parquet file of paths, as in the Hub's metadata.jsonl and metadata.parquet."""
     import pyarrow.parquet  # slow to import
 
@@ -135,7 +135,7 @@ def _records_table(path: Path) -> Table:
         raise DataError(f"{path} cannot be read as a table ({error}). Save it again, or as CSV.") from error
     header = list(dict.fromkeys(key for record in records for key in record))
     rows = (["" if record.get(key) is None else str(record[key]) for key in header] for record in records)
-    return Table(path, "", header, dict(enumerate(rows, 1)))
+    return LabelTable(path, "", header, dict(enumerate(rows, 1)))
 
 
 def _header(lines: Lines, options: ReadingOptions) -> Header:
@@ -149,12 +149,12 @@ def _header(lines: Lines, options: ReadingOptions) -> Header:
     return best
 
 
-def _table(path: Path, sheet: str, lines: Lines, options: ReadingOptions) -> Table:
+def _table(path: Path, sheet: str, lines: Lines, options: ReadingOptions) -> LabelTable:
     _, width, first = _header(lines, options)
     if not first and width not in (1, 2):
         raise DataError(f"{path} has no line that names its columns. Add one above the rows, such as path,label.")
     header = [cell.strip() for cell in lines[first]] if first else ["path", "label"][:width]
-    table = Table(path, sheet, header, {})
+    table = LabelTable(path, sheet, header, {})
     for number, cells in lines.items():
         cells = [cell.strip() for cell in cells]
         if number <= first or cells == header:  # joined files repeat their header

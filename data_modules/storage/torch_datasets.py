@@ -18,7 +18,7 @@ from data_modules.storage.torch_items import content_hash, parse_item
 REREADS = 32  # a transform that acts half of the time passes all of them with probability 2^-32
 
 
-class Record(NamedTuple):
+class ItemSummary(NamedTuple):
     """What is kept in memory of one item."""
 
     content: str  # a hash of the image
@@ -37,7 +37,7 @@ class DatasetReader:
         check_map_style(dataset)
         self.dataset: Any = dataset
         self.title = name_of(dataset)
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, ItemSummary] = {}
         self._failures: dict[str, str] = {}  # why an item could not be read
 
     def index(self) -> ImageIndex:
@@ -78,10 +78,10 @@ class DatasetReader:
             is_8_bit=not any(record.is_scientific for record in self._records.values()),
         )
 
-    def _read(self, source: str) -> tuple[Picture, Record]:
+    def _read(self, source: str) -> tuple[Picture, ItemSummary]:
         number = int(source.removeprefix("dataset[").removesuffix("]"))
         image, label, domain = parse_item(self.dataset[number], f"{self.title}[{number}]")
-        return image, Record(content_hash(image), label, domain, values_of(image) is not None)
+        return image, ItemSummary(content_hash(image), label, domain, values_of(image) is not None)
 
     def _read_all(self, sources: list[str]) -> None:
         self._records, self._failures = {}, {}

@@ -176,6 +176,12 @@ def test_deep_images_give_the_pixels_of_their_8_bit_originals_on_one_scale(
     assert np.array_equal(pixels()[1][..., :channels], originals)
 
 
+def test_deep_grey_mixes_with_deep_colour(pixels):
+    tifffile.imwrite(pixels.folder / "colour.tif", levels(3).astype(np.int16) - 500, photometric="rgb")
+    tifffile.imwrite(pixels.folder / "grey.tif", levels(1)[..., 0].astype(np.int16) - 500)
+    assert np.array_equal(pixels()[1], [levels(3), levels(1).repeat(3, axis=2)])
+
+
 def test_a_faint_channel_gets_a_range_of_its_own_and_a_hot_pixel_flattens_nothing(pixels):
     values = levels(2).astype(np.uint16) * [257, 1]
     append_pages(pixels.folder / "cell.tif", values.astype(np.uint16))

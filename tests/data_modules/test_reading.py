@@ -91,6 +91,7 @@ def test_splits_may_be_at_any_level(read, layout):
         (each("train", "test", "id_test"), {"split_names": {"id_test": "val"}}, TRAIN | VAL | TEST),
         ("cat dog " + each("test"), {"split_names": {"test": "test"}}, {"cat", "dog"} | TEST),
         ("cat dog test_images", {"split_names": {"test_images": "skip"}}, {"cat", "dog"}),
+        ("cat dog cat_test", {"split_names": {"cat_test": "skip"}}, {"cat", "dog"}),
         ("control test", {"split_names": {"test": "none"}}, {"control", "test"}),
         ("cat/front cat/back dog/front dog/back", {"subfolders": "same_class"}, {"cat", "dog"}),
         ("cat/monday dog/friday dog/sunday", {"subfolders": "same_class"}, {"cat", "dog"}),
@@ -132,6 +133,14 @@ def test_roboflows_versions_of_a_photo_are_one_group(read):
         trees.save(read.root / "train" / name / f"{photo}_jpg.rf.{version * 32}.jpg")
     trees.save(read.root / "train" / "a" / "plain.jpg")
     assert sorted(Counter(read().groups).values()) == [1, 3, 3, 3, 3]
+
+
+def test_files_that_are_all_named_after_a_split_keep_it(read):
+    for name in ("cat/train_01", "cat/test_01", "dog/train_02", "dog/test_02"):
+        trees.save(read.root / f"{name}.jpg")
+    assert cells(read()) == TRAIN | TEST
+    trees.save(read.root / "cat" / "IMG_03.jpg")
+    assert cells(read()) == {"cat", "dog"}
 
 
 def test_kaggles_folder_is_read_through_its_table(read):

@@ -15,18 +15,18 @@ from data_modules.storage.columns import Columns
 from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import file_stamp
 from data_modules.storage.index import FolderScan, ImageFile
-from data_modules.storage.naming import HELD_OUT, ROLES, SKIP, ReadingOptions, splits_among
-from data_modules.storage.table_files import Table
+from data_modules.storage.split_names import HELD_OUT, ROLES, SKIP, ReadingOptions, splits_among
+from data_modules.storage.table_files import LabelTable
 
 MISSING = re.compile(r"#(N/A|N/?[VDB]|[A-Z/0]+[!?])|n/a|<na>|NaN|NULL|\?+", re.IGNORECASE)  # as programs write a gap
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})([.,]0+|(\.\d+)?[eE]\+\d\d)?")  # but not a code such as 007 or 1.10
 LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
 
 
-class Row(NamedTuple):
+class ImageRow(NamedTuple):
     """One image of a table. `path` is its cell, until `located` replaces that by its file."""
 
-    table: Table
+    table: LabelTable
     line: int
     path: str
     label: str
@@ -40,11 +40,11 @@ class Row(NamedTuple):
         return f"line {self.line} of {self.table}"
 
 
-def rows_of(table: Table, columns: Columns, options: ReadingOptions) -> list[Row]:
+def rows_of(table: LabelTable, columns: Columns, options: ReadingOptions) -> list[ImageRow]:
     cells = {role: columns.get(role, [""] * len(table.rows)) for role in ROLES}
     if not options.literal:
         cells |= {role: _tidied(cells[role]) for role in ROLES if role != "path"}
-    return [Row(table, *row) for row in zip(table.rows, *cells.values(), strict=True)]
+    return [ImageRow(table, *row) for row in zip(table.rows, *cells.values(), strict=True)]
 
 
 def _tidied(cells: list[str]) -> list[str]:
@@ -61,7 +61,7 @@ def _tidied(cells: list[str]) -> list[str]:
     return [tidied[cell] for cell in cells]
 
 
-def usable_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) -> list[Row]:
+def usable_rows(rows: list[ImageRow], options: ReadingOptions, notes: list[str]) -> list[ImageRow]:
     """The rows that have a label and are not to be skipped, with their splits understood. The others are counted."""
     labelled = [row for row in rows if row.label]
     if not labelled:
@@ -81,7 +81,7 @@ def usable_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) -> l
         if row.split.casefold() not in splits:
             raise DataError(
                 f"The split in {row.place} is {row.split!r}. Write train, val or test, or say which it means, such as "
-                f"--data.split_names '{{{row.split}: test}}'."
+                f"--data.split_names '{{{row.split}: test}}'. For no splits: --data.columns '{{split: null}}'."
             )
         if not options.literal and re.fullmatch(r"\[.*\]|\{.*\}|NA", row.label):
             problem = "a class, or a missing label. Empty the cell" if row.label == "NA" else "several. Give one"
@@ -91,9 +91,9 @@ def usable_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) -> l
     return [row._replace(split=splits[row.split.casefold()]) for row in labelled]
 
 
-def check_spellings(rows: Iterable[Row]) -> None:
+def check_spellings(rows: Iterable[ImageRow]) -> None:
     """`Cat` beside `cat` may be a slip, which would make a class of its own."""
-    seen: dict[tuple[str, str], Row] = {}
+    seen: dict[tuple[str, str], ImageRow] = {}
     for row in rows:
         for role in ("label", "domain"):
             name = getattr(row, role)
@@ -122,10 +122,6 @@ class ImageFinder:
         paths = [os.path.expanduser(form) for form in forms]
         if found := [path for form in paths if os.path.isfile(path := os.path.abspath(table.parent / form))]:
             return [Path(found[0])]
-        if found := [
-            path for path in map(os.path.abspath, paths) if len(Path(text).parts) > 1 and os.path.isfile(path)
-        ]:
-            return [Path(found[0])]
         *folders, name = _key(unquote(LABEL_STUDIO.split(text)[-1])).split("/")
         matches = [
             (parts, path)
@@ -134,7 +130,8 @@ class ImageFinder:
         ]
         # Kaggle numbers the images of train/ and of test/ alike.
         in_split = [path for parts, path in matches if (split or "train") in map(self.options.split_of, parts)]
-        return in_split or [path for _, path in matches]
+        from_here = [Path(os.path.abspath(path)) for path in paths if folders and os.path.isfile(path)]
+        return in_split or [path for _, path in matches] or from_here[:1]
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[list[str], Path]]]:
@@ -149,10 +146,11 @@ def _key(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def located(rows: list[Row], finder: ImageFinder, notes: list[str]) -> list[Row]:
+def located(rows: list[ImageRow], finder: ImageFinder, notes: list[str]) -> list[ImageRow]:
     """The rows with their files, each file once, in the order of the paths."""
-    files: dict[Path, Row] = {}
-    missing, remarks = [], []
+    files: dict[Path, ImageRow] = {}
+    missing: list[ImageRow] = []
+    remarks: list[ImageRow] = []  # such as a line of totals
     lists_file_names = 2 * sum(has_image_suffix(row.path) for row in rows) > len(rows)
     for row in rows:
         found = finder(row.path, row.table.path, finder.options.split_of(row.split or row.table.path.stem))
@@ -178,7 +176,7 @@ def located(rows: list[Row], finder: ImageFinder, notes: list[str]) -> list[Row]
     return [files[path]._replace(path=str(path), file_name=path.name) for path in sorted(files)]
 
 
-def as_image_files(rows: Sequence[Row], options: ReadingOptions, notes: list[str]) -> list[ImageFile]:
+def as_image_files(rows: Sequence[ImageRow], options: ReadingOptions, notes: list[str]) -> list[ImageFile]:
     """A single training split counts as none: the Hub calls an undivided data set `train`."""
     if skipped := sum(row.split == SKIP for row in rows):
         notes.append(f"Left out {skipped:,} rows that belong to no labelled split.")

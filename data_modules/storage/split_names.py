@@ -124,11 +124,17 @@ def splits_among(
         return splits
 
     def is_doubtful(name: str) -> bool:
-        if options.given_split(name) or splits[name] == SKIP or options.literal:
-            return options.literal and has_split_folders and not options.given_split(name)
-        if splits[name] == "train":
-            return name in holders and name in sure and options.subfolders != "same_class"
-        return name in holders or (name in sure and normalize_name(name) not in ALSO_CLASSES)
+        if options.given_split(name):
+            return False
+        if options.literal:
+            return has_split_folders
+        if splits[name] not in HELD_OUT:
+            return splits[name] == "train" and name in holders and name in sure and options.subfolders != "same_class"
+        subject = [word for word in _words(name) if word not in SPLIT_WORDS]
+        is_part_of_another = subject and any(subject == _words(other) for other in names)  # cat_test beside cat
+        return (
+            name in holders or bool(is_part_of_another) or (name in sure and normalize_name(name) not in ALSO_CLASSES)
+        )
 
     if len(names) > 1 and (doubtful := list(filter(is_doubtful, splits))):
         others = sorted(set(names) - set(splits)) or doubtful
