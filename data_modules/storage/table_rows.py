@@ -13,9 +13,9 @@ from urllib.parse import unquote
 from data_modules.errors import DataError, truncated_list
 from data_modules.storage.columns import Columns
 from data_modules.storage.decoding import has_image_suffix
-from data_modules.storage.files import file_stamp
+from data_modules.storage.files import file_stamp, normalize_name
 from data_modules.storage.index import FolderScan, ImageFile
-from data_modules.storage.split_names import HELD_OUT, ROLES, SKIP, ReadingOptions, splits_among
+from data_modules.storage.split_names import HELD_OUT, ROLES, SKIP, SPLIT_NAMES, ReadingOptions, splits_among
 from data_modules.storage.table_files import LabelTable
 
 MISSING = re.compile(r"#(N/A|N/?[VDB]|[A-Z/0]+[!?])|n/a|<na>|NaN|NULL|\?+", re.IGNORECASE)  # as programs write a gap
@@ -71,14 +71,17 @@ def usable_rows(rows: list[ImageRow], options: ReadingOptions, notes: list[str])
         first = next(row for row in rows if not row.label)
         notes.append(f"Left out {len(rows) - len(labelled):,} rows without a label, the first in {first.place}.")
     filled = {(str(row.table), role) for row in labelled for role in ("domain", "split") if getattr(row, role)}
-    names = {row.split.casefold() for row in labelled} - {""}
-    splits = {"": "", **splits_among(names, names, options, f"the split column of {labelled[0].table}")}
+    # Test, test and testing in one column are one name, whereas id_test beside test is another.
+    name_of = {cell: SPLIT_NAMES.get(normalize_name(cell), cell) for cell in {row.split for row in labelled} - {""}}
+    names = {cell if options.given_split(cell) else name for cell, name in name_of.items()}
+    marked = splits_among(names, names, options, f"the split column of {labelled[0].table}")
+    splits = {"": ""} | {cell: own for cell, name in name_of.items() if (own := marked.get(cell) or marked.get(name))}
     for row in labelled:
         if empty := [
             role for role in ("domain", "split") if not getattr(row, role) and (str(row.table), role) in filled
         ]:
             raise DataError(f"There is no {empty[0]} in {row.place}. Fill it in, or delete the line.")
-        if row.split.casefold() not in splits:
+        if row.split not in splits:
             raise DataError(
                 f"The split in {row.place} is {row.split!r}. Write train, val or test, or say which it means, such as "
                 f"--data.split_names '{{{row.split}: test}}'. For no splits: --data.columns '{{split: null}}'."
@@ -88,7 +91,7 @@ def usable_rows(rows: list[ImageRow], options: ReadingOptions, notes: list[str])
             raise DataError(
                 f"The label {row.label} in {row.place} may be {problem}, or take it as it is with --data.literal true."
             )
-    return [row._replace(split=splits[row.split.casefold()]) for row in labelled]
+    return [row._replace(split=splits[row.split]) for row in labelled]
 
 
 def check_spellings(rows: Iterable[ImageRow]) -> None:

@@ -161,7 +161,7 @@ def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(rea
         ("Usage", "Training Training PublicTest PublicTest", "train train test test"),
         ("is_valid", "False False True False", "train train val train"),
         ("is_training_image", "1 0 1 1", "train test train train"),
-        ("split", "val val test test", "val val test test"),
+        ("split", "Val validation TEST testing", "val val test test"),
         ("split", "test test test test", "test test test test"),
     ],
 )
