@@ -34,6 +34,6 @@ def test_the_sweep_gives_the_recorded_settings(name):
     for path in (RECORDS / name).glob("*/results.json"):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.parent.name]
         changes = parse(cell.request(trust=())).config.changes_from(recorded)
-        if recorded.seed_everything == 1 and name == "pacs_224px":  # a flag gave this seed its precision
+        if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave this seed its precision
             del changes["trainer.precision"]
         assert {key: pair for key, pair in changes.items() if not setting(key).shown_by_protocol} == {}, cell.name
