@@ -7,6 +7,7 @@ import pytest
 
 from mnorm.config.parser import parse
 from mnorm.config.roles import setting
+from mnorm.norms import NORMS
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import read_results
 from mnorm.sweeps.definition import read_sweep
@@ -28,12 +29,19 @@ def test_every_set_of_records_is_shown():
     assert shown == set(SETS)
 
 
+def matters(key, values, norm):
+    acts = {"model.kl_weight": norm.has_kl, "model.hypernet_lr": norm.hypernet_parts}.get(key, True)
+    is_default = all(value in (None, *setting(key).same_as_unset) for value in values)
+    return acts and not is_default and not setting(key).shown_by_protocol
+
+
 @pytest.mark.parametrize("name", SETS)
 def test_the_sweep_gives_the_recorded_settings(name):
     cells = {cell.name: cell for cell in read_sweep(RECORDS / name / "sweep.yaml", {}, []).cells}
     for path in (RECORDS / name).glob("*/results.json"):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.parent.name]
-        changes = parse(cell.request(trust=())).config.changes_from(recorded)
-        if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave this seed its precision
-            del changes["trainer.precision"]
-        assert {key: pair for key, pair in changes.items() if not setting(key).shown_by_protocol} == {}, cell.name
+        given = parse(cell.request(trust=())).config
+        if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave it this precision
+            given.trainer["precision"] = "bf16-mixed"
+        changes = given.changes_from(recorded)
+        assert {key: pair for key, pair in changes.items() if matters(key, pair, NORMS[given.norm])} == {}, cell.name
