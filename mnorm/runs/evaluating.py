@@ -221,7 +221,8 @@ class CollectAnswers(pl.Callback):
 
     def _gather(self, trainer: pl.Trainer, pl_module: Any) -> None:
         for mine in (self.labels, self.predictions, self.ways) if trainer.world_size > 1 else ():
-            torch.distributed.all_gather_object(gathered := [{}] * trainer.world_size, mine)
+            gathered: list[Any] = [None] * trainer.world_size
+            torch.distributed.all_gather_object(gathered, mine)
             for theirs in gathered:
                 mine.update(theirs)
 

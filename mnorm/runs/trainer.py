@@ -98,7 +98,8 @@ class Stopping(StopRequest, pl.Callback):
 
     def __init__(self, max_time: Any) -> None:
         super().__init__()
-        self._deadline = time.monotonic() + (math.inf if max_time is None else shipped.Timer(max_time).time_remaining())
+        seconds = shipped.Timer(max_time).time_remaining()
+        self._deadline = math.inf if seconds is None else time.monotonic() + seconds
 
     def reason(self) -> int:
         """The exit status of a signal or of the time limit, or 0 to continue."""
@@ -179,7 +180,9 @@ def callback_names(callbacks: Iterable[pl.Callback], recorded: Collection[str]) 
 
 def _name(callback: pl.Callback) -> str:
     """The class and its arguments. The text arguments of a user's class may be secrets, so they appear as a hash."""
-    kind, shown, hashed = type(callback), {}, {}
+    kind = type(callback)
+    shown: dict[str, Any] = {}
+    hashed: dict[str, Any] = {}
     for name, parameter in inspect.signature(kind).parameters.items():
         value = getattr(callback, name, getattr(callback, f"_{name}", None))
         if isinstance(value, int | float | str) and value != parameter.default and name != "verbose":

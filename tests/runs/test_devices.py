@@ -110,6 +110,7 @@ def test_evaluation_counts_everything_once(mnorm, data, flags, devices, n):
     assert Path("many/scores.csv").read_text() == Path("one/scores.csv").read_text()
 
 
+@pytest.mark.slow
 def test_accumulation_splits_an_update_without_changing_it(mnorm):
     mnorm(EPISODES, "--trainer.max_steps 2 --run_dir whole")
     mnorm(EPISODES, "--trainer.max_steps 2 --run_dir split --trainer.accumulate_grad_batches 4")

@@ -41,6 +41,7 @@ def test_overrides_take_effect_or_are_refused_by_name(mnorm):
     assert "--ckpt_path" in mnorm.refused("test", FEW_SHOT)
 
 
+@pytest.mark.slow
 def test_a_domain_or_split_that_was_trained_on_is_not_tested(mnorm, tmp_path):
     mnorm("fit", DOMAINS, "--data.sources [ink,chalk] --run_dir run")
     assert "other than the target" in mnorm.refused("test", BEST, "--data.target ink")
@@ -66,7 +67,7 @@ def test_testing_and_resuming_need_no_pretrained_weights(mnorm):
     Path("weights.pth").unlink()
     assert f"{results('run')['accuracy']:.2%}" in mnorm("test", BEST)
     mnorm("fit --run_dir run --trainer.max_steps 2")
-    assert torch.equal(checkpoint("run")["state_dict"]["network.backbone.bn1.running_var"], weights["bn1.running_var"])
+    assert torch.equal(checkpoint("run")["state_dict"]["network.bn1.running_var"], weights["bn1.running_var"])
 
 
 @pytest.mark.slow

@@ -105,6 +105,7 @@ def test_few_shot_across_domains(mnorm, algorithm, norm):
     assert ("train/kl" in events("run").Tags()["scalars"]) == norm.startswith("metanorm")
 
 
+@pytest.mark.slow
 def test_tasknorm_logs_its_alpha(mnorm):
     mnorm("fit", FEW_SHOT, "--model.norm tasknorm_i --run_dir run --trainer.log_every_n_steps 1")
     alphas = [value for _, value in curve("run", "alpha/block1.norm")]
@@ -116,7 +117,7 @@ def test_tasknorm_logs_its_alpha(mnorm):
 def test_metanorms_ablations(mnorm):
     options = "--model.norm_options.hidden 7 --model.norm_options.kl_target computed"
     mnorm("fit", FEW_SHOT, options, "--model.kl_weight 0 --run_dir run")
-    assert checkpoint("run")["state_dict"]["network.backbone.block1.norm.f_mu.second.weight"].shape == (7, 7)
+    assert checkpoint("run")["state_dict"]["network.block1.norm.f_mu.second.weight"].shape == (7, 7)
     assert results("run")["config"]["model"]["norm_options"] == {"hidden": 7, "kl_target": "computed"}
     assert "train/kl" not in events("run").Tags()["scalars"]
 

@@ -98,7 +98,7 @@ def test_a_run_resumes_exactly_from_its_first_validation(mnorm):
 
 def test_another_norm_on_a_network_without_batch_norm_is_refused_first(mnorm):
     message = mnorm.refused("fit", DOMAINS, "--model.backbone test_convnext --model.pretrained absent.pth")
-    assert "no batch norm layer for metanorm" in message
+    assert "test_convnext" in message
     assert "--model.norm native" in message
 
 

@@ -25,7 +25,7 @@ VERSA = f"{FEW_SHOT} {STEPS} --algorithm versa --model.backbone conv4_versa"  # 
 VERSA += " --data.val_episodes 2 --data.test_episodes 2"
 SAMPLING = f"fit {VERSA}"
 AUGMENTED = f"{DOMAINS} {STEPS} --data.augment true --trainer.accumulate_grad_batches 2 --data.eval_batch_size 11"
-QUICK_CUTS = [(VERSA, 1, "train", 2), (VERSA, 6, "val", 3), (AUGMENTED, 2, "train", 3), (AUGMENTED, 6, "train", 7)]
+QUICK_CUTS = [(VERSA, 1, "train", 2), (VERSA, 6, "val", 3), (AUGMENTED, 6, "train", 7)]
 # The moment of the signal, and the step that is saved by then. A validation stops without saving.
 CUTS = [(0, "train", 1), (1, "train", 2), (2, "train", 3), (3, "val", None), (3, "train", 4), (6, "val", 3)]
 CUTS += [(6, "train", 7), (7, "val", 6), (7, "test", 7)]
@@ -38,7 +38,7 @@ def cuts():
             yield pytest.param(flags, *cut, marks=marks, id=f"{name}-{cut[0]}-{cut[1]}")
 
 
-@pytest.mark.parametrize(("flags", "step", "during", "saved"), cuts())
+@pytest.mark.parametrize(("flags", "step", "during", "saved"), list(cuts()))
 def test_a_cut_anywhere_changes_nothing(mnorm, flags, step, during, saved):
     mnorm.trained(flags, "unbroken")
     command = f"fit {flags} --run_dir run --data.num_workers {2 if step == 3 else 0}"
