@@ -159,7 +159,7 @@ class DirectMetaNorm(MetaNorm):
 
     @property
     def tracks_statistics(self) -> bool:  # type: ignore[override]
-        return super().tracks_statistics and not self.lagged
+        return self._from_scratch and not self.lagged
 
     def build(self, hidden: int) -> None:
         self.f_mu, self.f_sigma = Hypernetwork(hidden), Hypernetwork(hidden)

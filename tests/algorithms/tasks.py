@@ -75,9 +75,9 @@ def smoothed(model):
     for module in list(model.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.ReLU):
-                setattr(module, name, nn.SiLU())
+                setattr(module, name, nn.Softplus(beta=5))
             elif isinstance(child, nn.MaxPool2d):
-                setattr(module, name, nn.AvgPool2d(child.kernel_size, child.stride, child.padding, child.ceil_mode))
+                setattr(module, name, nn.AvgPool2d(1, child.stride))  # a true average would make noise images alike
     return model
 
 

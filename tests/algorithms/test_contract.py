@@ -49,7 +49,7 @@ def test_gradients_match_finite_differences_and_reach_every_parameter(algorithm,
     batch = batch_for(model)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     loss = keeping_buffers(model, keeping_stopped_moments(model, lambda: loss_of(model, batch)))
-    assert_gradients_match(loss, trainable, steps=(1e-6, 1e-4, 1e-8), may_be_zero=("bias_mean", "bias_generator"))
+    assert_gradients_match(loss, trainable, may_be_zero=("bias_mean", "bias_generator"))
 
 
 @every_pairing

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 
 import mnorm
-from mnorm.norms import NORMS, Norm
+from mnorm.norms import NORMS, Norm, norm_layers
 from mnorm.testing.networks import run, with_domains
 
 C = 4
@@ -327,13 +327,13 @@ def test_frozen_changes_no_output_of_the_main_families(library, name):
     with warnings.catch_warnings(action="error"):
         network = mnorm.convert(original, "frozen")
     layers = {path: layer for path, layer in original.named_modules() if hasattr(layer, "running_var")}
-    assert network.layers().keys() == layers.keys()
+    assert norm_layers(network).keys() == layers.keys()
     for layer in layers.values():
         for tensor, mean in ((layer.weight, 1), (layer.bias, 0), (layer.running_mean, 0), (layer.running_var, 1)):
             tensor.data.uniform_(mean - 0.2, mean + 0.2)
     network.load_state_dict(original.state_dict())
     outcomes = []
-    for net, norms in ((network, network.layers()), (original, layers)):
+    for net, norms in ((network, norm_layers(network)), (original, layers)):
         seen = []  # layer by layer too, since an early difference may fade in a network with random weights
         for layer in norms.values():
             layer.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output.norm()))
