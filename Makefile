@@ -37,3 +37,7 @@ lint: setup
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: setup
+	$(BIN)/python docs/write_settings.py
+	$(BIN)/python results/write_tables.py

@@ -35,8 +35,8 @@ def test_a_wheel_holds_the_two_packages_and_runs_its_presets(site, python):
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"mnorm", "data_modules"}
     for package in ("mnorm", "data_modules"):
         assert all((site / path.relative_to(ROOT)).is_file() for path in (ROOT / package).rglob("*.yaml"))
-    assert python("-c", "from mnorm.config.presets import PRESETS; print(PRESETS)").startswith(str(site))
-    assert "pacs_norms.yaml" in python("-m", "mnorm", "list")
+    assert python("-c", "from mnorm.config.files import PRESETS; print(PRESETS)").startswith(str(site))
+    assert "pacs_norms.yaml" in python("-m", "mnorm", "list", "sweeps")
     assert "Test accuracy" in python("-m", "mnorm", "fit", *words([FEW_SHOT]))
 
 

@@ -99,7 +99,8 @@ def read_value(text: str, key: str = "") -> Any:
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(4 * LIMITS["characters in a config"] + 1)
-    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
+    # With so small a sample, the first of these that decodes the whole file is taken.
+    text = charset_normalizer.from_bytes(content, 1, 1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     try:
         config = _load(str(text or ""), path)
     except yaml.YAMLError as error:

@@ -92,7 +92,7 @@ def test_a_printed_config_gives_itself(mnorm):
     assert flatten(yaml.safe_load(printed)) == {"format_version": 2} | load("pacs_metanorm.yaml").flat()
 
 
-@pytest.mark.parametrize("name", ["no", "Off", "2019", "010", "1.50", "2020-01-02", "Köln"])
+@pytest.mark.parametrize("name", ["no", "Off", "2019", "010", "1.50", "2020-01-02", "Köln", "猫", "maçã"])
 def test_a_name_stays_text(name):
     Path("mine.yaml").write_text(
         f"extends: folder_domains.yaml\ndata:\n  target: {name}\n  sources: [{name}, b]", "utf-8"
