@@ -73,7 +73,7 @@ def test_omniglot_as_folders_equals_its_zips(real_data, tmp_path):
     for part, inside in (("images_background", ""), ("images_evaluation", "images_evaluation")):
         with zipfile.ZipFile(real_data / f"omniglot_{part}.zip") as archive:
             archive.extractall(tmp_path / "python" / inside)
-    assert Omniglot(tmp_path).scanned.names == Omniglot(real_data).scan().names
+    assert Omniglot(tmp_path).scanned.names == Omniglot(real_data).scanned.names
 
 
 def test_officehome(real_data, tmp_path):

@@ -13,7 +13,7 @@ from torchvision.datasets import MNIST
 
 from data_modules import DataError, MetaDataset
 from data_modules.datasets.domainnet import CHECKSUMS
-from data_modules.datasets.pacs import PACSDataSet
+from data_modules.datasets.named_domains import PACSDataSet
 from data_modules.storage.downloading import Download, fetch
 from tests.data_modules import trees
 
