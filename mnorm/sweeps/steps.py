@@ -108,6 +108,7 @@ class Job:
     def __call__(self) -> None:
         from submitit import JobEnvironment
 
+        is_first_rank = JobEnvironment().global_rank == 0
         warnings: list[int] = []
 
         def stop(number: int, frame: object) -> None:
@@ -121,13 +122,19 @@ class Job:
         tune_process()
         try:
             step = pickle.loads(self.pickled_step)
-            run_step(step) if JobEnvironment().global_rank == 0 else step.call()
+            if is_first_rank:
+                run_step(step)
+            else:
+                step.call()
         except (Stopped, SystemExit) as stopped:
+            if not is_first_rank:
+                return  # on a rank's bad exit, SLURM would kill the first, which is still saving
             print(stopped if isinstance(stopped, Stopped) else "Stopped.", flush=True)
             if warnings:
                 requeue(warnings[0], None)
             elif isinstance(stopped, Stopped) and stopped.status != 128 + signal.SIGTERM:
                 note_failure(self.folder, RunError(f"It reached trainer.max_time. {stopped}"))
+            sys.exit(128 + signal.SIGTERM)
         except Exception as error:
             note_failure(self.folder, error)
             raise

@@ -1,8 +1,10 @@
 """Real jobs, each in a process of its own."""
 
 import os
+import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ import pytorch_lightning as pl
 from mnorm.sweeps.launchers import LocalLauncher
 from mnorm.sweeps.steps import Note
 from tests.command import FEW_SHOT, assert_same_run, results
-from tests.runs.processes import Process
+from tests.data_modules import trees
+from tests.runs.processes import REPOSITORY, Process
 from tests.slurm import command, wait_until
 from tests.sweeps.test_sweep import HOME, NORMS, sweep
 
@@ -131,3 +134,26 @@ def test_a_preempted_slurm_job_of_two_devices_resumes_exactly(mnorm, slurm):
     assert results(folder)["hardware"]["devices"] == 2
     mnorm("fit", TWO_RANKS, "--model.norm metabn --run_dir alone")
     assert results(folder)["cross_entropy"] == pytest.approx(results("alone")["cross_entropy"], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_the_batch_script_of_the_docs_requeues_and_finishes(mnorm, slurm, monkeypatch):
+    """The script is unchanged. Its `mnorm` adds flags that shrink the run, and leave its first start no time."""
+    (script,) = re.findall(r"^#!/bin/bash\n.*?(?=^```)", (REPOSITORY / "docs/runs.md").read_text(), re.S | re.M)
+    Path("job.sh").write_text(script)
+    trees.pacs(Path("data"))
+    small = (
+        "--model.pretrained null --model.backbone conv4 --model.filters 4 --model.norm_options.layers 2 "
+        "--data.image_size 16 --data.num_workers 0 --trainer.max_steps 3 --trainer.accelerator cpu "
+        "--trainer.num_nodes 1 --trainer.devices 2 --trainer.max_time 00:0${SLURM_RESTART_COUNT:-0}:00:00"
+    )
+    Path("bin").mkdir()
+    Path("bin/mnorm").touch(0o755)
+    Path("bin/mnorm").write_text(f'#!/bin/sh\nexec {sys.executable} -m mnorm "$@" {small}\n')
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    one_node = ["--nodes=1", "--ntasks-per-node=2", "--gres=none", "--cpus-per-task=1"]
+    job = command("sbatch", "--parsable", *one_node, "job.sh").strip()
+    wait_until(lambda: not command("squeue", "--noheader"))
+    assert "resumed at step" in Path(f"slurm-{job}.out").read_text()
+    assert (results(f"runs/{job}")["steps_trained"], results(f"runs/{job}")["hardware"]["devices"]) == (3, 2)
