@@ -17,7 +17,7 @@ from data_modules.limits import check_limit
 from data_modules.storage.decoding import BrokenImage, Preprocessing
 from data_modules.storage.index import ImageIndex
 from mnorm.algorithms import Algorithm, EpisodicAlgorithm
-from mnorm.algorithms.noise import seeded
+from mnorm.algorithms.base import seeded
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.config.components import build_model
 from mnorm.config.plugins import Plugins
