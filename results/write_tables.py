@@ -1,4 +1,4 @@
-"""Writes the tables of docs/results.md and the README from the records here: python results/write_tables.py
+"""Writes the tables of the docs and the README from the records here: python results/write_tables.py
 
 A line such as `<!-- mnorm report results/pacs_112px --baseline frozen -->` gets that command's table below it.
 """
@@ -11,10 +11,11 @@ from typing import Any
 from mnorm.analysis.comparison import Summary
 from mnorm.reports.cells import cells_of
 from mnorm.reports.records import find_records
+from mnorm.reports.selection import RULES, select
 from mnorm.reports.tables import MEAN, Table, build_tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "results.md", ROOT / "README.md"]
+PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "sweeps.md", ROOT / "README.md"]
 BLOCK = re.compile(r"^<!-- mnorm report (.*) -->\n(?:\|(?:.*\n)*?From `mnorm report .*\n)?", re.MULTILINE)
 
 
@@ -27,9 +28,13 @@ def _block(arguments: str) -> str:
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--baseline")
     parser.add_argument("--pool_precisions", action="store_true")
+    parser.add_argument("--select")
     options = parser.parse_args(arguments.split())
     records, _ = find_records(folder for pattern in options.folders for folder in sorted(ROOT.glob(pattern)))
-    tables = [_markdown(table, options.baseline) for table in build_tables(records, options.pool_precisions)]
+    if options.select:
+        records, _ = select(records, options.select)
+    built = build_tables(records, options.pool_precisions, RULES[options.select].title if options.select else "")
+    tables = [_markdown(table, options.baseline) for table in built]
     command = f"mnorm report {arguments}"
     return f"<!-- {command} -->\n" + "\n".join([*tables, f"From `{command}`.\n"])
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from data_modules.copies import find_units, pixel_hashes
+from data_modules.errors import DataError
 from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
 from data_modules.storage.files import absolute, cache_folder
 from data_modules.storage.index import ImageFile, ImageIndex
@@ -77,9 +79,7 @@ class ImageReader:
         if len(set(index.labels[usable])) < 2:
             raise ConfigError(f"{support} has examples of fewer than two classes. Add those of another class.")
         index = index.only(sorted(usable, key=lambda number: index.labels[number]))
-        self.preprocessing = fit_pixels(
-            self.preprocessing, index, self.cache_dir, trained, check_scale=self.check_scale
-        )
+        index, self.preprocessing = self._fitted(index, trained)
         try:
             images = torch.stack([read_image(index, number, self.preprocessing) for number in range(len(usable))])
         except BrokenImage as error:
@@ -103,11 +103,20 @@ class ImageReader:
             raise ConfigError("There is nothing to label. Give image files, or folders of them.")
         # One index of them all, so that the scale does not depend on how the paths were given. Names fix its order.
         files = [ImageFile("", "", f"{n:09}", source, stamp) for n, (source, (_, stamp)) in enumerate(found.items())]
-        index = ImageIndex.of(files, index.open)
-        preprocessing = fit_pixels(
-            self.preprocessing, index, self.cache_dir, trained=True, check_scale=self.check_scale
-        )
-        return [path for path, _ in found.values()], index, preprocessing
+        return [path for path, _ in found.values()], *self._fitted(ImageIndex.of(files, index.open), trained=True)
+
+    def _fitted(self, index: ImageIndex, trained: bool) -> tuple[ImageIndex, Preprocessing]:
+        """A model that was trained on images as a viewer shows them gets these the same way."""
+        fit = partial(fit_pixels, self.preprocessing, index, self.cache_dir, trained, check_scale=self.check_scale)
+        if not self.is_literal:
+            return index, fit()
+        advice = "This model reads images as it did in training. If those were others, give --data.literal false."
+        try:
+            if (own := fit()).scale()[1].max() < self.preprocessing.scale()[1].max() / 3:
+                _note(f"These images hold values up to {own.scale()[1].max():g}, and are read as dark. {advice}")
+        except DataError as error:
+            _note(f"{error} {advice}")
+        return replace(index, open=open_picture), self.preprocessing
 
     def _index(self, source: str | Path, needs: Needs) -> ImageIndex:
         index = read_images(source, self.cache_dir, self.options, needs)
@@ -115,7 +124,7 @@ class ImageReader:
             _note(note)
         if index.ignored_files:
             _note(f"Ignored {index.ignored_files:,} file(s) in {source} that are not images of a known format.")
-        return replace(index, open=open_picture) if self.is_literal else index
+        return index
 
 
 def read_image(index: ImageIndex, number: int, preprocessing: Preprocessing) -> Tensor:

@@ -88,6 +88,7 @@ def test_omniglots_inversion_is_inside_and_the_program_runs_without_mnorm(mnorm,
     assert float(printed) == pytest.approx(rows[0].probability, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_program_names_no_path_of_this_machine_and_the_copy_for_the_cpu_is_the_same_model(mnorm):
     mnorm.trained(FEW_SHOT)
     classifier = library.Classifier(BEST, trees.tree(Path("support"), classes=3, images=2))

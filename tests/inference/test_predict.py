@@ -28,7 +28,7 @@ def written():
     return list(csv.DictReader(Path("out.csv").read_text().splitlines()))
 
 
-@pytest.mark.parametrize("algorithm", ["protonet", "maml", "versa"])
+@pytest.mark.parametrize("algorithm", ["protonet", pytest.param("maml", marks=pytest.mark.slow), "versa"])
 def test_uneven_classes_and_one_query_give_names_and_match_the_call(mnorm, algorithm):
     mnorm.trained(f"{FEW_SHOT} --algorithm {algorithm}" + " --model.test_inner_steps 2" * (algorithm == "maml"))
     flag, query = support({"owl": 1, "fox": 2, "élan": 5}), "support/owl/0.png"
@@ -133,3 +133,27 @@ def test_the_bit_depth_of_training_reaches_predictions_and_the_export(mnorm):
     described = json.loads(files["mnorm"])["preprocessing"]
     assert json.loads(files["mnorm"])["format_version"] == 2
     assert described == {"size": 16, "channels": 3, "resample": "bicubic", "bit_depth": 10}
+
+
+def test_a_model_that_was_trained_on_unscaled_pixels_gets_them_unless_told_otherwise(mnorm):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released" / "d9cd579.zip", ".")
+    grey, best = np.arange(256).reshape(16, 16), "runs/float32/checkpoints/best.ckpt"
+    deep = (grey * 4095 / 255).round()
+    for name, pixels in {"8": grey, "dark": (deep / 257).round()}.items():
+        Image.fromarray(pixels.astype(np.uint8)).save(f"{name}.png")
+    Image.fromarray(deep.astype(np.uint16)).save("12.png")
+    with pytest.warns(UserWarning, match=r"data\.literal"):
+        bright, dark, as_trained = library.Classifier(best).predict("8.png", "dark.png", "12.png")
+    assert as_trained.probability == pytest.approx(dark.probability, abs=1e-6)
+    mnorm(f"predict --ckpt_path {best} --output out.csv --data.literal false 12.png")
+    assert float(written()[0]["probability"]) == pytest.approx(bright.probability, abs=1e-6)
+    assert abs(bright.probability - dark.probability) > 1e-5
+
+
+def test_the_readers_flags_reach_the_examples(mnorm):
+    mnorm.trained(FEW_SHOT)
+    support({"a": 1, "b": 1})
+    Path("list.csv").write_text("shot,kind,note\nsupport/a/0.png,x,p\nsupport/b/0.png,y,q")
+    mnorm(PREDICT, "--support list.csv --data.columns.path shot support --data.columns.label kind")
+    assert [row["label"] for row in written()] == ["x", "y"]
+    assert "shots" in mnorm.refused(PREDICT, "--support support --data.shots 1 support")

@@ -70,6 +70,7 @@ def test_only_the_chosen_trial_is_tested_and_a_search_can_be_extended(mnorm, swe
     assert "model.lr" in mnorm.refused(command, FEW_SHOT, "--search.trials 4 --search.seed 1")
 
 
+@pytest.mark.slow
 def test_leaving_one_source_out_never_reads_the_target(mnorm, sweeps_in_process):
     sweep(RATES.replace("3,", "2,", 1) + "grid: {model.norm: [cbn]}")
     (result,) = library.sweep("grid.yaml", select="leave_one_out", flags=words([DOMAINS, "--trainer.max_steps 2"]))

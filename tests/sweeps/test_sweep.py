@@ -46,6 +46,7 @@ def test_further_tests_follow_an_extension(mnorm, sweeps_in_process):
     assert "model.lr: 0.0 -> 0.1" in mnorm.refused(command, FEW_SHOT, "--model.lr 0.1 --dry_run")
 
 
+@pytest.mark.slow
 def test_an_extension_that_finds_nothing_better_stays_one_row(mnorm, sweeps_in_process):
     command, run = sweep("grid: {model.norm: [metabn]}\ntests: {data.shots: [2]}"), HOME / "norm=metabn"
     mnorm(command, FEW_SHOT)
@@ -132,6 +133,7 @@ def test_a_sweep_keeps_its_recipe_when_the_preset_changes(mnorm, sweeps_in_proce
     assert rates == [0.02, 0.001]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_keeps_its_forms_and_data_settings_after_all_its_cells_are_rewritten(
     mnorm, sweeps_in_process
 ):
