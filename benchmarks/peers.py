@@ -50,7 +50,9 @@ def easyfsl_protonet(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
 
 def higher_maml(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
     """16 tasks of 1 shot and 1 query. As in higher's example, the images are decoded beforehand."""
-    classes = [torch.stack([_read_ink(file) for file in row]) for row in _training_files(Omniglot(str(machine.data)))]
+    classes = [
+        torch.stack([_read_ink(file) for file in row]) for row in _training_files(Omniglot(root=str(machine.data)))
+    ]
     model = nn.Sequential(conv4(1, 64), nn.Linear(64, WAYS)).to(machine.device)
     adapted = [p for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear) for p in layer.parameters()]
     inner, outer = torch.optim.SGD(adapted, lr=0.4), torch.optim.Adam(model.parameters())

@@ -51,6 +51,8 @@ if __name__ == "__main__":
         flags=sys.argv[1:],
     )
 
+    assert result.checkpoint and result.run_dir  # a result of `fit` has both
+
     # A checkpoint stores weights but no code, so the objects are passed again.
     mnorm.evaluate(result.checkpoint, "val", dataset=shapes, model={"backbone": network})
 

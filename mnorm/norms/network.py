@@ -147,7 +147,7 @@ def as_normalized(network: nn.Module, conversion: Conversion) -> NormalizedNetwo
     members = (vars(network), network._modules, network._parameters, network._buffers)
     taken = frozenset(name for name in vars(NormalizedNetwork) if name[0] != "_" and any(name in m for m in members))
     if not isinstance(network, NormalizedNetwork):
-        object.__setattr__(network, "__class__", _subclass(type(network), taken))
+        object.__setattr__(network, "__class__", _subclass(type(network), taken))  # type: ignore[arg-type]
     vars(network)["conversion"] = conversion
     return network  # type: ignore[return-value]
 
@@ -176,7 +176,7 @@ def _subclass(original: Any, taken: frozenset[str]) -> type:
             super()._load_from_state_dict(state, prefix, metadata, *args)
 
     if inspect.isfunction(inspect.getattr_static(original, "forward")):
-        Converted.forward = _in_a_frame(original.forward)  # type: ignore[method-assign]
+        Converted.forward = _in_a_frame(original.forward)
     if hasattr(original, "__deepcopy__"):  # such as a GraphModule's, which returns the original's class
         Converted.__deepcopy__ = lambda self, memo: as_normalized(
             original.__deepcopy__(self, memo), copy.deepcopy(self.conversion, memo)

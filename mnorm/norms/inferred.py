@@ -1,2 +1,0 @@
-# MOVED
-from mnorm.norms.metanorm import MetaNorm as InferredNorm  # noqa: F401
