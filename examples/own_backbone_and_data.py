@@ -51,12 +51,12 @@ if __name__ == "__main__":
         flags=sys.argv[1:],
     )
 
-    assert result.checkpoint and result.run_dir  # a result of `fit` has both
+    assert result.checkpoint is not None
 
     # A checkpoint stores weights but no code, so the objects are passed again.
     mnorm.evaluate(result.checkpoint, "val", dataset=shapes, model={"backbone": network})
 
     image, label, _ = shapes[7]
-    image.save(result.run_dir / "at_night.png")
-    (row,) = mnorm.Classifier(result.checkpoint, backbone=network).predict(result.run_dir / "at_night.png")
+    image.save(photo := result.checkpoint.parents[1] / "at_night.png")
+    (row,) = mnorm.Classifier(result.checkpoint, backbone=network).predict(photo)
     print(f"A {shapes.classes[label]} at night is classified as a {row.label}, with probability {row.probability:.2f}.")
