@@ -30,7 +30,7 @@ def student_interval(values: Sequence[float]) -> Estimate:
     return Estimate(mean, n, (mean - half_width, mean + half_width))
 
 
-def wilson_interval(correct: int, n: int) -> Estimate:
+def wilson_interval(correct: float, n: int) -> Estimate:
     """Wilson's interval for a binomial proportion, which stays sensible at 0% and 100%."""
     z, share = NormalDist().inv_cdf(0.975), correct / n
     centre = (correct + z**2 / 2) / (n + z**2)

@@ -187,7 +187,7 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("--skip_broken", action="store_true", help="leave out images that cannot be read")
 
 
-OPTIONS: dict[str, Callable[[Parser], None]] = {
+OPTIONS: dict[str, Callable[[Parser], object]] = {
     "fit": _fit,
     "test": _evaluate,
     "validate": _evaluate,

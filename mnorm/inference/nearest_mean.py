@@ -110,7 +110,7 @@ def summarize(probabilities: Tensor, examples: Examples) -> LeaveOneOut | None:
                 doubtful.append(Doubtful(examples.paths[number], classes[label], classes[guess], best[number]))
     if not right_in_unit:
         return None
-    accuracy = wilson_interval(sum(map(fmean, right_in_unit.values())), len(right_in_unit))
+    accuracy = wilson_interval(sum(fmean(own) for own in right_in_unit.values()), len(right_in_unit))
     assert accuracy.interval is not None
     doubtful.sort(key=lambda example: -example.probability)
     return LeaveOneOut(accuracy.mean, accuracy.interval, len(right_in_unit), doubtful)

@@ -112,7 +112,7 @@ def needs_worker(devices: Any) -> bool:
     return not (is_one_device(devices) or _is_claimed or "LOCAL_RANK" in os.environ or launched_as_ranks())
 
 
-def pickle_for_worker(job: Callable[[], Any]) -> bytes:
+def pickle_for_worker(job: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))  # unlike pickle, it carries the classes that a script or notebook defines
     except (pickle.PicklingError, TypeError) as error:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from data_modules import DataError
 from mnorm.config.files import read_run_config
@@ -77,7 +77,7 @@ class Run:
         return [result, *(replace(test, checkpoint=result.checkpoint) for test in tests)]
 
     def _fit(self, test: bool) -> Step:
-        settings = {"config": self.cell.config} if self.cell.config else {}
+        settings: Settings = {"config": self.cell.config} if self.cell.config else {}
         settings |= self.inherited | self.cell.settings | ({} if test else {"test": False})
         call = partial(run_fit, self.parsed.request, self.folder.path, None, test=test)
         return self._step("fit", self.folder, settings, call)
@@ -93,7 +93,7 @@ class Run:
         step = self._step("test", folder, settings | {"ckpt_path": self.folder.best}, call)
         return replace(step, prepare=partial(archive_results, folder))  # those from before an extension
 
-    def _step(self, kind: Literal["fit", "test"], folder: RunFolder, settings: Settings, call: partial[object]) -> Step:
+    def _step(self, kind: Literal["fit", "test"], folder: RunFolder, settings: Settings, call: partial[Any]) -> Step:
         words = {key: _as_word(key, value) for key, value in (settings | {"run_dir": folder.path}).items()}
         command, trainer = shlex.join(["mnorm", kind, *as_flags(words)]), self.config.trainer
         return Step(kind, folder.path, command, call, trainer.get("devices", "auto"), trainer.get("num_nodes", 1))

@@ -82,7 +82,7 @@ class Search:
         if self.needs_scores(number):
             tpe = optuna.samplers.TPESampler(n_startup_trials=1, seed=_seed(self.seed, run_seed, number))
             return _ask(tpe, space, earlier)
-        values = {}
+        values: dict[str, Any] = {}
         for key in space:
             sampler = optuna.samplers.RandomSampler(_seed(self.seed, run_seed, number, key))
             values |= _ask(sampler, {key: space[key]}, [])
