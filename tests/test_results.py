@@ -1,6 +1,7 @@
 """The records in results/, against the sweeps beside them and the pages that show them."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from mnorm.sweeps.definition import read_sweep
 
 RECORDS = Path(__file__).parents[1] / "results"
 SCRIPT = runpy.run_path(str(RECORDS / "write_tables.py"))
-SETS = sorted(folder.name for folder in RECORDS.iterdir() if any(folder.glob("*/results.json")))
+SETS = sorted(folder.name for folder in RECORDS.iterdir() if any(folder.rglob("results.json")))
 
 
 @pytest.mark.parametrize("page", SCRIPT["PAGES"], ids=lambda page: page.name)
@@ -24,7 +25,7 @@ def test_the_tables_are_those_of_the_records(page):
 
 
 def test_every_set_of_records_is_shown():
-    text = SCRIPT["PAGES"][0].read_text(encoding="utf-8")
+    text = "".join(page.read_text(encoding="utf-8") for page in SCRIPT["PAGES"])
     shown = {word.split("/")[1] for line in SCRIPT["BLOCK"].findall(text) for word in line.split() if "/" in word}
     assert shown == set(SETS)
 
@@ -37,9 +38,14 @@ def matters(key, values, norm):
 
 @pytest.mark.parametrize("name", SETS)
 def test_the_sweep_gives_the_recorded_settings(name):
-    cells = {cell.name: cell for cell in read_sweep(RECORDS / name / "sweep.yaml", {}, []).cells}
-    for path in (RECORDS / name).glob("*/results.json"):
-        recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.parent.name]
+    sweep = read_sweep(RECORDS / name / "sweep.yaml", {}, [])
+    cells = {cell.name: cell for cell in sweep.cells}
+    for path in [*(RECORDS / name).glob("*/results.json"), *(RECORDS / name).glob("*/trial=*/results.json")]:
+        recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.relative_to(RECORDS / name).parts[0]]
+        if search := sweep.search:
+            number = int(path.parent.name.removeprefix("trial="))
+            drawn = search.draw(search.space_for(recorded.norm, cell.own), recorded.seed_everything, number, [])
+            cell = replace(cell, own=cell.own | drawn)
         given = parse(cell.request(trust=())).config
         if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave it this precision
             given.trainer["precision"] = "bf16-mixed"
