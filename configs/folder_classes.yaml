@@ -9,11 +9,13 @@ model:
   probe_images: 600
   lr: 5.0e-6
   head_lr: 1.0e-4
+  choose_by: balanced_accuracy
 data:
   root: data
   target: none  # a test set is held out, and no domain
   image_size: 112  # with a GPU, 224 suits the pretrained weights better
   batch_size: 32
+  even_classes: true
 trainer:
   max_steps: 100
   val_check_interval: 50

@@ -3,8 +3,10 @@
 extends: pacs_metanorm_short.yaml
 dataset: folder_domains
 model:
+  choose_by: balanced_accuracy
   norm: instcal  # it led on PACS at this size
 data:
+  even_classes: true
   target: null
   image_size: 112  # with a GPU, 224 suits the pretrained weights better
 trainer:

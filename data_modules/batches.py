@@ -36,7 +36,7 @@ class Episode(NamedTuple):
 
 
 class ImageBatch(NamedTuple):
-    """Labelled images from one or more domains."""
+    """Labelled images from one or more domains. With `site_images` it is an episode, and they are of one site."""
 
     images: Tensor
     labels: Tensor
@@ -44,3 +44,4 @@ class ImageBatch(NamedTuple):
     ids: Tensor  # each image's index in the data set
     meta_target: int | None = None  # in training, the source domain that is treated as unseen
     seed: int = 0
+    site_images: Tensor | None = None  # other images of that site, without labels. There may be none: (0, C, H, W)

@@ -20,6 +20,7 @@ from data_modules.settings.domains import DomainsDataModule
 from data_modules.settings.few_shot import FewShotDataModule
 from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
 from data_modules.settings.images import ImageDataModule
+from data_modules.settings.sites import SitesDataModule
 
 Module = TypeVar("Module", bound=ImageDataModule)
 Arguments = dict[str, Any]
@@ -145,6 +146,11 @@ class FolderDomains(DomainsDataModule):
 
 
 @pairing(FolderImages, needs="domains", image_size=112)
+class FolderSites(SitesDataModule):
+    """Your own images as <site>/<class>/<image>, for a new site of which there are a few unlabelled images."""
+
+
+@pairing(FolderImages, needs="domains", image_size=112)
 class FolderFewShotDomains(FewShotDomainsDataModule):
     """Your own images as <domain>/<class>/<image>, with unseen classes and queries from an unseen domain."""
 
@@ -157,6 +163,11 @@ class GeneratedFewShot(FewShotDataModule):
 @pairing(GeneratedDataSet, image_size=32)
 class GeneratedDomains(DomainsDataModule):
     """Synthetic glyphs, leave one domain out."""
+
+
+@pairing(GeneratedDataSet, image_size=32)
+class GeneratedSites(SitesDataModule):
+    """Synthetic glyphs, with a few unlabelled images of the domain that is left out."""
 
 
 @pairing(GeneratedDataSet, image_size=32)
@@ -174,12 +185,17 @@ class TorchDomains(DomainsDataModule):
     """A torch Dataset with domains, leave one domain out. With the target none, it needs no domains."""
 
 
+@pairing(TorchImages, needs=_domains_if_named, image_size=112)
+class TorchSites(SitesDataModule):
+    """A torch Dataset whose domains are sites, with a few unlabelled images of the one that is left out."""
+
+
 @pairing(TorchImages, needs="domains", image_size=112)
 class TorchFewShotDomains(FewShotDomainsDataModule):
     """A torch Dataset with domains, with unseen classes and queries from an unseen domain."""
 
 
-TORCH_DATA_MODULES: list[type[DataModule]] = [TorchFewShot, TorchDomains, TorchFewShotDomains]
+TORCH_DATA_MODULES: list[type[DataModule]] = [TorchFewShot, TorchDomains, TorchSites, TorchFewShotDomains]
 
 
 def for_torch_dataset(settings: Collection[str], has_target: bool) -> type[DataModule]:

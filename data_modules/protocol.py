@@ -22,6 +22,8 @@ class Protocol:
         preprocessing: The fields of `Preprocessing`.
         classes: For episodes, the number of classes in each split.
         images: For domain generalization, the number of images in each split.
+        site_images: For sites, how many unlabelled images of its site each test image is classified with.
+        site_of_one_class: Whether those were chosen to be of one class.
         left_out: The classes that have too few images for an episode.
         absent_classes: For each domain, the classes of which it has no images.
         split_fingerprint: A hash of the contents of each split's images, and of which are copies or of one group.
@@ -48,6 +50,8 @@ class Protocol:
     val_sources: list[str] | None = None
     test_sources: list[str] | None = None
     eval_batch_size: int | None = None
+    site_images: int | None = None
+    site_of_one_class: bool | None = None
     classes: dict[str, int] | None = None
     images: dict[str, int] | None = None
     left_out: dict[str, dict[str, str]] | list[str] | None = None
@@ -73,6 +77,14 @@ class Protocol:
     def has_fixed_classes(self) -> bool:
         """Whether each image is scored, with the classes of training. If not, each episode is."""
         return self.images is not None
+
+    @property
+    def site_text(self) -> str:
+        """What a score owes to unlabelled images, in words. Empty in a setting without them."""
+        if self.site_images is None:
+            return ""
+        images = f"{self.site_images or 'no'} site image{'' if self.site_images == 1 else 's'}"
+        return f"{images} of one class" if self.site_of_one_class else images
 
     def test_set(self, split: Split = "test") -> dict[str, Any]:
         """The fields that decide what the ids of a split's scores stand for. Pairing needs them equal."""

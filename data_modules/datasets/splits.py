@@ -62,6 +62,13 @@ def is_no_target(target: str | None, names: list[str]) -> bool:
     return target is not None and str(target).lower() == "none" and "none" not in map(normalize_name, names)
 
 
+def find_name(name: str | None, names: list[str], aliases: Mapping[str, int] | None = None) -> int | None:
+    """The place of a domain or a class among `names`, however it is spelled."""
+    exact = {**(aliases or {}), **{name: number for number, name in enumerate(names)}}
+    normalized = {normalize_name(name): number for number, name in enumerate(names)}
+    return None if name is None else exact.get(str(name), normalized.get(normalize_name(str(name))))
+
+
 def choose_domains(
     title: str,
     names: list[str],
@@ -71,13 +78,12 @@ def choose_domains(
     may_be_none: bool = False,
 ) -> HeldOut:
     """Without `sources`, all domains but the target are sources. `aliases` are other names that a user may give."""
-    exact = {**(aliases or {}), **{name: number for number, name in enumerate(names)}}
-    normalized = {normalize_name(name): number for number, name in enumerate(names)}
 
     def number(key: str, name: str | None, other_choice: str = "") -> int:
-        found = None if name is None else exact.get(str(name), normalized.get(normalize_name(str(name))))
-        if found is None:
+        if (found := find_name(name, names, aliases)) is None:
             problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
+            if key == "target" and name == "all":
+                other_choice = " Only `mnorm fit` and mnorm.fit_each_target leave out all in turn."
             raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.{other_choice}")
         return found
 

@@ -75,6 +75,7 @@ STYLES: tuple[Callable[[RandomState, int], Change], ...] = (
 )
 
 AUGMENTATIONS = {
+    "crop": (crop_and_flip,),
     "basic": (crop_and_flip, sometimes_grey),
     "jitter": (crop_and_flip, colour_jitter, sometimes_grey),
     "styles": (crop_and_flip, sometimes_restyle, colour_jitter),

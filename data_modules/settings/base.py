@@ -134,6 +134,9 @@ class DataModule(pl.LightningDataModule):
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError("The checkpoint's list of its training images is damaged. Copy the file again.") from error
 
+    def test_for(self, spec: DataSpec, protocol: Protocol) -> None:
+        """Says, before any file is looked at, that the data is to test a model that was trained with these."""
+
     def refuse_seen_images(self, split: Split) -> None:
         """Raises a `DataError` if images that the loaded checkpoint was trained on have since come into this split."""
         if self._seen_by_checkpoint and len(items := self._seen_by_checkpoint.new_in(split, self.contents)):
@@ -174,14 +177,17 @@ class DataModule(pl.LightningDataModule):
             notes.append(f"WARNING: with these settings, {count:,} test images are trained or validated on.")
         return notes
 
+    def batch_multiple(self, ranks: int, passes: int) -> int:
+        return ranks * passes
+
     def check_shares(self, ranks: int, passes: int) -> None:
         """Checks that the batch size divides equally among the devices and the gradient accumulation passes."""
-        parts = ranks * passes
-        if self.update_size % parts:
+        parts, multiple = ranks * passes, self.batch_multiple(ranks, passes)
+        if self.update_size % multiple:
             raise DataError(
                 f"data.batch_size is {self.update_size} for a whole update, which {ranks} device(s) × {passes} "
-                f"accumulated pass(es) cannot share equally. Set --data.batch_size to a multiple of {parts}, "
-                f"such as {-(-self.update_size // parts) * parts}."
+                f"accumulated pass(es) cannot share equally. Set --data.batch_size to a multiple of {multiple}, "
+                f"such as {-(-self.update_size // multiple) * multiple}."
             )
         images = self.update_size // parts * self.images_per_item
         check_limit(

@@ -1,13 +1,15 @@
 """Domain generalization: train and validate on source domains, test on one that is held out."""
 
+from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from data_modules.batches import SPLITS, DataSpec, ImageBatch, Split
-from data_modules.datasets.splits import NO_TARGET, HeldOut, ImageSplit
+from data_modules.datasets.splits import NO_TARGET, HeldOut, ImageSplit, find_name, is_no_target
 from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_range
 from data_modules.protocol import Protocol
@@ -31,12 +33,14 @@ class DomainsDataModule(ImageDataModule):
         sources: The domains to train on. By default, all the others.
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
-        augment: The augmentation of training images: basic (the same as true), jitter, styles, or false.
+        even_classes: Draw each class of a source equally often in training, however many images it has.
+        augment: The augmentation of training images: crop, basic (the same as true), jitter, styles, or false.
         transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
     setting = "domains"
     has_fixed_classes = True
+    _trained: tuple[DataSpec, Protocol] | None = None  # set only where the target is tested without the sources
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class DomainsDataModule(ImageDataModule):
         eval_batch_size: int = 32,
         augment: bool | str = True,
         transform: Transform | None = None,
+        even_classes: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -55,6 +60,35 @@ class DomainsDataModule(ImageDataModule):
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
         self.augmentation = Augmentation(augment, transform)
+        self.even_classes = even_classes
+
+    def test_for(self, spec: DataSpec, protocol: Protocol) -> None:
+        """A target that the run did not split off is tested alone. The hashes of its images show that it is unseen."""
+        index, (name, named_sources) = self.scanned, self.named_domains
+        if self._seen_by_checkpoint is None or name is None or is_no_target(name, index.domain_names):
+            return
+        # The reader takes a lone domain's folder for a wrapper.
+        if index.domain_names == [""] and find_name(name, list(Path(index.location(0)).parts)) is not None:
+            index = replace(index, domain_names=[name])
+        if (target := find_name(name, index.domain_names, index.domain_aliases)) is None:
+            raise DataError(
+                f"{self.title} has no domain {name!r}. Set --data.target to the name of the folder to test on: "
+                f"{truncated_list(filter(None, index.domain_names)) or 'the one that holds the classes'}."
+            )
+        others = {other for other in index.domain_names if other != index.domain_names[target]}
+        has_sources = others >= set(spec["sources"]) if named_sources else others == set(spec["sources"])
+        if has_sources and protocol.target is not None:
+            return
+        found = [find_name(own, spec["classes"]) for own in index.class_names]
+        labels = np.array([-1 if label is None else label for label in found])[index.labels]
+        if len(unknown := np.unique(index.labels[(labels < 0) & (index.domains == target)])):
+            raise DataError(
+                f"{name} has classes that the model does not know: "
+                f"{truncated_list(index.class_names[label] for label in unknown)}. Leave them out, or give them the "
+                f"names of its classes: {truncated_list(spec['classes'])}."
+            )
+        self.scanned = replace(index, labels=labels, class_names=list(spec["classes"]))
+        self.domains, self._trained = HeldOut(target, []), (spec, protocol)
 
     @cached_property
     def domains(self) -> HeldOut:
@@ -66,7 +100,10 @@ class DomainsDataModule(ImageDataModule):
 
     def split(self, index: ImageIndex) -> ImageSplit:
         target, sources = self.domains
-        if target == NO_TARGET:
+        if self._trained is not None:
+            images = {"train": [], "val": [], "test": np.flatnonzero(index.domains == target)}
+            rule = self._trained[1].split_rule
+        elif target == NO_TARGET:
             images, rule = self.data_set.split_within(index, sources, self.split_seed)
         else:
             by_source, rule = self.data_set.split_sources(index, sources, self.split_seed, self.cache_dir)
@@ -96,9 +133,12 @@ class DomainsDataModule(ImageDataModule):
             names = truncated_list(self.index.class_names[label] for label in lost)
             raise self._shortage(f"No training images of {names} are left.", "Add other images.")
 
+    def least_batch(self, passes: int) -> int:
+        return 2 * len(self.domains.sources) * passes  # the KL compares an image with others of its domain
+
     def check_shares(self, ranks: int, passes: int) -> None:
         sources = len(self.domains.sources)
-        if self.update_size < (least := 2 * sources * passes):  # the KL compares an image with others of its domain
+        if self.update_size < (least := self.least_batch(passes)):
             raise DataError(
                 f"data.batch_size is {self.update_size}, but each of its {passes} accumulated pass(es) needs two "
                 f"images from each of the {sources} source domains. Set it to {least} or more."
@@ -111,18 +151,21 @@ class DomainsDataModule(ImageDataModule):
 
     @property
     def spec(self) -> DataSpec:
+        sources = [self.scanned.domain_names[source] for source in self.domains.sources]
         return DataSpec(
             setting=self.setting,
-            sources=[self.scanned.domain_names[source] for source in self.domains.sources],
+            sources=self._trained[0]["sources"] if self._trained else sources,
             classes=self.scanned.class_names,
             preprocessing=self.preprocessing.as_dict(),
             ways=[],
         )
 
-    def training_batches(self) -> AugmentedBatches:
+    def training_images(self) -> "BalancedBatches":
         sources = list(self.images_by_domain("train").values())
-        batches = BalancedBatches(self.cache, self.index.labels, sources, self.seed)
-        return AugmentedBatches(batches, self.augmentation, self.seed)
+        return BalancedBatches(self.cache, self.index.labels, sources, self.seed, self.even_classes)
+
+    def training_batches(self) -> AugmentedBatches:
+        return AugmentedBatches(self.training_images(), self.augmentation, self.seed)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         # Each batch holds one domain, as at test time. Images are shuffled, because in file order a batch would
@@ -134,7 +177,8 @@ class DomainsDataModule(ImageDataModule):
         return EvaluationBatches(partial(evaluation_batch, self.cache, self.index.labels, batches), len(batches))
 
     def _counts(self) -> dict[str, int]:
-        return {split: len(images) for split, images in self.contents.splits.items()}
+        counts: dict[str, int] = {split: len(images) for split, images in self.contents.splits.items()}
+        return (self._trained[1].images or {}) | {"test": counts["test"]} if self._trained else counts
 
     def _absent_classes(self, images: np.ndarray) -> list[str]:
         present = set(self.index.labels[images].tolist())
@@ -165,10 +209,11 @@ class DomainsDataModule(ImageDataModule):
     def protocol(self) -> Protocol:
         images = self.contents.assigned
         training = [(split, normalize_path(self.index.names[n])) for split in SPLITS[:2] for n in images[split]]
+        training_split = digest([*map(normalize_name, self.index.class_names), *training])[:16]
         return self._protocol(
             target=self.target_name,
             sources=self.spec["sources"],
-            training_split=digest([*map(normalize_name, self.index.class_names), *training])[:16],
+            training_split=self._trained[1].training_split if self._trained else training_split,
             images=self._counts(),
             absent_classes=self._absent_by_domain(),
             eval_batch_size=self.eval_batch_size,
@@ -176,25 +221,40 @@ class DomainsDataModule(ImageDataModule):
 
 
 class BalancedBatches:
-    """Training batches that take images from the source domains in turn. Each domain is reshuffled every epoch."""
+    """Training batches that take images from the source domains in turn, and with `even_classes` from their classes.
 
-    def __init__(self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int) -> None:
+    Attributes:
+        by_class: For each source, the images of each class that it has.
+    """
+
+    def __init__(
+        self, cache: ImageCache, labels: np.ndarray, sources: list[np.ndarray], seed: int, even_classes: bool = False
+    ) -> None:
         self.cache = cache
         self.labels = labels
         self.sources = sources
         self.seed = seed
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}  # caches each domain's current epoch and its order
+        self.even_classes = even_classes
+        self.by_class = [[own[labels[own] == label] for label in np.unique(labels[own])] for own in sources]
+        self._orders: dict[tuple[object, ...], tuple[int, np.ndarray]] = {}  # each pool's current epoch and its order
 
-    def _image(self, item: int) -> int:
-        position, domain = divmod(item, len(self.sources))
-        epoch, offset = divmod(position, len(self.sources[domain]))
-        if domain not in self._orders or self._orders[domain][0] != epoch:
-            rng = random_state(self.seed, "order", domain, epoch)
-            self._orders[domain] = (epoch, rng.permutation(self.sources[domain]))
-        return int(self._orders[domain][1][offset])
+    def image(self, source: int, position: int) -> int:
+        """The image at a position in the endless sequence that a source gives."""
+        if not self.even_classes:
+            return self._from_epochs(self.sources[source], position, source)
+        classes = self.by_class[source]
+        chosen = self._from_epochs(np.arange(len(classes)), position, source, "classes")
+        return self._from_epochs(classes[chosen], position // len(classes), source, "class", chosen)
+
+    def _from_epochs(self, pool: np.ndarray, position: int, *name: object) -> int:
+        """Goes through `pool` again and again, each time in another order."""
+        epoch, offset = divmod(position, len(pool))
+        if name not in self._orders or self._orders[name][0] != epoch:
+            self._orders[name] = (epoch, random_state(self.seed, "order", *name, epoch).permutation(pool))
+        return int(self._orders[name][1][offset])
 
     def __call__(self, part: BatchSlice) -> ImageBatch:
-        ids = np.array([self._image(item) for item in part.items])
+        ids = np.array([self.image(item % len(self.sources), item // len(self.sources)) for item in part.items])
         return ImageBatch(
             self.cache[ids],
             labels=torch.from_numpy(self.labels[ids]),

@@ -6,6 +6,7 @@ from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
 from mnorm.algorithms.maml import MAML
 from mnorm.algorithms.protonet import ProtoNet
+from mnorm.algorithms.site_adaptation import SiteAdaptation
 from mnorm.algorithms.versa import VERSA
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -14,6 +15,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "versa": VERSA,
     "cnaps": CNAPs,
     "domain_generalization": DomainGeneralization,
+    "site_adaptation": SiteAdaptation,
 }
 
 __all__ = [
@@ -26,4 +28,5 @@ __all__ = [
     "EpisodicAlgorithm",
     "Prediction",
     "ProtoNet",
+    "SiteAdaptation",
 ]

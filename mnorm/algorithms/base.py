@@ -16,12 +16,15 @@ from mnorm.algorithms.callbacks import missing_callbacks
 from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
+from mnorm.analysis.classes import Answers, Calibration
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
 from mnorm.backbones.pretrained import load_norm_weights, weights_from_checkpoint
 from mnorm.errors import ConfigError, check_count, check_limit, check_number
 from mnorm.migrations import CHECKPOINT_FORMAT_KEY, FORMAT, migrate_checkpoint
 from mnorm.norms import Norm, NormalizedNetwork, NormFactory, NormLike, convert
 from mnorm.norms.registry import UnknownNameError
+
+CALIBRATION_KEY = "calibration"  # in a checkpoint. It is no part of the state dict, which gets averaged
 
 
 class Losses(NamedTuple):
@@ -126,6 +129,8 @@ class Algorithm(pl.LightningModule):
         self.loss_terms: dict[str, Tensor] = {}  # of the latest training step, by the tag under which each is logged
         self.evaluation: Evaluation | None = None  # the result of the latest validation or test
         self.dependence = 0.0  # the largest `query_dependence` found in it
+        self.answers: Answers | None = None  # with fixed classes: what it gave for each image
+        self.calibration: Calibration | None = None  # with fixed classes: from the latest validation of the training
 
     def _convert(self, backbone: nn.Module) -> NormalizedNetwork:
         """`backbone` with the norm, sized for the data's images and source domains, and in training mode."""
@@ -163,6 +168,12 @@ class Algorithm(pl.LightningModule):
         return self.dependence > DEPENDENCE_TOLERANCE
 
     @property
+    def validation_score(self) -> float:
+        """Of the latest validation. The checkpoint with the highest is the best."""
+        assert self.evaluation is not None
+        return self.evaluation.accuracy.mean
+
+    @property
     def depends_on_ranks(self) -> bool:
         """Whether training on another number of ranks gives other weights."""
         return any(map(self._differs_by_rank, self.network.modules()))
@@ -184,6 +195,10 @@ class Algorithm(pl.LightningModule):
     def query_dependence(self, batch: Any) -> float:
         """How far one test image's logits move when the others are replaced by noise, relative to their size."""
         raise NotImplementedError
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """The softmax, at the temperature that validation found."""
+        return (logits if self.calibration is None else logits / self.calibration.temperature).softmax(1)
 
     def norm_logs(self, batch: Any) -> dict[str, Tensor]:
         """Scalars that the norm has learned, by the tag under which to log them."""
@@ -220,9 +235,15 @@ class Algorithm(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_FORMAT_KEY] = FORMAT
+        if self.calibration is not None:
+            checkpoint[CALIBRATION_KEY] = self.calibration._asdict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(migrate_checkpoint(checkpoint))
+        self.load_calibration(checkpoint)
+
+    def load_calibration(self, checkpoint: dict[str, Any]) -> None:
+        self.calibration = Calibration(**checkpoint[CALIBRATION_KEY]) if CALIBRATION_KEY in checkpoint else None
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from data_modules.batches import ImageBatch
 from mnorm.algorithms.optimization import AverageWeights
 from mnorm.analysis.accuracy import AccuracyWithInterval
+from mnorm.analysis.classes import Answers, Calibration
 
 PROBED_BATCHES = 3  # transduction is measured on this many batches of each test
 
@@ -61,7 +63,10 @@ class _EvaluationCallback(pl.Callback):
 
 
 class MeasureAccuracy(_EvaluationCallback):
-    """Collects the scores of a validation or test into `model.evaluation`, and logs the accuracy and its interval."""
+    """Collects the scores of a validation or test into `model.evaluation`, and logs the accuracy and its interval.
+
+    With fixed classes it also collects `model.answers`, and during training calibrates the model on them.
+    """
 
     _has_logged_step = False
 
@@ -72,15 +77,18 @@ class MeasureAccuracy(_EvaluationCallback):
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, model: Any) -> None:
         self._metric = AccuracyWithInterval(model.unit).to(model.device)
+        self._answers: list[Answers] = []
 
     def on_validation_batch_end(
         self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
     ) -> None:
-        if isinstance(outputs, dict) and "scores" in outputs:
-            self._metric.update(outputs["scores"])
-        else:  # a subclass's own step did not return them
+        if not (isinstance(outputs, dict) and "scores" in outputs):  # a subclass's own step did not return them
             with trainer.precision_plugin.forward_context():
-                self._metric.update(model.scores(batch))
+                outputs = {"scores": model.scores(batch)}
+        self._metric.update(scores := outputs["scores"])
+        if isinstance(batch, ImageBatch):
+            columns = (batch.ids, batch.labels, scores.correct, outputs.get("logits"), outputs.get("features"))
+            self._answers.append(Answers(*(None if values is None else values.cpu() for values in columns)))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         model.evaluation = evaluation = self._metric.compute()
@@ -89,9 +97,20 @@ class MeasureAccuracy(_EvaluationCallback):
         if accuracy.interval is not None and accuracy.ci95 is not None:
             low, high = accuracy.interval
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
+        model.answers = answers = self._all_answers(trainer)
+        if answers is not None:
+            logs["balanced_accuracy"] = answers.balanced_accuracy
+            if trainer.state.fn == "fit":
+                model.calibration = Calibration.of(answers)
         named = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in logs.items()}
         model.log_dict(named | {"step": float(model.global_step)}, rank_zero_only=True)  # all ranks have the same
         self._has_logged_step = True
+
+    def _all_answers(self, trainer: pl.Trainer) -> Answers | None:
+        by_rank, self._answers = [self._answers] * trainer.world_size, []
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(by_rank, by_rank[0])
+        return Answers.joined([answers for own in by_rank for answers in own]) if any(by_rank) else None
 
 
 class ProbeTransduction(_EvaluationCallback):

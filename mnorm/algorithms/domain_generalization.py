@@ -1,9 +1,12 @@
 """A classifier trained on source domains, for a domain that it has never seen."""
 
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal, get_args
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -12,9 +15,11 @@ from data_modules.sampling.loading import BatchSlice
 from mnorm.algorithms.base import Algorithm, Losses, seeded
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
-from mnorm.errors import ConfigError, check_count, check_limit
+from mnorm.errors import ConfigError, check_choice, check_count, check_limit
 from mnorm.norms import Norm, NormalizedNetwork, NormFactory
 from mnorm.norms.moments import at_least_float32
+
+ChooseBy = Literal["accuracy", "balanced_accuracy"]
 
 PROBE_BATCH_SIZE = 48
 
@@ -28,6 +33,8 @@ class DomainGeneralization(Algorithm):
     Args:
         probe_images: If set, the head starts as a logistic regression on the features of this many training images.
             It suits pretrained weights, whose features a random head's gradients would distort.
+        choose_by: The validation score that chooses the best checkpoint: accuracy, or balanced_accuracy, the mean over
+            the classes.
     """
 
     settings: ClassVar[tuple[str, ...]] = ("domains",)
@@ -35,13 +42,23 @@ class DomainGeneralization(Algorithm):
     default_backbone = "resnet18"
     _scored_logits: Tensor | None = None
 
-    def __init__(self, spec: DataSpec, probe_images: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, spec: DataSpec, probe_images: int | None = None, choose_by: ChooseBy = "accuracy", **kwargs: Any
+    ) -> None:
         super().__init__(spec, **kwargs)
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
         if probe_images is not None:
             check_count("model.probe_images", probe_images)
             check_limit("model.probe_images", probe_images, "probe images")
         self.probe_images = probe_images
+        check_choice("model.choose_by", choose_by, get_args(ChooseBy))
+        self.choose_by = choose_by
+
+    @property
+    def validation_score(self) -> float:
+        if self.choose_by == "balanced_accuracy" and self.answers is not None:
+            return self.answers.balanced_accuracy
+        return super().validation_score
 
     def configure_callbacks(self) -> list[pl.Callback]:
         return [*super().configure_callbacks(), *([StartFromLinearProbe()] if self.probe_images else [])]
@@ -49,7 +66,7 @@ class DomainGeneralization(Algorithm):
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         super().check_pairing(norm, setting)
-        if norm.kind.needs_support:
+        if norm.kind.needs_support and setting == "domains":
             raise ConfigError(
                 f"The norm {norm.name} takes its moments from a support set, and domain generalization has "
                 "none. Set --model.norm to one that needs none, such as metanorm, frozen or cbn."
@@ -68,6 +85,32 @@ class DomainGeneralization(Algorithm):
         """(B, C, H, W), uint8 or floats from 0 to 1 -> logits (B, classes)."""
         return at_least_float32(self.head(self.network(self.standardize(images))))
 
+    def features(self, batch: ImageBatch) -> Tensor:
+        """(B, D): what the head gets."""
+        return self.network(self.standardize(batch.images))
+
+    def logits(self, batch: ImageBatch) -> Tensor:
+        return self(batch.images)
+
+    @contextmanager
+    def recording_features(self) -> Iterator[list[Tensor]]:
+        """The list gets the head's input, (B, D), at each of its calls in this block."""
+        features: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, inputs: features.append(at_least_float32(inputs[0]))):
+            yield features
+
+    def adapt_head(self, features: Tensor, labels: Tensor) -> None:
+        """Moves the head toward labelled examples, (N, D) and (N,). The classes without any keep their weights."""
+        classes, places = labels.cpu().unique(return_inverse=True)
+        temperature = 1 if self.calibration is None else self.calibration.temperature
+        logits = (self.head(features).detach().cpu().double() / temperature)[:, classes]
+        with torch.enable_grad():
+            changes = logistic_regression(features.cpu().double(), places, len(classes), logits)
+        for weights, change in zip((self.head.weight, self.head.bias), changes, strict=True):
+            weights.data[classes] += temperature * change.to(weights)
+        if self.calibration is not None:
+            self.calibration = self.calibration.with_examples(features.cpu(), labels.cpu())
+
     def losses(self, batch: ImageBatch) -> Losses:
         with seeded(batch.seed, self.device):
             output = NormalizedNetwork.domains(
@@ -84,22 +127,24 @@ class DomainGeneralization(Algorithm):
         return Losses(cross_entropy(logits, batch.labels), accuracy, output.layer_kl)
 
     def scores(self, batch: ImageBatch) -> Scores:
-        self._scored_logits = logits = self(batch.images)
+        self._scored_logits = logits = self.logits(batch)
         correct = (logits.argmax(1) == batch.labels).long()
         loss = cross_entropy(logits, batch.labels, reduction="none")
         return Scores(batch.ids, correct, torch.ones_like(correct), loss)
 
     def validation_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
-        """Beside the scores, the logits behind them. They are None if a subclass scores in its own way."""
+        """Beside the scores, the logits and features behind them, unless a subclass scores in its own way."""
         self._scored_logits = None
-        return {**super().validation_step(batch, batch_index), "logits": self._scored_logits}
+        with self.recording_features() as features:
+            outputs = super().validation_step(batch, batch_index)
+        return {**outputs, "logits": self._scored_logits, "features": features[0] if len(features) == 1 else None}
 
     def query_dependence(self, batch: ImageBatch) -> float:
         return dependence_on_others(self, batch.images)
 
     def predict_step(self, batch: ImageBatch, batch_index: int) -> Tensor:
         """Class probabilities, (B, classes)."""
-        return self(batch.images).softmax(1)
+        return self.probabilities(self.logits(batch))
 
 
 class StartFromLinearProbe(pl.Callback):
@@ -125,19 +170,22 @@ class StartFromLinearProbe(pl.Callback):
         model.eval()
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             for start in items[::PROBE_BATCH_SIZE]:
-                batch = draw(BatchSlice(0, items[start : start + PROBE_BATCH_SIZE]))
-                features.append(model.network(model.standardize(batch.images.to(model.device))).cpu().double())
-                labels.append(batch.labels)
+                drawn = draw(BatchSlice(0, items[start : start + PROBE_BATCH_SIZE]))
+                for batch in drawn if isinstance(drawn, list) else [drawn]:
+                    features.append(model.features(move_data_to_device(batch, model.device)).cpu().double())
+                    labels.append(batch.labels)
         model.train()
         weight, bias = logistic_regression(torch.cat(features), torch.cat(labels), model.head.out_features)
         weight, bias = weight.to(model.head.weight.dtype), bias.to(model.head.bias.dtype)  # MPS has no float64
         model.head.load_state_dict(trainer.strategy.broadcast({"weight": weight, "bias": bias}))
 
 
-def logistic_regression(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def logistic_regression(
+    features: Tensor, labels: Tensor, classes: int, logits: Tensor | float = 0
+) -> tuple[Tensor, Tensor]:
     """(N, D) and (N,) -> the W, (classes, D), and b, (classes,), that minimize Σ cross-entropy + (‖W‖² + ‖b‖²) / 2.
 
-    The penalty on b keeps it finite for a class that has no image.
+    The penalty on b keeps it finite for a class that has no image. W·x + b is added to the `logits` of an earlier head.
     """
     weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
     bias = features.new_zeros(classes, requires_grad=True)
@@ -146,7 +194,7 @@ def logistic_regression(features: Tensor, labels: Tensor, classes: int) -> tuple
     def loss() -> Tensor:
         optimizer.zero_grad()
         penalty = (weight.square().sum() + bias.square().sum()) / 2
-        value = cross_entropy(features @ weight.T + bias, labels) + penalty / len(labels)
+        value = cross_entropy(features @ weight.T + bias + logits, labels) + penalty / len(labels)
         value.backward()
         return value
 

@@ -7,10 +7,12 @@ start:
   folder_classes.yaml: A classifier of your <class>/<image> folders.
   folder_fewshot.yaml: Few-shot learning on the same folders.
   folder_domains.yaml: Your <domain>/<class>/<image>, for a new domain.
+  folder_sites.yaml: The same, with unlabelled images of that domain.
 norms:
   none: No normalization, only a scale and a shift.
   cbn: Conventional batch norm, with running moments at test.
   frozen: The pretrained network's running moments, never updated.
+  adabn: AdaBN, which is cbn with a site's or support set's moments at test.
   tbn: The batch's own moments, at test too. [transductive]
   brn: Batch renormalization.
   ln: Layer norm.
@@ -24,6 +26,7 @@ norms:
   metanorm: MetaNorm, whose hypernetworks infer a correction to the moments.
   metanorm_direct: MetaNorm in the paper's form. Tied to one image size.
   metanorm_gated: MetaNorm with a gate for each channel. The cheapest form.
+  metanorm_site: MetaNorm for a new site, from any number of its images.
   ibn_a: IBN-a, with instance norm on half the channels in a ResNet's first stages.
   ibn_b: IBN-b, with instance norm in a ResNet's stem and after two residual sums.
   dsbn: A batch norm for each source domain. [domains only]
@@ -40,6 +43,7 @@ algorithms:
   versa: VERSA, which infers a distribution over classifiers.
   cnaps: CNAPs, which adapts a frozen ResNet-18 with FiLM layers.
   domain_generalization: A classifier trained on source domains, for an unseen domain.
+  site_adaptation: Such a classifier, adapted to a site's unlabelled images.
 datasets:
   pacs: PACS, with one domain left out.
   officehome: Office-Home, with one domain left out.
@@ -50,7 +54,9 @@ datasets:
   folder_classes: Your own <class>/<image> folders, for an ordinary classifier.
   folder_fewshot: Your own <class>/<image> folders, in episodes.
   folder_domains: Your own <domain>/<class>/<image> folders, with one domain left out.
+  folder_sites: The same folders, with a few unlabelled images of the one left out.
   folder_fewshot_domains: The same folders, with unseen classes and an unseen domain.
   generated_fewshot: Synthetic glyphs, in episodes.
   generated_domains: Synthetic glyphs, with one domain left out.
+  generated_sites: Synthetic glyphs, with unlabelled images of the domain left out.
   generated_fewshot_domains: Synthetic glyphs, with unseen classes and an unseen domain.

@@ -74,6 +74,11 @@ class Norm(nn.Module):
         """The moments with which to normalize `activations`: (B, C, H, W), in float32 or wider."""
         raise NotImplementedError
 
+    @property
+    def adapts(self) -> bool:
+        """Whether a support set decides how the queries are normalized. If not, a site's images are not run at all."""
+        return self.needs_support
+
     def logs(self, support_size: int) -> dict[str, Tensor]:
         """Scalars to log in few-shot training, each under the tag `key/layer`."""
         return {}

@@ -23,6 +23,21 @@ class ConventionalBatchNorm(Norm):
         return self.conventional(activations)
 
 
+class AdaBN(ConventionalBatchNorm):
+    """Trained as `cbn`. At test a support set's moments replace the running ones (Li et al., 2017)."""
+
+    @property
+    def adapts(self) -> bool:
+        return not self.training
+
+    def moments(self, activations: Tensor, context: Context) -> Moments:
+        if self.adapts and context.role is Role.SUPPORT:
+            return context.keep(batch_moments(activations))
+        if self.adapts and context.role is Role.QUERY:
+            return context.support
+        return self.conventional(activations)
+
+
 class FrozenBatchNorm(Norm):
     """The pretrained network's running moments, never updated. A layer that had none goes on using the batch's."""
 
@@ -206,8 +221,12 @@ class FrozenOrMetaBN(StoredNorm):
     def is_channelwise(self) -> bool:
         return self.scope == "support" and not self.tracks_tasks
 
+    @property
+    def adapts(self) -> bool:
+        return self.scope == "support"
+
     def uses_support(self, context: Context) -> bool:
-        return self.scope == "support" and context.role in (Role.SUPPORT, Role.QUERY)
+        return self.adapts and context.role in (Role.SUPPORT, Role.QUERY)
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         if not self.uses_support(context):

@@ -1,7 +1,7 @@
 """MetaNorm (Du, Zhen, Shao and Snoek, ICLR 2021). Equations and tables are numbered as in that paper.
 
-`MetaNorm` says which images the moments are inferred from, and what the KL term compares them with. Its three forms
-differ in how they infer: `metanorm_direct` is the paper's, and `metanorm` and `metanorm_gated` are this project's.
+`MetaNorm` says which images the moments are inferred from, and what the KL term compares them with. Its forms
+differ in how they infer: `metanorm_direct` is the paper's, and the other three are this project's.
 """
 
 import math
@@ -25,6 +25,7 @@ LOG_FLOOR = 0.1  # anchored form: keeps the logarithm of a flat cell finite
 VARIANCE_FLOOR = 0.01  # gated form: the same for a flat map, as a share of the stored variance
 GATE_GAIN = 10  # under Adam the gates then learn ten times as fast as the weights beside them
 CORRECTION_LIMIT = 10  # on the gated δ and s. Trained layers stay far inside it, and exp(2s) cannot overflow.
+SOURCE_MOMENTUM = 0.1  # site form: of the running moments of the training sites
 
 
 class MetaNorm(FrozenOrMetaBN):
@@ -242,12 +243,10 @@ class GatedHypernetwork(nn.Module):
 
     def forward(self, sample: Moments, unit: Moments) -> tuple[Tensor, ...]:
         """The moments of B samples, (B, C, 1, 1), and their unit, (1, C, 1, 1) -> δ and s, each (B, C, 1, 1)."""
-        mean = (sample.mean - unit.mean) * unit.var.rsqrt()
-        log_std = 0.5 * (sample.var / unit.var + VARIANCE_FLOOR).log()
-        u = torch.cat([mean, log_std], 1).flatten(1)
+        u = _in_units(sample, unit)
         across = self.last(functional.elu(self.first(u.to(self.gate.dtype))))
         output = torch.addcmul(across.to(u.dtype), self.gate, u, value=GATE_GAIN)
-        return functional.hardtanh(output, -CORRECTION_LIMIT, CORRECTION_LIMIT)[..., None, None].chunk(2, 1)
+        return _as_correction(output)
 
 
 class GatedMetaNorm(MetaNorm):
@@ -274,6 +273,102 @@ class GatedMetaNorm(MetaNorm):
     def as_p(self, sample: Moments) -> Moments:
         mean, var = super().as_p(sample)  # with the floor of u, so that a flat channel cannot rule the KL
         return Moments(mean, var.add(per_channel(self.running_var), alpha=VARIANCE_FLOOR))
+
+
+class SiteMetaNorm(MetaNorm):
+    """MetaNorm for a new site. It infers the site's moments, maps them onto the training sites', and is then `frozen`.
+
+    With (μₛ, σₛ) the running moments of the training sites, and u a sample of n images in their units, it infers
+    (δ, s) = sigmoid(g + log n)·(u + f(u)). So one model serves any n, and without a support set each image is its own.
+    The site's moments are μ̂ = μₛ + σₛ·δ and σ̂ = σₛ·exp(s), and the frozen layer gets (a − μ̂)/σ̂·σₛ + μₛ.
+    """
+
+    hypernet_parts = ("gate", "hypernetwork")
+    source_mean: Tensor  # both in units of the frozen moments
+    source_var: Tensor
+    source_batches: Tensor
+
+    def __init__(
+        self, batch_norm: nn.BatchNorm2d, scope: Scope = "support", hidden: int = 32, kl_target: KLTarget = "computed"
+    ) -> None:
+        super().__init__(batch_norm, scope, hidden, kl_target)
+
+    def build(self, hidden: int) -> None:
+        size = 2 * self.num_features
+        self.gate = nn.Parameter(torch.full((size,), -1 / GATE_GAIN))
+        self.hypernetwork = nn.Sequential(nn.Linear(size, hidden), nn.ELU(), _zeroed(nn.Linear(hidden, size)))
+        self.register_buffer("source_mean", torch.zeros(self.num_features))
+        self.register_buffer("source_var", torch.ones(self.num_features))
+        self.register_buffer("source_batches", torch.tensor(0))
+
+    def options_of_other_layers(self) -> dict[str, Any]:
+        return {"scope": "example"}
+
+    def is_channelwise(self) -> bool:
+        return False
+
+    def infer_set(self, activations: Tensor) -> Moments:
+        # From scratch the stored moments lag behind the weights, and only a gradient through the sample keeps up.
+        sample = batch_moments(activations if self.tracks_statistics else activations.detach())
+        sample = sample if self.tracks_statistics else self.stop_gradient(sample)
+        return self._infer(sample, activations.shape[0], self.stored_moments().widen(self.eps))
+
+    def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments]:
+        instance = self.stop_gradient(instance_moments(activations.detach()))
+        return self._infer(instance, 1, anchor), instance
+
+    def as_p(self, sample: Moments) -> Moments:
+        """What the layer would use if it trusted the sample in full."""
+        frozen = self.stored_moments().widen(self.eps)
+        return self._mapping(self._u(self.stop_gradient(sample), frozen), frozen)
+
+    def _infer(self, sample: Moments, count: int, frozen: Moments) -> Moments:
+        u = self._u(sample, self.stop_gradient(frozen))
+        trust = torch.sigmoid(GATE_GAIN * self.gate + math.log(count))
+        return self._mapping(trust * (u + self.hypernetwork(u.to(self.gate.dtype))), frozen)
+
+    def _u(self, sample: Moments, frozen: Moments) -> Tensor:
+        mean, var = per_channel(self.source_mean), per_channel(self.source_var)
+        return _in_units(sample.widen(self.eps), Moments(frozen.mean + frozen.var.sqrt() * mean, frozen.var * var))
+
+    def _mapping(self, inferred: Tensor, frozen: Moments) -> Moments:
+        """The map onto the training sites and the frozen layer, as one mean and one variance."""
+        delta, s = _as_correction(inferred)
+        mean, var = per_channel(self.source_mean).clone(), per_channel(self.source_var)
+        return _corrected(frozen, var.sqrt() * delta - mean * s.expm1(), s)
+
+    def anchor(self, activations: Tensor, context: Context) -> Moments:
+        frozen = super().anchor(activations, context)
+        # Episodes are spread over the ranks, so only a call that sees a whole update gives the same on any number.
+        if self.training and context.role in (Role.PLAIN, Role.DOMAINS):
+            self._track_sources(activations, frozen, context.domains if context.role is Role.DOMAINS else None)
+        return frozen
+
+    @torch.no_grad()
+    def _track_sources(self, activations: Tensor, frozen: Moments, sites: Domains | None) -> None:
+        """The variance is that within a site, which is what a site's own sample shows."""
+        sites = sites or Domains(activations.new_zeros(activations.shape[0], dtype=torch.long), count=1)
+        instance = instance_moments(activations)
+        z = (instance.mean - frozen.mean) * frozen.var.rsqrt()
+        spread = instance.widen(self.eps).var / frozen.var + (z - sites.means(z)[sites.ids]).square()
+        shares = (sites.sizes / sites.sizes.sum()).view(-1, 1, 1, 1)
+        mean, var = self.stop_gradient(Moments(*((shares * sites.means(own)).sum(0).flatten() for own in (z, spread))))
+        momentum = (1 / (self.source_batches + 1).to(mean.dtype)).clamp(min=SOURCE_MOMENTUM)
+        self._update("source_mean", self.source_mean + momentum * (mean - self.source_mean))
+        self._update("source_var", self.source_var + momentum * (var - self.source_var))
+        self._update("source_batches", self.source_batches + 1)
+
+
+def _in_units(sample: Moments, unit: Moments) -> Tensor:
+    """u: (μ − μ₀)/σ₀ of all channels, then log(σ/σ₀). (B, C, 1, 1) -> (B, 2C)."""
+    mean = (sample.mean - unit.mean) * unit.var.rsqrt()
+    log_std = 0.5 * (sample.var / unit.var + VARIANCE_FLOOR).log()
+    return torch.cat([mean, log_std], 1).flatten(1)
+
+
+def _as_correction(values: Tensor) -> tuple[Tensor, ...]:
+    """(B, 2C) -> δ and s, each (B, C, 1, 1)."""
+    return functional.hardtanh(values, -CORRECTION_LIMIT, CORRECTION_LIMIT)[..., None, None].chunk(2, 1)
 
 
 def _corrected(anchor: Moments, delta: Tensor, s: Tensor) -> Moments:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
-from torch import Tensor, nn
+from torch import Tensor
 
 from data_modules.protocol import Protocol
 from data_modules.storage.decoding import Preprocessing
+from mnorm.algorithms import Algorithm
 from mnorm.config.request import is_plain
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError, Diverged, Stopped
@@ -126,7 +127,7 @@ def _is_complete(content: dict[str, Any], record: RunRecord) -> bool:
     )
 
 
-def load_weights(model: nn.Module, checkpoint: SavedCheckpoint) -> None:
+def load_weights(model: Algorithm, checkpoint: SavedCheckpoint) -> None:
     try:
         model.load_state_dict(checkpoint.content["state_dict"])
     except RuntimeError as error:
@@ -134,6 +135,7 @@ def load_weights(model: nn.Module, checkpoint: SavedCheckpoint) -> None:
             f"The weights in {checkpoint.path} do not fit the network for these settings. Keep the data.image_size "
             "and data.ways of its training, and the layers of any plug-in as they were."
         ) from error
+    model.load_calibration(checkpoint.content)
 
 
 def write_checkpoint(content: dict[str, Any], *paths: Path) -> None:
@@ -232,9 +234,9 @@ class SaveCheckpoints(Checkpoint):
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         if self.validates_untrained:
-            self.record.initial_accuracy = pl_module.evaluation.accuracy.mean
+            self.record.initial_accuracy = pl_module.validation_score
             for logger in trainer.loggers:  # Lightning logs nothing of a sanity check
-                logger.log_metrics({"val/accuracy": self.record.initial_accuracy}, 0)
+                logger.log_metrics({"val/accuracy": pl_module.evaluation.accuracy.mean}, 0)
                 logger.save()
             self._save_validated(trainer, pl_module)
 
@@ -283,7 +285,7 @@ class SaveCheckpoints(Checkpoint):
         return int(min(max(updates_per_second * AGREE_SECONDS, 1), CHECK_EVERY))
 
     def _save_validated(self, trainer: RunTrainer, model: Any) -> None:
-        record, accuracy = self.record, model.evaluation.accuracy.mean
+        record, accuracy = self.record, model.validation_score
         self._check_finite(trainer, math.isfinite(model.evaluation.cross_entropy))
         record.last_cross_entropy, self._validated_step = model.evaluation.cross_entropy, trainer.global_step
         if record.best_accuracy is None or accuracy >= record.best_accuracy:  # a tie goes to the later step

@@ -113,6 +113,9 @@ class LogFirstBatch(pl.Callback):
             gap = torch.full_like(support[:, :8], 128)
             picture = torch.cat([support, gap, _rows(episode.query_images, episode.query_labels)], dim=1)
             self.logger.log_picture("train/episode", picture, 0)
+        elif isinstance(batch, list):  # of sites
+            sites = torch.cat([torch.full_like(own.labels, place) for place, own in enumerate(batch)])
+            self.logger.log_picture("train/batch", _rows(torch.cat([own.images for own in batch]), sites), 0)
         else:
             self.logger.log_picture("train/batch", _rows(batch.images, batch.domains), 0)
 

@@ -28,6 +28,7 @@ from mnorm.config.request import ConfigLike, PathLike, Request, as_path
 from mnorm.errors import ConfigError, Diverged, check_choice
 from mnorm.runs.checkpoints import RunRecord, SavedCheckpoint, read_checkpoint
 from mnorm.runs.curves import RunLogger
+from mnorm.runs.data_check import suggesting_download
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
@@ -107,6 +108,9 @@ def _prepare(experiment: Experiment, split: Split, checkpoint: SavedCheckpoint) 
     data, saved = experiment.data, checkpoint.record.protocol
     if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
         data.load_state_dict(state)
+    if split == "test":
+        with suggesting_download(experiment.parsed):
+            data.test_for(checkpoint.content["hyper_parameters"]["spec"], saved)
     experiment.prepare(STAGES[split], checkpoint)
     data.refuse_seen_images(split)
     if data.protocol().fingerprint != saved.fingerprint:
@@ -148,10 +152,11 @@ class Scored:
 def score(experiment: Experiment, split: Split, record: RunRecord, step: int) -> Scored:
     """`record` and `step` say where the model's present weights come from."""
     trainer, model, data = experiment.trainer, experiment.model, experiment.data
-    trainer.callbacks.append(seen := CollectAnswers())
+    trainer.callbacks.append(episodes := CollectWays())
     started = time.monotonic()
     (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
     seconds, evaluation, device = time.monotonic() - started, model.evaluation, trainer.strategy.root_device
+    answers = model.answers
     assert evaluation is not None
     if not math.isfinite(evaluation.cross_entropy):
         raise Diverged("The model's outputs are not finite, so it has no accuracy. Try --trainer.precision 32.")
@@ -162,7 +167,10 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         n=evaluation.accuracy.n,
         unit=model.unit,
         split=split,
-        chance=seen.chance(),
+        chance=episodes.chance() if answers is None else largest_share(answers.labels.tolist()),
+        balanced_accuracy=None if answers is None else answers.balanced_accuracy,
+        macro_f1=None if answers is None else answers.macro_f1,
+        confidence={} if answers is None else answers.confidence(model.calibration),
         cross_entropy=evaluation.cross_entropy,
         last_val_cross_entropy=record.last_cross_entropy,
         transductive=model.transductive,
@@ -193,38 +201,30 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         sources=_accuracy_by_source(evaluation, data.parts(split)),
         layers=describe_layers(model.to(device).eval(), data.evaluation_batches(split)),
     )
-    has_predictions = seen.predictions and data.has_fixed_classes
-    return Scored(result, evaluation, Mistakes(sorted(seen.predictions.values()), data) if has_predictions else None)
+    if answers is None or answers.logits is None or not data.has_fixed_classes:
+        return Scored(result, evaluation, None)
+    best = answers.probabilities(model.calibration).max(1)
+    columns = (answers.ids, answers.labels, best.indices, best.values)
+    return Scored(result, evaluation, Mistakes(list(map(ImageResult, *(own.tolist() for own in columns))), data))
 
 
-class CollectAnswers(pl.Callback):
-    """Keeps, from all ranks, each image's label and prediction, or each episode's ways. Ids drop the ranks' padding."""
+class CollectWays(pl.Callback):
+    """Keeps each episode's ways, from all ranks. The episodes' numbers drop the ranks' padding."""
 
     def __init__(self) -> None:
-        self.labels: dict[int, int] = {}
-        self.predictions: dict[int, ImageResult] = {}
         self.ways: dict[int, int] = {}
 
     def chance(self) -> float | None:
-        return fmean(1 / ways for ways in self.ways.values()) if self.ways else largest_share([*self.labels.values()])
+        return fmean(1 / ways for ways in self.ways.values()) if self.ways else None
 
     def _collect(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, *args: Any) -> None:
         if not isinstance(batch, ImageBatch):
             self.ways |= {episode.number: episode.ways for episode in batch}
-            return
-        ids, labels = batch.ids.tolist(), batch.labels.tolist()
-        self.labels.update(zip(ids, labels, strict=True))
-        if isinstance(outputs, dict) and outputs.get("logits") is not None:
-            best = outputs["logits"].softmax(1).max(1)
-            rows = map(ImageResult, ids, labels, best.indices.tolist(), best.values.tolist())
-            self.predictions.update(zip(ids, rows, strict=True))
 
     def _gather(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        for mine in (self.labels, self.predictions, self.ways) if trainer.world_size > 1 else ():
-            gathered: list[Any] = [None] * trainer.world_size
-            torch.distributed.all_gather_object(gathered, mine)
-            for theirs in gathered:
-                mine.update(theirs)
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(gathered := [self.ways] * trainer.world_size, self.ways)
+            self.ways = {number: ways for own in gathered for number, ways in own.items()}
 
     on_test_batch_end = on_validation_batch_end = _collect  # type: ignore[assignment]
     on_test_epoch_end = on_validation_epoch_end = _gather

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data_modules.protocol import Protocol
 from mnorm.analysis.accuracy import Evaluation, Unit
+from mnorm.analysis.classes import balanced_accuracy, macro_f1
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
@@ -31,8 +34,11 @@ class Result:
         run_dir: The folder with results.json, if the result was saved.
         checkpoint: The file of the weights that were scored.
         chance: The accuracy of always naming the largest class, or in episodes of guessing. None if unknown.
+        balanced_accuracy: With fixed classes, the mean of their accuracies. `macro_f1` is that of their F1 scores.
+        confidence: With fixed classes, how far the probabilities can be trusted: see `Answers.confidence`.
         last_val_cross_entropy: That of the run's latest validation, which may have come after these weights.
         step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
+            That is the balanced one, if `model.choose_by` says so.
         initial_val_accuracy: From pretrained weights, the validation accuracy before the first update.
         steps_trained: The updates that the run took, if known. Fewer than max_steps if a callback stopped it.
         ranks: The number of ranks that trained it, if that changes the weights. Otherwise 1.
@@ -47,6 +53,9 @@ class Result:
     checkpoint: Path | None = None
     interval: tuple[float, float] | None = field(repr=False)
     chance: float | None = field(repr=False, default=None)
+    balanced_accuracy: float | None = field(repr=False, default=None)
+    macro_f1: float | None = field(repr=False, default=None)
+    confidence: dict[str, Any] = field(repr=False, default_factory=dict)
     cross_entropy: float = field(repr=False)
     last_val_cross_entropy: float | None = field(repr=False, default=None)
     transductive: bool = field(repr=False)
@@ -74,6 +83,10 @@ class Result:
         return self.steps_trained is not None and self.steps_trained < self.config.max_steps
 
     @property
+    def largest_class_share(self) -> float | None:
+        return self.chance if self.unit == "image" else None
+
+    @property
     def diverged(self) -> bool:
         """Whether the loss has exploded, in this evaluation or by the end of the run."""
         return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY
@@ -98,7 +111,7 @@ class Result:
         return max(self.cross_entropy, self.last_val_cross_entropy or 0)
 
     def __str__(self) -> str:
-        """A line for each source, if there are several, then one line that says what was measured."""
+        """Lines about the sources or the classes, then one line that says what was measured."""
         title = {"val": "Validation", "test": "Test"}[self.split]
         line = f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(self._facts())}"
         if self.diverged:
@@ -106,7 +119,21 @@ class Result:
         elif self.failure:
             line += f". That is {self.failure} (chance is {self.chance:.2%})."
         by_source = (f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items())
-        return "\n".join([*by_source, line])
+        return "\n".join([*by_source, *self._class_lines(), line])
+
+    def _class_lines(self) -> list[str]:
+        lines, own = [], self.confidence
+        if None not in (self.balanced_accuracy, self.macro_f1, self.chance):
+            lines.append(
+                f"Balanced accuracy {self.balanced_accuracy:.2%}, macro-F1 {self.macro_f1:.2%}; "
+                f"the largest class has {self.chance:.2%} of the images"
+            )
+        if own:
+            lines.append(
+                f"Mean confidence {own['mean']:.1%}, calibration error {own['calibration_error']:.1%}; "
+                f"{own['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
+            )
+        return lines
 
     def _facts(self) -> list[str]:
         protocol, query_mode = self.protocol, self.config.model.get("query_mode", "all")
@@ -121,6 +148,8 @@ class Result:
                 facts.append(f"trained on {sources}")
         elif self.unit == "image":
             facts.append(f"within the training domains {sources}, not an unseen one" if sources else "held-out images")
+        if protocol.site_images is not None:
+            facts.append(protocol.site_text)
         if protocol.pretraining_saw_test_classes:
             facts.append("pretrained weights may have seen the test classes")
         if self.ranks > 1:
@@ -148,6 +177,7 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
     stored["checkpoint"] = {key: stored.pop(key) for key in CHECKPOINT_FIELDS}
     stored |= {"protocol": result.protocol.as_dict(), "config": result.config.as_dict()}
     stored |= {"diverged": result.diverged, "at_chance": result.at_chance, "failure": result.failure}
+    stored["largest_class_share"] = result.largest_class_share
     if not result.sources:
         del stored["sources"]
     write_keeping(folder.results, (json.dumps(stored, indent=2) + "\n").encode())
@@ -173,9 +203,13 @@ def read_results(folder: RunFolder) -> Result | None:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{folder.results} is damaged. Delete it, and the test will be run again.") from error
-    if result.chance is None and folder.is_own(folder.predictions):
+    if None in (result.chance, result.balanced_accuracy) and folder.is_own(folder.predictions):
         with folder.predictions.open(encoding="utf-8", errors="replace", newline="") as file:
-            result = replace(result, chance=largest_share([row["label"] for row in csv.DictReader(file)]))
+            pairs = [(row["label"], row["prediction"]) for row in csv.DictReader(file)]
+        if pairs:
+            labels, predictions = np.unique(pairs, return_inverse=True)[1].reshape(-1, 2).T
+            scores = {"chance": largest_share(labels.tolist()), "macro_f1": macro_f1(labels, predictions)}
+            result = replace(result, balanced_accuracy=balanced_accuracy(labels, labels == predictions), **scores)
     return result
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from data_modules import DataSpec, Episode, ImageBatch
-from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm
+from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm, SiteAdaptation
 from mnorm.norms import NORMS
 from mnorm.testing.networks import as_if_trained, perturbed
 
@@ -34,7 +34,7 @@ def is_refused(algorithm, norm):
     """Written out apart from the product's own rule, so that a change to either is noticed."""
     if is_episodic(algorithm):
         return norm in ("dsbn", "dson") or (algorithm, norm) == ("cnaps", "none")
-    return norm in ("rn", "metabn", "tasknorm_i", "tasknorm_l", "tasknorm_r")
+    return algorithm == "domain_generalization" and norm in ("rn", "metabn", "tasknorm_i", "tasknorm_l", "tasknorm_r")
 
 
 def pairings():
@@ -43,7 +43,7 @@ def pairings():
 
 def spec_for(algorithm, size=None):
     return DataSpec(
-        setting="few_shot" if is_episodic(algorithm) else "domains",
+        setting="few_shot" if is_episodic(algorithm) else ALGORITHMS[algorithm].settings[0],
         preprocessing={"size": size or image_size(algorithm), "channels": 3},
         classes=list("abc"),
         sources=list("xyz"),
@@ -96,9 +96,15 @@ def batch_for(model):
     size = model.spec["preprocessing"]["size"]
     if isinstance(model, EpisodicAlgorithm):
         return [episode(size)]
-    return ImageBatch(images(6, size), torch.arange(6) // 2, torch.arange(6) % 3, torch.arange(6), meta_target=0)
+    batch = ImageBatch(images(6, size), torch.arange(6) // 2, torch.arange(6) % 3, torch.arange(6), meta_target=0)
+    return batch._replace(site_images=images(3, size)) if isinstance(model, SiteAdaptation) else batch
+
+
+def for_training(batch):
+    """A site's episodes are scored one by one, and trained on as a list."""
+    return batch if getattr(batch, "site_images", None) is None else [batch]
 
 
 def loss_of(model, batch):
-    losses = model.losses(batch)
+    losses = model.losses(for_training(batch))
     return losses.cross_entropy + 0.5 * sum(losses.layer_kl.values()) + losses.penalty

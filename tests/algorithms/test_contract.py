@@ -30,10 +30,11 @@ from tests.algorithms.tasks import (
 from tests.gradients import assert_gradients_match
 
 QUICK_NORMS = ("metanorm", "metanorm_gated", "tasknorm_i", "tbn", "dsbn", "mixstyle")
+QUICK_FOR_SITES = ("metanorm_site", "adabn", "metabn", "dsbn")
 
 
 def is_heavy(algorithm, norm):
-    return algorithm == "cnaps" or norm not in QUICK_NORMS
+    return algorithm == "cnaps" or norm not in (QUICK_FOR_SITES if algorithm == "site_adaptation" else QUICK_NORMS)
 
 
 every_pairing = pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_evaluation_is_inductive_repeatable_and_changes_nothing(algorithm, norm)
 
     def first_logits(queries):
         if not is_episodic(algorithm):
-            return model(queries)[0]
+            return model.logits(batch._replace(images=queries))[0]
         return model(batch[0]._replace(query_images=queries)).logits[0]
 
     with torch.inference_mode():
@@ -99,7 +100,7 @@ def test_test_validate_and_predict_work_under_a_default_trainer(algorithm, tmp_p
     batch = batch_for(model)
     loader, trainer = DataLoader([batch], batch_size=None), pl.Trainer(accelerator="cpu")
     with torch.no_grad():
-        logits = model(batch[0]).logits if is_episodic(algorithm) else model(batch.images)
+        logits = model(batch[0]).logits if is_episodic(algorithm) else model.logits(batch)
     labels = batch[0].query_labels if is_episodic(algorithm) else batch.labels
     accuracy = pytest.approx(float((logits.argmax(1) == labels).double().mean()))
 

@@ -22,6 +22,7 @@ from tests.algorithms.tasks import (
     EVERY_ALGORITHM,
     batch_for,
     episode,
+    for_training,
     images,
     is_episodic,
     is_refused,
@@ -93,7 +94,7 @@ def test_a_users_norm_and_backbone_train_are_probed_and_export(algorithm, export
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_kl_terms_are_summed_within_and_over_passes(algorithm, tasks):
     model = build(algorithm, norm=Penalized)
-    batch = batch_for(model) * tasks if is_episodic(algorithm) else batch_for(model)
+    batch = batch_for(model) * tasks if is_episodic(algorithm) else for_training(batch_for(model))
     layer_kl = {name: float(kl) for name, kl in model.losses(batch).layer_kl.items()}
     assert layer_kl == dict.fromkeys(model.network.layers(), 6 if is_episodic(algorithm) else 3)
 

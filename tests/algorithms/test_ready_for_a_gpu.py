@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from mnorm.algorithms import ALGORITHMS
-from tests.algorithms.tasks import METANORM_FORMS, batch_for, is_episodic, loss_of, model_for, pairings
+from tests.algorithms.tasks import METANORM_FORMS, batch_for, for_training, is_episodic, loss_of, model_for, pairings
 from tests.devices import ON_META, staying_on_the_device
 
 CASES = {f"{algorithm}-{norm}": (algorithm, norm, {}) for algorithm, norm in pairings() if norm != "metanorm"} | {
@@ -19,7 +19,10 @@ CASES = {f"{algorithm}-{norm}": (algorithm, norm, {}) for algorithm, norm in pai
 
 def is_quick(algorithm, norm, options):
     is_gated = norm == "metanorm_gated" and bool(options)
-    return (is_gated and algorithm != "cnaps") or (algorithm, norm) == ("protonet", "tbn")
+    return (is_gated and algorithm != "cnaps") or (algorithm, norm) in [
+        ("protonet", "tbn"),
+        ("site_adaptation", "metanorm_site"),
+    ]
 
 
 def two_episodes_or_a_batch(algorithm, model):
@@ -37,7 +40,7 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back(algorithm, norm, opti
     model = model_for(algorithm, norm, **options).train().to(ON_META)
     batch = model.transfer_batch_to_device(two_episodes_or_a_batch(algorithm, model), ON_META, 0)
     with staying_on_the_device():
-        model.training_step(batch, 0).backward()
+        model.training_step(for_training(batch), 0).backward()
         with torch.no_grad():
             assert model.eval().scores(batch).correct.is_meta
     assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)

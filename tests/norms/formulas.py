@@ -173,6 +173,26 @@ def gated(layer, x, anchor):
     return anchor[0] + sigma * column(delta), sigma * column(s).exp()
 
 
+def site_moments(layer, x):
+    """(μ̂, σ̂) of the set x, and the training sites' (μₛ, σₛ)."""
+    mean, sigma = running(layer)[0], (running(layer)[1] + layer.eps).sqrt()
+    mean_s, sigma_s = mean + sigma * column(layer.source_mean), sigma * column(layer.source_var).sqrt()
+    own_mean, own_var = moments(x.detach(), BATCH)
+    u = torch.cat(
+        [(own_mean - mean_s) / sigma_s, ((own_var + layer.eps) / sigma_s**2 + 0.01).sqrt().log()], 1
+    ).flatten()
+    first, _, last = layer.hypernetwork
+    hidden = first.weight @ u + first.bias
+    f = last.weight @ torch.where(hidden > 0, hidden, hidden.exp() - 1) + last.bias
+    delta, s = (len(x) / (len(x) + (-10 * layer.gate).exp()) * (u + f)).clamp(-10, 10).chunk(2)
+    return mean_s + sigma_s * column(delta), sigma_s * column(s).exp(), mean_s, sigma_s
+
+
+def site(layer, s, a, training):
+    mean, sigma, mean_s, sigma_s = site_moments(layer, s)
+    return normalize(layer, (a - mean) / sigma * sigma_s + mean_s, *running(layer))
+
+
 def inferred(form):
     def formula(layer, s, a, training):
         mean, sigma = form(layer, s, moments(s, BATCH))
@@ -185,6 +205,7 @@ FORMULAS = {
     "none": lambda layer, s, a, training: affine(layer, a),
     "cbn": lambda layer, s, a, training: normalize(layer, a, *conventional(layer, a, training)),
     "frozen": lambda layer, s, a, training: normalize(layer, a, *running(layer)),
+    "adabn": lambda layer, s, a, training: normalize(layer, a, *moments(a if training else s, BATCH)),
     "tbn": lambda layer, s, a, training: normalize(layer, a, *moments(a, BATCH)),
     "brn": renorm,
     "ln": lambda layer, s, a, training: normalize(layer, a, *moments(a, LAYER)),
@@ -198,6 +219,7 @@ FORMULAS = {
     "metanorm": inferred(anchored),
     "metanorm_direct": inferred(direct),
     "metanorm_gated": inferred(gated),
+    "metanorm_site": site,
     "ibn_a": ibn,
     "ibn_b": ibn,
     "dsbn": domain_specific,

@@ -38,7 +38,7 @@ def test_a_choice_that_selects_nothing_is_refused(layers):
 @pytest.mark.parametrize("name", NORMS)
 def test_the_other_layers_are_metabn_beside_a_norm_that_uses_the_support_set_and_else_frozen(name):
     original, task = as_if_trained(TinyResNet(depth=1)).double(), (images(6), images(6))  # it never runs layer2
-    control = "metabn" if name.startswith(("meta", "tasknorm", "rn")) else "frozen"
+    control = "metabn" if name.startswith(("meta", "tasknorm", "rn")) and name != "metanorm_site" else "frozen"
     options = {"p": 0} if name in ("mixstyle", "dsu") else {}
     networks = mnorm.convert(original, with_domains(name, layers="layer2", **options)), mnorm.convert(original, control)
     for training in (True, False):

@@ -8,13 +8,14 @@ import torch
 from pytorch_lightning.accelerators import MPSAccelerator
 from pytorch_lightning.utilities import rank_zero_only
 
-from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, checkpoint, curve, first_gradients, results
+from tests.command import DOMAINS, FEW_SHOT, FEW_SHOT_DOMAINS, SITES, checkpoint, curve, first_gradients, results
 from tests.runs.faults import fault
 from tests.runs.processes import Process, free_port, run_process
 
 EXACT = "--trainer.accelerator cpu --trainer.precision 64-true --model.kl_weight 1 --trainer.log_every_n_steps 1"
 EPISODES = f"fit {FEW_SHOT} {EXACT} --data.batch_size 4"
 slow = pytest.mark.slow
+GLYPHS = "--dataset generated_sites --data.target ink --data.classes 3 --data.images_per_class 7"
 
 
 def assert_close_runs(run, other):
@@ -41,6 +42,7 @@ def assert_close_runs(run, other):
             f"{EPISODES} --algorithm cnaps --model.pretrained null --data.image_size 32", marks=slow, id="cnaps"
         ),
         pytest.param(f"fit {FEW_SHOT_DOMAINS} {EXACT} --data.batch_size 2", marks=slow, id="few-shot domains"),
+        pytest.param(f"fit {SITES} {EXACT} {GLYPHS} --model.norm_options.layers 2", marks=slow, id="sites"),
         pytest.param(f"fit {DOMAINS} {EXACT} --model.norm dson", marks=slow, id="dson"),
     ],
 )

@@ -25,8 +25,10 @@ RECIPES = {
     "cnaps": f"{EPISODES} --data.image_size 64 --trainer.max_steps 60 --model.lr 5e-4",
     "domain_generalization": f"--config generated_domains.yaml {SMALL} --data.classes 3 --data.batch_size 12 "
     "--trainer.max_steps 150",
+    "site_adaptation": f"--config generated_domains.yaml --dataset generated_sites {SMALL} --data.classes 3 "
+    "--data.batch_size 24 --data.made_sites 0 --data.site_images 16 --trainer.max_steps 150",
 }
-WITH_RUNNING_MOMENTS = ("cbn", "brn", "sn", "ibn_a", "ibn_b", "mixstyle", "dsu", "instcal", "iabn")
+WITH_RUNNING_MOMENTS = ("cbn", "adabn", "brn", "sn", "ibn_a", "ibn_b", "mixstyle", "dsu", "instcal", "iabn")
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,102 @@
+"""A classifier with fixed classes that adapts to a site's unlabelled images: MetaNorm's Eq. 5 with a fixed head."""
+
+from collections import defaultdict
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from data_modules.batches import ImageBatch
+from mnorm.algorithms.base import Losses, seeded
+from mnorm.algorithms.domain_generalization import DomainGeneralization
+from mnorm.algorithms.measurements import dependence_on_others
+from mnorm.errors import ConfigError
+from mnorm.norms import NormalizedNetwork, Output, norm_layers
+from mnorm.norms.moments import at_least_float32
+
+UNADAPTED_SHARE = 1 / 3  # of each episode's images, for a norm that works both with and without site images
+
+
+class SiteAdaptation(DomainGeneralization):
+    """A linear classifier on a backbone whose norm takes a site's unlabelled images as its support set.
+
+    A norm that takes no support set is trained on the same images, as one batch, and never runs the site images.
+    """
+
+    settings: ClassVar[tuple[str, ...]] = ("sites",)
+
+    @property
+    def adapts(self) -> bool:
+        return any(layer.adapts for layer in norm_layers(self.network).values())
+
+    def adapt(self, site_images: Tensor | None) -> Output | None:
+        """(N, C, H, W), uint8 or floats from 0 to 1 -> the site's moments, for `forward`. None if there are none."""
+        if site_images is not None and len(site_images) and self.adapts:
+            return NormalizedNetwork.support(self.network, self.standardize(site_images), with_kl=self.kl_weight > 0)
+        if self.norm.kind.needs_support:
+            raise ConfigError(
+                f"The norm {self.norm.name} cannot work without site images. Give some: --data.site_images 32 in a "
+                "run, and --site FOLDER to predict or export."
+            )
+        return None
+
+    def forward(self, images: Tensor, site: Output | None = None) -> Tensor:
+        """(B, C, H, W), and what `adapt` returned -> logits (B, classes)."""
+        return at_least_float32(self.head(self._embed(images, site)))
+
+    def _embed(self, images: Tensor, site: Output | None) -> Tensor:
+        return self.network(self.standardize(images)) if site is None else self._query(images, site).features
+
+    def _query(self, images: Tensor, site: Output) -> Output:
+        return NormalizedNetwork.query(self.network, self.standardize(images), site, with_kl=self.kl_weight > 0)
+
+    def features(self, batch: ImageBatch) -> Tensor:
+        return self._embed(batch.images, self.adapt(batch.site_images))
+
+    def logits(self, batch: ImageBatch) -> Tensor:
+        return self(batch.images, self.adapt(batch.site_images))
+
+    def query_dependence(self, batch: ImageBatch) -> float:
+        site = self.adapt(batch.site_images)
+        return dependence_on_others(lambda images: self(images, site), batch.images)
+
+    def losses(self, batch: list[ImageBatch]) -> Losses:  # type: ignore[override]
+        """The first images of each episode go without its site images, and the rest with them."""
+        size = len(batch[0].labels)
+        cut = 0 if self.norm.kind.needs_support else round(UNADAPTED_SHARE * size) if self.adapts else size
+        calls: list[tuple[list[Output], Tensor]] = []  # each with the labels of its last output
+        if cut > 0:
+            calls.append(([self._unadapted(batch, cut)], torch.cat([episode.labels[:cut] for episode in batch])))
+        for episode in batch if cut < size else ():
+            with seeded(episode.seed, self.device):
+                site = self.adapt(episode.site_images)
+                assert site is not None
+                calls.append(([site, self._query(episode.images[cut:], site)], episode.labels[cut:]))
+
+        labels = torch.cat([own for _, own in calls])
+        logits = at_least_float32(self.head(torch.cat([outputs[-1].features for outputs, _ in calls])))
+        layer_kl: dict[str, Tensor] = defaultdict(lambda: logits.new_zeros(()))
+        for outputs, own in calls:
+            for layer, kl in (term for output in outputs for term in output.layer_kl.items()):
+                layer_kl[layer] = layer_kl[layer] + len(own) / len(labels) * kl
+        return Losses(cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean(), dict(layer_kl))
+
+    def _unadapted(self, batch: list[ImageBatch], count: int) -> Output:
+        """Runs the first `count` images of all episodes as one batch, in which each episode is a domain."""
+        is_shared_out = torch.distributed.is_initialized()
+        rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_shared_out else (0, 1)
+        domain_count = ranks * len(batch)
+        domains = torch.arange(rank * len(batch), (rank + 1) * len(batch), device=self.device).repeat_interleave(count)
+        if self.norm.kind.needs_domains:  # it has a branch for each real site
+            domain_count, domains = len(self.spec["sources"]), torch.cat([own.domains[:count] for own in batch])
+        with seeded(batch[0].seed, self.device):
+            return NormalizedNetwork.domains(
+                self.network,
+                self.standardize(torch.cat([episode.images[:count] for episode in batch])),
+                domains,
+                (batch[0].meta_target or 0) % domain_count,
+                with_kl=self.kl_weight > 0,
+                domain_count=domain_count,
+                across_ranks=is_shared_out,
+            )

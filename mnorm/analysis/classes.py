@@ -1,0 +1,147 @@
+"""With fixed classes: scores that unbalanced classes cannot flatter, and how far a probability can be trusted."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+UNSURE_BELOW = 0.8  # a calibrated probability
+UNLIKE_SHARE = 0.01  # of the validation images, the least like any class
+TEMPERATURES = (0.05, 20)
+CALIBRATION_BINS = 15
+COVERAGES = (100, 90, 75, 50, 25)  # percent
+
+
+def balanced_accuracy(labels: np.ndarray, correct: np.ndarray) -> float:
+    """The mean accuracy of the classes that have images."""
+    sizes = np.bincount(labels)
+    return float((np.bincount(labels, correct)[sizes > 0] / sizes[sizes > 0]).mean())
+
+
+def macro_f1(labels: np.ndarray, predictions: np.ndarray) -> float:
+    """The mean F1 score of the classes that have images or were predicted."""
+    mentions = np.bincount(np.concatenate([labels, predictions]))
+    hits = np.bincount(labels[labels == predictions], minlength=len(mentions))
+    return float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean())
+
+
+class Answers(NamedTuple):
+    """What a model gave for N images. A plug-in's own step may give neither logits nor features.
+
+    Attributes:
+        logits: (N, classes).
+        features: (N, D), the input of the head.
+    """
+
+    ids: Tensor
+    labels: Tensor
+    correct: Tensor
+    logits: Any
+    features: Any
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+        """Sorted by id. Each id counts once, so the repeats with which DDP pads its ranks change nothing."""
+        columns = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
+        first = np.unique(torch.cat([part.ids for part in parts]).numpy(), return_index=True)[1]
+        return cls._make(None if values is None else values[first] for values in columns)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return balanced_accuracy(self.labels.numpy(), self.correct.numpy())
+
+    @property
+    def macro_f1(self) -> float | None:
+        return None if self.logits is None else macro_f1(self.labels.numpy(), self.logits.argmax(1).numpy())
+
+    def probabilities(self, calibration: "Calibration | None") -> Tensor:
+        return (self.logits / (calibration.temperature if calibration else 1)).softmax(1)
+
+    def confidence(self, calibration: "Calibration | None") -> dict[str, Any]:
+        """The entry `confidence` of results.json.
+
+        `mean` is that of the probability of each answer, and `calibration_error` its expected gap to the accuracy.
+        `accuracy_by_coverage` is the accuracy on the most confident share of the images. A calibrated model also has
+        its `temperature`, the shares of the images that are `unsure` and `unlike`, and `accuracy_of_the_rest`.
+        """
+        if self.logits is None:
+            return {}
+        probabilities, correct = self.probabilities(calibration), self.correct.double()
+        confidence = probabilities.amax(1).double()
+        bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+        ranked = correct[confidence.argsort(descending=True, stable=True)]
+        entry = {
+            "mean": confidence.mean().item(),
+            "calibration_error": bins.bincount(confidence - correct).abs().sum().item() / len(correct),
+            "accuracy_by_coverage": {
+                f"{c}%": ranked[: math.ceil(c * len(ranked) / 100)].mean().item() for c in COVERAGES
+            },
+        }
+        if calibration is None:
+            return entry
+        doubts = np.array(calibration.doubts(probabilities, self.features))
+        return entry | {
+            "temperature": calibration.temperature,
+            "unsure": float((doubts == "unsure").mean()),
+            "unlike": float((doubts == "unlike").mean()),
+            "accuracy_of_the_rest": correct[doubts == ""].mean().item() if "" in doubts else None,
+        }
+
+
+class Calibration(NamedTuple):
+    """What the validation images say about a model's answers. It changes no answer.
+
+    Attributes:
+        temperature: Divides the logits (Guo et al., 2017).
+        class_means: (classes, D), the direction of each class's features. Zero for a class that had no image.
+        least_likeness: An image is unlike any class if its features' cosine with each class's mean is below this.
+    """
+
+    temperature: float
+    class_means: Tensor | None = None
+    least_likeness: float = -1
+
+    @classmethod
+    def of(cls, answers: Answers) -> "Calibration | None":
+        if answers.logits is None or not answers.logits.isfinite().all():
+            return None
+        temperature = _best_temperature(answers.logits.double(), answers.labels)
+        if answers.features is None:
+            return cls(temperature)
+        features, labels = normalize(answers.features.float()), answers.labels
+        sums = features.new_zeros(answers.logits.shape[1], features.shape[1]).index_add(0, labels, features)
+        # A new image has no part in its class's mean, so here too each is left out of it.
+        to_own = (features * normalize(sums[labels] - features)).sum(1, keepdim=True)
+        likeness = (features @ normalize(sums).T).scatter(1, labels[:, None], to_own).amax(1)
+        return cls(temperature, normalize(sums), likeness.quantile(UNLIKE_SHARE, interpolation="lower").item())
+
+    def with_examples(self, features: Tensor, labels: Tensor) -> "Calibration":
+        """Labelled examples from a new site, (N, D) and (N,), move their classes' means half way to their own."""
+        if self.class_means is None:
+            return self
+        sums = torch.zeros_like(self.class_means).index_add(0, labels, normalize(features.float()))
+        return self._replace(class_means=normalize(self.class_means + normalize(sums)))
+
+    def doubts(self, probabilities: Tensor, features: Tensor | None) -> list[str]:
+        """(B, classes) and (B, D) -> for each image "unlike" any class, or else "unsure", or else ""."""
+        best = probabilities.cpu().max(1)
+        is_unlike = torch.zeros(len(probabilities), dtype=torch.bool)
+        if features is not None and self.class_means is not None:
+            means = self.class_means.cpu()
+            likeness = (normalize(features.cpu().float()) @ means.T).amax(1)
+            is_unlike = (likeness < self.least_likeness) & means[best.indices].any(1)
+        return np.where(is_unlike, "unlike", np.where(best.values < UNSURE_BELOW, "unsure", "")).tolist()
+
+
+def _best_temperature(logits: Tensor, labels: Tensor) -> float:
+    """With Platt's smoothed targets, since N images without an error are no proof that there will be none."""
+
+    def loss(log_temperature: float) -> float:
+        return cross_entropy(logits / math.exp(log_temperature), labels, label_smoothing=1 / (len(labels) + 2)).item()
+
+    return math.exp(minimize_scalar(loss, bounds=np.log(TEMPERATURES), method="bounded").x)
