@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mnorm.runs.fitting import fit as fit
     from mnorm.runs.fitting import load_config as load_config
     from mnorm.runs.results import Result as Result
+    from mnorm.sweeps.each_target import fit_each_target as fit_each_target
     from mnorm.sweeps.running import sweep as sweep
 
 __version__ = "0.2.0"
@@ -35,6 +36,7 @@ _MODULES = {
     "convert": "mnorm.norms",
     "evaluate": "mnorm.runs.evaluating",
     "fit": "mnorm.runs.fitting",
+    "fit_each_target": "mnorm.sweeps.each_target",
     "load_config": "mnorm.runs.fitting",
     "report": "mnorm.reports.reporting",
     "sweep": "mnorm.sweeps.running",

@@ -4,6 +4,7 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,9 +22,15 @@ DOUBTFUL_SHOWN = 20
 def run_fit(options: Namespace, flags: list[str]) -> None:
     if _shows_config(options, flags):
         return
+    from mnorm.config.request import Request
+    from mnorm.sweeps.each_target import asks_for_all
+
     try:
-        arguments = {key: getattr(options, key) for key in ("run_dir", "ckpt_path", "trust")}
-        mnorm.fit(options.config, **arguments, test=options.test == "true", flags=flags)
+        arguments = {"run_dir": options.run_dir, "test": options.test == "true", "trust": options.trust}
+        if options.ckpt_path is None and asks_for_all(Request.of(options.config, {}, flags, options.trust)):
+            mnorm.fit_each_target(options.config, **arguments, flags=flags)
+        else:
+            mnorm.fit(options.config, **arguments, ckpt_path=options.ckpt_path, flags=flags)
     except Stopped as stopped:
         from pytorch_lightning.utilities import rank_zero_only
 
@@ -72,7 +79,7 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     from data_modules.errors import truncated_list
     from mnorm.inference.files import check_predictions_path, write_predictions
 
-    check_predictions_path(options.output, [options.support, options.ckpt_path, *options.images])
+    check_predictions_path(options.output, [options.support, options.site, options.ckpt_path, *options.images])
     with _warnings_as_notes():
         classifier = _classifier(options, flags, options.device)
         rows = classifier.predict(
@@ -81,13 +88,16 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     write_predictions(options.output, rows)
     count, classes = len({row.path for row in rows}), truncated_list(classifier.classes)
     show(f"Classified {count:,} image(s) as {classes}. The table is in {options.output}.")
+    doubts = Counter({row.path: row.doubt for row in rows}.values())
+    if doubts["unsure"] or doubts["unlike"]:
+        show(f"Its column doubt marks {doubts['unsure']:,} as unsure, and {doubts['unlike']:,} as unlike any class.")
 
 
 def run_export(options: Namespace, flags: list[str]) -> None:
     from data_modules.errors import truncated_list
     from mnorm.inference.exporting import check_export_path
 
-    check_export_path(options.output, [options.support, options.ckpt_path])
+    check_export_path(options.output, [options.support, options.site, options.ckpt_path])
     with _warnings_as_notes():
         classifier = _classifier(options, flags, "cpu")
     classifier.export(options.output)
@@ -122,7 +132,9 @@ def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Cla
         else:
             data[name] = read_value(value, key) if isinstance(value, str) else value
     arguments = {key: getattr(options, key) for key in ("ckpt_path", "support", "pretrained", "image_size", "trust")}
-    classifier = mnorm.Classifier(**arguments, device=device, data=data)
+    classifier = mnorm.Classifier(**arguments, site=options.site, device=device, data=data)
+    if classifier.site_images:
+        show(f"Adapted to {classifier.site_images:,} image(s) of the site.")
     if classifier.leave_one_out is not None:
         accuracy, (low, high), n, doubtful = classifier.leave_one_out
         show(

@@ -30,7 +30,7 @@ FIT_SETTINGS = """common settings, which override the config:
   --model.pretrained NAME timm/<name>, a file of weights, or null
   --model.lr RATE         the learning rate
   --data.root PATH        the folder or archive of the images
-  --data.target DOMAIN    the domain to hold out for the test
+  --data.target DOMAIN    the domain to hold out: a name, all in turn, or none
   --data.ways N, --data.shots N   classes and support images of an episode
   --trainer.max_steps N   optimizer updates
   --trainer.devices N     more than one uses DDP
@@ -38,8 +38,9 @@ FIT_SETTINGS = """common settings, which override the config:
   --algorithm NAME, --dataset NAME   see `mnorm list`, or give mine.MyClass
 """
 TEST_SETTINGS = """settings that often differ from training:
-  --data.root PATH, --data.ways N, --data.shots N, --data.test_episodes N,
-  --data.eval_seed N, --model.query_mode MODE, --trainer.devices N
+  --data.root PATH, --data.target NAME, --data.ways N, --data.shots N,
+  --data.test_episodes N, --data.eval_seed N, --model.query_mode MODE,
+  --trainer.devices N
 """
 
 
@@ -172,6 +173,7 @@ def _add_classifier_options(parser: Parser, output_help: str) -> None:
     )
     examples = "examples: a folder or archive of <class>/<image>, or a table"
     parser.add_argument("--support", metavar="PATH", help=examples)
+    parser.add_argument("--site", metavar="PATH", help="unlabelled images of a new site, for the model to adapt to")
     parser.add_argument("--ckpt_path", metavar="FILE", help="a trained model; without one, the examples are enough")
     parser.add_argument("--pretrained", metavar="NAME", help="without a checkpoint: timm/<name>; by default DINOv2")
     parser.add_argument("--image_size", type=int, metavar="N", help="without a checkpoint: the side of its input")

@@ -1,31 +1,31 @@
 """A classifier of image files, from a checkpoint or from examples alone."""
 
-import copy
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from data_modules.limits import check_limit
 from data_modules.storage.decoding import BrokenImage, Preprocessing
 from data_modules.storage.index import ImageIndex
-from mnorm.algorithms import Algorithm, EpisodicAlgorithm
-from mnorm.algorithms.base import seeded
+from mnorm.algorithms import Algorithm, DomainGeneralization, EpisodicAlgorithm, SiteAdaptation
 from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.config.components import build_model
 from mnorm.config.plugins import Plugins
 from mnorm.config.settings import Config, agree
 from mnorm.errors import ConfigError, check_count, first_line
 from mnorm.inference.exporting import check_export_path, export_classifier
-from mnorm.inference.files import Examples, ImageReader, Labelled, read_image
+from mnorm.inference.files import MOST_SITE_IMAGES, ImageReader, Labelled, read_image
 from mnorm.inference.nearest_mean import DEFAULT_IMAGE_SIZE, DEFAULT_WEIGHTS, LeaveOneOut, NearestMean, summarize
+from mnorm.inference.trained import FewShot, FixedClasses
+from mnorm.norms import norm_layers
 from mnorm.runs.checkpoints import load_weights, read_checkpoint
 
 
@@ -36,6 +36,8 @@ class Classifier:
         ckpt_path: The checkpoint, such as <run>/checkpoints/best.ckpt. Without one nothing is trained: an image takes
             the class whose examples are nearest in a pretrained network's features.
         support: The examples, as `data.root` takes them: a folder for each class, an archive of those, or a table.
+            For a model with fixed classes they are optional, and adapt its head.
+        site: Unlabelled images of a new site, to which a model of `folder_sites.yaml` adapts its norm.
         device: Where it computes, such as cpu or cuda.
         pretrained, image_size: Without a checkpoint: the network, as timm/<name>, and the side of its input.
         data: How files are read, as in a config: subfolders, split_names, columns, ignore, literal, bit_depth and
@@ -45,6 +47,7 @@ class Classifier:
 
     Attributes:
         classes: The class names, in the order of an exported model's outputs.
+        site_images: How many images of the site the norm was adapted to.
         leave_one_out: Without a checkpoint, and if a class has two unrelated examples: the accuracy to expect, and
             the examples that look mislabelled. Otherwise None.
 
@@ -58,6 +61,7 @@ class Classifier:
         support: str | Path | None = None,
         device: str = "cpu",
         *,
+        site: str | Path | None = None,
         pretrained: str | None = None,
         image_size: int | None = None,
         data: Mapping[str, Any] | None = None,
@@ -68,14 +72,17 @@ class Classifier:
     ) -> None:
         norm = norm.func if isinstance(norm, functools.partial) else norm  # its options are in the checkpoint
         given = {"algorithm": algorithm, "model.norm": norm, "model.backbone": backbone}
-        self._device, self._inputs = _usable(device), (ckpt_path, support, pretrained)
+        self._device, self._inputs = _usable(device), (ckpt_path, support, site, pretrained)
+        self.site_images = 0
         self._transductive_norm: str | None = None
         self.leave_one_out: LeaveOneOut | None = None
         if ckpt_path is not None:
             if pretrained is not None or image_size is not None:
                 raise ConfigError("A checkpoint has its own weights and size. Leave out --pretrained and --image_size.")
             model, config = load_model(Path(ckpt_path).expanduser(), Plugins(trust), given)
-            self._start_from_model(model, config, support, data or {})
+            self._start_from_model(model, config, support, site, data or {})
+        elif site is not None:
+            raise ConfigError("--site adapts a trained model. Give its --ckpt_path, or leave out --site.")
         elif support is None:
             raise ConfigError("Give --support, a folder with a folder of examples for each class, or --ckpt_path.")
         elif any(value is not None for value in given.values()):
@@ -92,24 +99,45 @@ class Classifier:
         module = NearestMean(pretrained, size, self._reader.preprocessing.channels).to(self._device)
         self.leave_one_out = summarize(module.adapt(examples), examples)
         self.classes = examples.classes
-        self._module: NearestMean | Trained = module
+        self._module: NearestMean | FewShot | FixedClasses = module
 
     def _start_from_model(
-        self, model: Algorithm, config: Config, support: str | Path | None, data: Mapping[str, Any]
+        self,
+        model: Algorithm,
+        config: Config,
+        support: str | Path | None,
+        site: str | Path | None,
+        data: Mapping[str, Any],
     ) -> None:
         if support is None and isinstance(model, EpisodicAlgorithm):
             raise ConfigError(
                 "This is a few-shot model, which learns its classes from examples. "
                 "Give --support: a folder with a folder of images for each class."
             )
-        if support is not None and not isinstance(model, EpisodicAlgorithm):
-            raise ConfigError("This model has the fixed classes of its training. Leave out --support.")
+        if support is not None and not isinstance(model, EpisodicAlgorithm | DomainGeneralization):
+            raise ConfigError("This model has no head that examples could adapt. Leave out --support.")
+        adapts_to_sites = isinstance(model, SiteAdaptation) and model.adapts
+        if site is not None and not adapts_to_sites:
+            raise ConfigError(
+                f"A model of {config.algorithm} with the norm {config.norm} does not adapt to unlabelled images. "
+                "Leave out --site, or train one with folder_sites.yaml."
+            )
         preprocessing = replace(Preprocessing(**model.spec["preprocessing"]), invert=False)
         self._reader = ImageReader(preprocessing, data, is_literal=bool(config.data.get("literal")))
         examples = None if support is None else self._reader.examples(support, trained=True)
-        self.classes = list(model.spec["classes"]) if examples is None else examples.classes
-        self._module = Trained(model.to(self._device), examples)
-        self._transductive_norm = config.norm if model.network.transductive else None
+        self._transductive_norm = config.norm if any(own.transductive for own in norm_layers(model).values()) else None
+        if isinstance(model, EpisodicAlgorithm):
+            assert examples is not None
+            self.classes, self._module = examples.classes, FewShot(model.to(self._device), examples)
+            return
+        site_images = None if site is None else self._reader.site_images(site)
+        if site_images is None and examples is not None and adapts_to_sites:  # the examples are of the site too
+            order = torch.randperm(len(examples.images), generator=torch.Generator().manual_seed(0))
+            site_images = examples.images[order[:MOST_SITE_IMAGES]]
+        self.classes, self.site_images = list(model.spec["classes"]), 0 if site_images is None else len(site_images)
+        self._module = module = FixedClasses(model.to(self._device), site_images)
+        if examples is not None:
+            module.adapt_head(examples)
 
     def predict(
         self, *paths: str | Path, batch_size: int = 64, skip_broken: bool = False, top_k: int = 1
@@ -133,18 +161,22 @@ class Classifier:
         rows: dict[int, list[Labelled]] = {}
         for numbers in np.array_split(order, math.ceil(len(files) / batch_size)):
             if images := _read_batch(index, numbers.tolist(), preprocessing, skip_broken):
-                best = self._probabilities(torch.stack(list(images.values()))).sort(descending=True, stable=True)
-                for number, values, labels in zip(images, *(part[:, :top_k].tolist() for part in best), strict=True):
-                    ranked = zip(labels, values, strict=True)
-                    rows[number] = [Labelled(files[number], self.classes[label], value) for label, value in ranked]
+                probabilities, doubts = self._classify(torch.stack(list(images.values())))
+                best = (part[:, :top_k].tolist() for part in probabilities.sort(descending=True, stable=True))
+                for number, doubt, values, labels in zip(images, doubts, *best, strict=True):
+                    ranked = zip((self.classes[label] for label in labels), values, strict=True)
+                    rows[number] = [Labelled(files[number], *pair).with_doubt(doubt) for pair in ranked]
         return [row for number in sorted(rows) for row in rows[number]]
 
-    def _probabilities(self, images: Tensor) -> Tensor:
-        with torch.no_grad():
-            probabilities = self._module(images.to(self._device))
+    @torch.no_grad()
+    def _classify(self, images: Tensor) -> tuple[Tensor, Sequence[str | None]]:
+        if isinstance(self._module, FixedClasses):
+            probabilities, doubts = self._module.with_doubts(images.to(self._device))
+        else:
+            probabilities, doubts = self._module(images.to(self._device)), [None] * len(images)
         if probabilities.isnan().any():
             raise ConfigError("The model's outputs are not finite for these images. Try another checkpoint or support.")
-        return probabilities
+        return probabilities, doubts
 
     def export(self, path: str | Path) -> None:
         """Writes a .onnx or .pt2 file that runs on any machine without mnorm, after checking that its outputs match."""
@@ -156,36 +188,7 @@ class Classifier:
             )
         check_export_path(path := Path(path).expanduser(), self._inputs)
         module = self._module if self._device.type == "cpu" else self._module.copy_on_cpu()
-        export_classifier(module, self.classes, self._reader.preprocessing, path)
-
-
-class Trained(nn.Module):
-    """A checkpoint's model, adapted to the examples if it takes any: (B, C, S, S) uint8 -> (B, classes)."""
-
-    def __init__(self, model: Algorithm, examples: Examples | None) -> None:
-        super().__init__()
-        self.model, self.examples = model, examples
-        self.eval()
-        self.task: Any = None
-        if examples is not None:
-            assert isinstance(model, EpisodicAlgorithm)
-            images, labels = examples.images.to(model.device), examples.labels.to(model.device)
-            with torch.no_grad(), seeded(0, model.device):
-                self.task = model.adapt(self._scaled(images), labels, len(examples.classes))
-
-    def forward(self, images: Tensor) -> Tensor:
-        if isinstance(self.model, EpisodicAlgorithm):
-            return self.model.classify(self._scaled(images), self.task).logits.softmax(1)
-        return self.model(self._scaled(images)).softmax(1)
-
-    def copy_on_cpu(self) -> "Trained":
-        """It adapts again, since a task may hold its tensors in any form."""
-        return Trained(copy.deepcopy(self.model).cpu(), self.examples)
-
-    def _scaled(self, images: Tensor) -> Tensor:
-        # Inverted here, so that the user of an exported model only has to resize.
-        values = images.float() / 255
-        return 1 - values if self.model.spec["preprocessing"]["invert"] else values
+        export_classifier(module, self.classes, self._reader.preprocessing, path, self.site_images)
 
 
 def load_model(path: Path, plugins: Plugins, given: dict[str, Any]) -> tuple[Algorithm, Config]:

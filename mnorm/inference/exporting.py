@@ -32,13 +32,15 @@ def check_export_path(path: Path, inputs: Iterable[object] = ()) -> None:
     check_output(path, DESCRIPTION.search, inputs)
 
 
-def export_classifier(module: nn.Module, classes: list[str], preprocessing: Preprocessing, path: Path) -> None:
+def export_classifier(
+    module: nn.Module, classes: list[str], preprocessing: Preprocessing, path: Path, site_images: int = 0
+) -> None:
     """`module` maps (B, C, S, S) uint8 to probabilities, on the CPU. Nothing is written unless the export agrees."""
     description = {
         "format_version": FORMAT,
         "classes": classes,
         "preprocessing": {key: value for key, value in preprocessing.as_dict().items() if key != "invert"},
-    }
+    } | ({"site_images": site_images} if site_images else {})
     # From flat to noisy, so that the check covers several kinds of input.
     noise = torch.rand(4, preprocessing.channels, *[preprocessing.size] * 2, generator=torch.Generator().manual_seed(0))
     images = (255 * (1 - noise * torch.linspace(0.1, 1, 4).view(-1, 1, 1, 1))).to(torch.uint8)

@@ -25,16 +25,24 @@ from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.text import as_csv, path_text
 from mnorm.writing import check_output, write_output
 
-HEADER = re.compile(rb"path,label,probability(,label_\d+,probability_\d+)*\r\n")
+HEADER = re.compile(rb"path,label,probability(,label_\d+,probability_\d+)*(,doubt)?\r\n")
 SCALE_KEYS = ("bit_depth", "value_range")
+MOST_SITE_IMAGES = 128  # they go through the network together, and more change the moments little
 
 
-class Labelled(NamedTuple):
-    """An image, a class, and that class's probability."""
+class Labelled(NamedTuple("Labelled", [("path", Path), ("label", str), ("probability", float)])):
+    """An image, a class, and that class's probability.
 
-    path: Path
-    label: str
-    probability: float
+    Attributes:
+        doubt: From a calibrated model: "unlike" if the image is unlike any class, "unsure" if no class is likely
+            enough, and otherwise "".
+    """
+
+    doubt: str | None = None  # no field, so that a row unpacks alike from every model
+
+    def with_doubt(self, doubt: str | None) -> "Labelled":
+        self.doubt = doubt
+        return self
 
 
 class Examples(NamedTuple):
@@ -118,6 +126,21 @@ class ImageReader:
             _note(f"{error} {advice}")
         return replace(index, open=open_picture), self.preprocessing
 
+    def site_images(self, site: str | Path) -> Tensor:
+        """(N, C, S, S) uint8: the images at or below `site`, or a seeded draw of them. Broken ones are passed over."""
+        _, index, preprocessing = self.unlabelled([site])
+        images = []
+        for number in np.random.RandomState(0).permutation(len(index.names)):
+            try:
+                images.append(read_image(index, number, preprocessing))
+            except BrokenImage as error:
+                _note(f"{error} It is not among the site images.")
+            if len(images) == MOST_SITE_IMAGES:
+                break
+        if not images:
+            raise ConfigError(f"None of the images in {site} could be read. Give another --site.")
+        return torch.stack(images)
+
     def _index(self, source: str | Path, needs: Needs) -> ImageIndex:
         index = read_images(source, self.cache_dir, self.options, needs)
         for note in index.notes:
@@ -171,8 +194,9 @@ def write_predictions(path: Path, rows: Sequence[Labelled]) -> None:
         raise ConfigError("None of the images could be read. Give others.")
     is_here = path.parent.resolve() == Path().resolve()
     lines = []
-    for image, own in groupby(rows, lambda row: row.path):
+    for (image, doubt), own in groupby(rows, lambda row: (row.path, row.doubt)):
         ranked = [value for row in own for value in (row.label, round(row.probability, 6))]
-        lines.append([path_text(image if is_here else image.absolute()), *ranked])
-    runners_up = [f"{name}_{rank}" for rank in range(2, len(lines[0]) // 2 + 1) for name in Labelled._fields[1:]]
-    write_output(path, as_csv([*Labelled._fields, *runners_up], lines).encode(errors="surrogateescape"))
+        lines.append([path_text(image if is_here else image.absolute()), *ranked, *([] if doubt is None else [doubt])])
+    runners_up = [f"{name}_{rank}" for rank in range(2, len(ranked) // 2 + 1) for name in ("label", "probability")]
+    header = ["path", "label", "probability", *runners_up, *([] if doubt is None else ["doubt"])]
+    write_output(path, as_csv(header, lines).encode(errors="surrogateescape"))

@@ -65,6 +65,10 @@ class Row(NamedTuple):
     name: str | None = None
     failure: str | None = None
     selected: str | None = None
+    site_images: int | None = None
+    balanced_accuracy: float | None = None
+    macro_f1: float | None = None
+    largest_class_share: float | None = None
 
 
 def cells_of(table: Table, baseline: str | None = None) -> pd.DataFrame:
@@ -127,6 +131,7 @@ def rows_of(table: Table, cells: pd.DataFrame, baseline: str | None, with_test: 
             seeds=len(cell.accuracy.by_seed),
             val_accuracy=cell.validation.mean if cell.validation and not first.source else None,
             name=table.names[cell.row],
+            site_images=first.protocol.site_images,
         )
         rows.append(_with_test(row, cell, baseline) if with_test else row)
     return rows
@@ -140,6 +145,9 @@ def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
     if paper := cell.published:
         ci95 = None if paper.ci95 is None else paper.ci95 / 100
         row = row._replace(published=paper.accuracy / 100, published_ci95=ci95, published_source=paper.source)
+    for metric in ("balanced_accuracy", "macro_f1", "largest_class_share"):
+        if summary := over_seeds(cell.runs, metric):
+            row = row._replace(**{metric: summary.mean})  # type: ignore[arg-type]
     choices = {run.seed: run.choice.settings for run in cell.runs if run.choice and run.choice.settings}
     selected = "; ".join(f"seed {seed}: {settings_text(own, own)}" for seed, own in choices.items())
     return row._replace(failure=cell.failure or None, selected=selected or None)
@@ -158,6 +166,15 @@ def _by_seed(runs: list[Record]) -> BySeed:
     """Runs with one seed differ on a GPU, but less than seeds do, so they are averaged and count as one."""
     by_seed = grouped(runs, lambda run: run.seed)
     return {seed: np.mean([run.scores for run in repeats], axis=0) for seed, repeats in by_seed.items()}
+
+
+def over_seeds(runs: list[Record], metric: str) -> Summary | None:
+    """A field of `Result`, as each seed's mean over its runs. None unless all have it."""
+    if any(getattr(run.result, metric) is None for run in runs):
+        return None
+    by_seed = grouped(runs, lambda run: run.seed)
+    means = {seed: fmean(getattr(run.result, metric) for run in own) for seed, own in by_seed.items()}
+    return Summary(fmean(means.values()), None, means)
 
 
 def _validation(runs: list[Record]) -> Summary | None:

@@ -92,6 +92,7 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
         "Training curves, as means over seeds.": _curves(evaluations),
         "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table, tests),
         "Accuracy against the shots at test, with 95% intervals.": _by_shots(table, tests),
+        "Accuracy against the number of unlabelled site images, with 95% intervals.": _by_site_images(tests),
         "α, the weight of the support's moments, by layer. A run has seen only the support sizes of its training, "
         "and the rest of its curve is the formula's extrapolation.": _alphas(evaluations),
         "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
@@ -182,6 +183,15 @@ def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
     titles = cells.runs.map(lambda runs: printable(f"{runs[0].protocol.target or ''} {runs[0].protocol.ways}-way"))
     for title, own in cells.groupby(titles, sort=False):
         yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda run: run.protocol.shots))
+
+
+def _by_site_images(cells: pd.DataFrame) -> Iterator[Panel]:
+    def count(run: Record) -> int | None:
+        return None if run.protocol.site_of_one_class else run.protocol.site_images
+
+    titles = cells.runs.map(lambda runs: printable(runs[0].protocol.target or "within the training sites"))
+    for title, own in cells.groupby(titles, sort=False):
+        yield Panel(title, "site images", "accuracy, %", _against(own, lambda cell: cell.name, count))
 
 
 def _by_layer(cell: Cell, key: str) -> dict[str, list[float]]:

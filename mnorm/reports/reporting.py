@@ -68,6 +68,8 @@ class Report:
         if self._validation:
             return [sheets.validation_sheet(table, cells)]
         own = [sheets.accuracy_sheet(table, cells, for_paper)]
+        if any(record.settings.get("model.choose_by") == "balanced_accuracy" for record in table.records):
+            own.append(sheets.balanced_sheet(table, cells, for_paper))
         if baseline and len(table.names) > 1:
             own.append(sheets.difference_sheet(table, cells, baseline, for_paper))
         if self._rule:

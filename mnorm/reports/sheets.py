@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mnorm.analysis.comparison import Summary, difference_margin
-from mnorm.reports.cells import SAW_TEST_CLASSES, TRANSDUCTIVE, Cell, marks, ranks_of
+from mnorm.reports.cells import SAW_TEST_CLASSES, TRANSDUCTIVE, Cell, marks, over_seeds, ranks_of
 from mnorm.reports.selection import Rule
 from mnorm.reports.tables import MEAN, PRECISION, Table, grouped, settings_text, short_keys, value_text
 
@@ -72,6 +72,8 @@ def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -
     if ranks:
         legend.append("Rank: the mean over the columns, with ties shared.")
     legend += [f"{mark} {MARKS[mark]}" for mark in marks(table.records)]
+    if any(record.protocol.site_images for record in table.records):
+        legend.append("Site images: unlabelled images of the test site. With them, this is not domain generalization.")
     sources = sorted({cell.published.source for cell in published})
     legend += [f"Published: from {source}. Its training differs from these runs'." for source in sources]
     titles = [*header, *_titles(table, cells, for_paper), *(["Rank"] if ranks else [])]
@@ -95,6 +97,24 @@ def difference_sheet(table: Table, cells: pd.DataFrame, baseline: str, for_paper
     title = f"{table.title}: difference from {table.names[baseline]}"
     legend += _failures(cells)
     return Sheet(title, [*header, *_titles(table, cells, for_paper)], rows, len(header), legend, [])
+
+
+def balanced_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -> Sheet:
+    """For fixed classes. Unlike the accuracy, these scores gain nothing from favouring the largest class."""
+    header, starts = _row_starts(table, cells, for_paper)
+    texts, largest = {}, {}
+    for cell in cells.itertuples():
+        balanced, f1 = (over_seeds(cell.runs, metric) for metric in ("balanced_accuracy", "macro_f1"))
+        if balanced and f1:
+            texts[cell.row, cell.column] = f"{_cell_text(cell, balanced, for_paper)}; F1 {100 * f1.mean:.1f}"
+        if cell.column != MEAN and (share := cell.runs[0].result.largest_class_share):
+            largest[cell.column] = f"{100 * share:.1f}"
+    columns = _columns(table)
+    rows = [[*start, *(Entry(texts.get((row, own), MISSING)) for own in columns)] for row, start in starts.items()]
+    shares = ["Largest class", *[""] * (len(header) - 1), *(largest.get(column, "") for column in columns)]
+    legend = ["The mean accuracy of the classes in %, with its 95% interval over seeds, and the macro-F1."]
+    titles = [*header, *_titles(table, cells, for_paper)]
+    return Sheet(f"{table.title}: balanced accuracy", titles, [*rows, [*map(Entry, shares)]], len(header), legend, [])
 
 
 def validation_sheet(table: Table, cells: pd.DataFrame) -> Sheet:

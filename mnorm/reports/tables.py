@@ -98,7 +98,9 @@ def label(record: Record, keys: Collection[str]) -> str:
 
 
 def episode_shape(record: Record) -> str:
-    return f"{record.protocol.ways}-way {record.protocol.shots}-shot" if record.protocol.ways else ""
+    """What the model adapts to at test. So a score with site images never passes for one without."""
+    protocol = record.protocol
+    return f"{protocol.ways}-way {protocol.shots}-shot" if protocol.ways else protocol.site_text
 
 
 def _joined(parts: Iterable[str]) -> str:
@@ -181,7 +183,8 @@ def _names(rows: dict[str, list[Record]], row_keys: list[str]) -> dict[str, str]
 
 def _column_order(record: Record) -> tuple[Any, ...]:
     protocol = record.protocol
-    return protocol.target or "", protocol.ways or 0, protocol.shots or 0, record.ids[0], protocol.sources or []
+    support = protocol.ways or 0, protocol.shots or 0, bool(protocol.site_of_one_class), protocol.site_images or 0
+    return protocol.target or "", support, record.ids[0], protocol.sources or []
 
 
 def _domains(record: Record) -> str:

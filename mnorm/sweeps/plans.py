@@ -179,7 +179,7 @@ class Plan:
         return self._checked(Run(replace(self.cell, own=self.cell.own | values), folder.path, self.home))
 
     def _checked(self, run: Run) -> Run:
-        if self.select == "leave_one_out" and run.parsed.components.data_module.setting != "domains":
+        if self.select == "leave_one_out" and not run.parsed.components.data_module.has_fixed_classes:
             raise ConfigError("--select leave_one_out is for domain generalization. Take source_validation.")
         return run
 

@@ -54,7 +54,7 @@ def test_predictions_are_those_of_the_runs_own_test(mnorm):
     data = FolderDomains(root="images", target="c", image_size=16)
     with torch.no_grad():
         best = DomainGeneralization.load_from_checkpoint(BEST).eval()(data.evaluation_batches("test")[0].images)
-    best = best.softmax(1).max(1)
+    best = (best / torch.load(BEST)["calibration"]["temperature"]).softmax(1).max(1)
     expected = sorted(zip(best.values.tolist(), [["'=cat", "dog"][label] for label in best.indices], strict=True))
     got = sorted((float(row["probability"]), row["label"]) for row in written())
     assert [probability for probability, _ in got] == pytest.approx([p for p, _ in expected], abs=1e-5)
