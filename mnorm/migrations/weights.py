@@ -53,6 +53,8 @@ def migrate_model(model: dict[str, Any], episodes: int | None) -> None:
     architecture = model.get("backbone") or str(model.get("pretrained")).partition("timm/")[2] or "conv4"
     if "average_decay" not in model and not architecture.startswith(("conv4", "conv5", "resnet")):
         model["norm_options"] = options | {"only_2d": True}
+    elif "." in str(model.get("backbone")):  # a user's network, whose odd layers were left with a warning
+        model["norm_options"] = options | {"only_convertible": True}
 
 
 def migrate_network_state(state: dict[str, Any], prefix: str, own_keys: Collection[str]) -> bool:

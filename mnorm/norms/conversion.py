@@ -25,10 +25,11 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
     Args:
         backbone: Any module with batch norm layers: 1d, 2d, 3d, synchronized or frozen. It is not changed.
         norm: A name such as "metanorm", or a subclass of `Norm`. "native" replaces nothing.
-        options: The norm's own options, and two that every norm takes.
+        options: The norm's own options, and three that every norm takes.
             `layers` chooses the layers that get the norm: a number for the first so many, or a name, a pattern such
             as "layer[12]" or a list of those. The others become `frozen`, or `metabn` where the norm uses a support
-            set. With `only_2d`, all batch norms but BatchNorm2d stay as they are.
+            set. With `only_2d`, all batch norms but BatchNorm2d stay as they are, and with `only_convertible`, those
+            that would be refused.
 
     Example:
         >>> net = convert(torchvision.models.resnet18(), "metanorm")
@@ -57,6 +58,8 @@ def _with_norms(backbone: nn.Module, factory: NormFactory, memo: Memo) -> nn.Mod
     layers = {path: layer for path, layer in backbone.named_modules() if is_batch_norm(layer)}
     if factory.conversion_option("only_2d"):
         layers = {path: layer for path, layer in layers.items() if isinstance(layer, nn.BatchNorm2d)}
+    if factory.conversion_option("only_convertible"):
+        layers = {path: layer for path, layer in layers.items() if not why_not_convertible(layer)}
     if not layers:
         raise ConfigError(
             f"{type(backbone).__name__} has no batch norm layer to replace. Choose a network that has some, and "

@@ -41,7 +41,7 @@ NORMS: dict[str, type[Norm]] = {
     "iabn": calibrated.InstanceAwareBatchNorm,
 }
 CHOICES = ChainMap[str, type[Norm]]({"native": per_example.Native}, NORMS)  # NORMS holds only the layers
-CONVERSION_OPTIONS = ("layers", "only_2d")  # every norm takes them, and `convert` documents them
+CONVERSION_OPTIONS = ("layers", "only_2d", "only_convertible")  # any norm takes them, and `convert` documents them
 
 
 class UnknownNameError(ConfigError):

@@ -153,7 +153,7 @@ def test_objects_in_python(mine):
     }
     result = library.fit("folder_domains.yaml", run_dir="run", **plugins, **DOMAINS)
     assert (result.n, result.config.norm, result.config.model["norm_options"]) == (48, "mine.MixNorm", {"start": 3})
-    assert_close(checkpoint("run")["state_dict"]["network.backbone.0.weight"], before["0.weight"])
+    assert_close(checkpoint("run")["state_dict"]["network.0.weight"], before["0.weight"])
     assert_close(network.state_dict(), before)
 
     assert library.evaluate(BEST, **plugins).cross_entropy == result.cross_entropy

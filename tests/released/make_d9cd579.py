@@ -12,6 +12,7 @@ import socket
 import sys
 from pathlib import Path
 
+import own_objects
 import torch
 from make_8e0a8b7 import EPISODES, GLYPHS, SMALL, copy_interface, make_photos, run
 
@@ -97,6 +98,8 @@ if __name__ == "__main__":
         make_inputs()
         make_runs()
         make_state_dicts()
+        own_objects.fit("objects/run", max_steps=2)
+        own_objects.fit("objects/longer", max_steps=4)
         copy_interface(checkout)
         for events in Path().rglob("*sweep/**/events.*"):
             events.rename(events.with_name(".".join([*events.name.split(".")[:4], "host"])))

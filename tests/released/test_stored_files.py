@@ -1,6 +1,7 @@
 """What released commits stored still opens, scores the same, resumes and reports. make_*.py made the archives."""
 
 import csv
+import importlib
 import json
 import re
 import shutil
@@ -102,6 +103,15 @@ def test_a_finished_run_can_be_extended(mnorm, archive, name):
     unpack(archive)
     mnorm(f"fit --run_dir runs/{name} --trainer.max_steps 5", root_of(name))
     assert results(f"runs/{name}")["extensions"] == [{"step": 4, "from": 4, "to": 5}]
+
+
+def test_a_run_of_python_objects_knows_them_again(monkeypatch):
+    unpack("d9cd579")
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    own_objects = importlib.import_module("own_objects")
+    assert own_objects.fit("objects/run", max_steps=4).steps_trained == 4
+    assert_same_scores("objects/run", "objects/longer")
+    assert library.Classifier("objects/longer/checkpoints/best.ckpt", backbone=own_objects.network()).classes
 
 
 def figures(report):
