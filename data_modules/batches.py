@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from torch import Tensor
 
 Split = Literal["train", "val", "test"]
-Setting = str
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 

@@ -117,7 +117,7 @@ def test_every_fit_and_data_command_parses(mnorm):
     shown = [c for c in commands_named("fit", "data") if c[0].name == "data" or Path("--config") in c]
     assert len(shown) > 10
     for command in shown:
-        assert "dataset:" in mnorm(*command, "--print_config")
+        assert "dataset:" in mnorm(*(word for word in command if word.name != "--help_all"), "--print_config")
 
 
 def test_links_lead_somewhere_and_every_norm_is_described():

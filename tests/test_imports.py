@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 FLOW = [
     "data_modules",
-    *("mnorm.errors", "mnorm.migrations", "mnorm.formats", "mnorm.text", "mnorm.writing"),
+    *("mnorm.errors", "mnorm.migrations", "mnorm.text", "mnorm.writing"),
     *("mnorm.norms", "mnorm.testing", "mnorm.backbones", "mnorm.analysis", "mnorm.algorithms", "mnorm.config"),
     *("mnorm.runs", "mnorm.inference", "mnorm.sweeps", "mnorm.reports", "mnorm.cli", "mnorm.__main__"),
 ]

@@ -80,7 +80,7 @@ def test_a_stop_is_raised_and_the_same_call_resumes(mnorm):
         ({"model": {"norm": torch.nn.Identity}}, library.ConfigError, "subclass of mnorm.norms.Norm"),
         ({"model": {"lr": torch.ones(())}}, library.ConfigError, "model.lr is stored"),
         ({"trainer": {"max_time": "soon"}}, library.ConfigError, "DD:HH:MM:SS"),
-        ({"data": {"train_ways": 50}}, library.DataError, "too few for 50 ways"),
+        ({"data": {"train_ways": 50}}, library.DataError, "--data.train_ways"),
         ({"trainer": {"callbacks": Poison(0)}}, library.RunError, "stopped being finite"),
     ],
 )

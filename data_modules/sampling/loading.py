@@ -128,6 +128,3 @@ def copy_beside_compute(batch: Any, device: torch.device) -> Any:
     # Without this, the next copy could reuse this memory while the step still reads it.
     apply_to_collection(moved, torch.Tensor, lambda tensor: tensor.record_stream(compute))
     return moved
-
-
-from data_modules.sampling.loading import BatchSlice as Part  # noqa  # MOVED

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError, first_line
-from mnorm.migrations.weights import migrate_counts
+from mnorm.migrations import migrate_counts
 
 TIMM_PREFIX = "timm/"
 TORCHVISION = "torchvision"

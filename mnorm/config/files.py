@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import yaml
 
 from mnorm.config.settings import SECTIONS, Config, flatten
@@ -99,10 +99,9 @@ def read_value(text: str, key: str = "") -> Any:
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(4 * LIMITS["characters in a config"] + 1)
-    # With so small a sample, the first of these that decodes the whole file is taken.
-    text = charset_normalizer.from_bytes(content, 1, 1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
     try:
-        config = _load(str(text or ""), path)
+        config = _load(content.decode(found["encoding"] or "utf-8", errors="replace"), path)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line, problem = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", "it is not text")
@@ -182,7 +181,3 @@ def check_yaml_size(text: str, source: object) -> None:
             check_limit(str(source), size, "characters in a config")
     except yaml.YAMLError:
         return
-
-
-def refuse_unquoted_names(*_: Any) -> None:  # MOVED
-    pass

@@ -22,7 +22,7 @@ from mnorm.config.files import check_yaml_size
 from mnorm.config.naming import trained_weights_digest
 from mnorm.config.plugins import is_plugin
 from mnorm.config.request import OPTIONS, Assignment, Layer, Request, argument_of, as_text, plain
-from mnorm.config.roles import Role, setting
+from mnorm.config.roles import KeyRole, setting
 from mnorm.config.settings import Config
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
 from mnorm.errors import ConfigError, check_count, check_number, one_line
@@ -54,7 +54,9 @@ class ParsedConfig:
         check_trainer_settings(self.config.trainer)
 
     def may_change_at_test(self, key: str) -> bool:
-        return setting(key).role is Role.TEST or key in [f"model.{k}" for k in self.components.algorithm.test_options]
+        return setting(key).role is KeyRole.TEST or key in [
+            f"model.{k}" for k in self.components.algorithm.test_options
+        ]
 
     def with_defaults(self, saved: Config, source: Path) -> Config:
         """A stored config, ready to compare with this one: checked, and with the defaults of keys added since."""

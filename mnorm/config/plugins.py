@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from data_modules import DATASETS, DataModule
 from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.config.naming import name_of_object, script_name
+from mnorm.config.settings import agree
 from mnorm.errors import ConfigError, first_line
 from mnorm.norms import CHOICES, Norm
 
@@ -59,6 +60,7 @@ class Plugins:
         """The class or object that `name` stands for. A built-in backbone stays a name."""
         if not is_plugin(name):
             return _built_in(key, name)
+        name = next((given for given in self._objects if agree(name, given)), name)
         if name not in self._objects:
             self._objects[name] = self._import(key, name)
         _check_kind(key, self._objects[name], f"{key} is {name}, which")

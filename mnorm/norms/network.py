@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mnorm.errors import ConfigError
-from mnorm.migrations.weights import migrate_network_state
+from mnorm.migrations import migrate_network_state
 from mnorm.norms.base import Norm, norm_layers
 from mnorm.norms.context import Frame, FrameSlot, Output, Role
 from mnorm.norms.domains import Domains

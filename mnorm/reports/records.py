@@ -16,7 +16,7 @@ import numpy as np
 
 from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
-from mnorm.config.roles import Role, setting
+from mnorm.config.roles import KeyRole, setting
 from mnorm.errors import ConfigError
 from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder
@@ -149,7 +149,7 @@ def _settings(result: Result) -> Settings:
     settings = {
         key: value
         for key, value in result.config.flat().items()
-        if "." in key and (own := setting(key)).role != Role.FREE
+        if "." in key and (own := setting(key)).role != KeyRole.FREE
         if not (own.chooses_test_set or own.shown_by_protocol)
     }
     for key, value in result.trained_with.items():

@@ -9,8 +9,8 @@ from pathlib import Path
 from data_modules import DATASETS, DataError
 from data_modules.errors import DataNotFound
 from data_modules.storage.archives import ARCHIVE_SUFFIXES
+from mnorm.config.files import presets, written_settings
 from mnorm.config.parser import ParsedConfig, parse
-from mnorm.config.presets import presets, written_settings
 from mnorm.config.request import Request
 from mnorm.errors import ConfigError, check_choice
 

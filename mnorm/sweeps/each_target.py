@@ -13,7 +13,7 @@ from data_modules.datasets.splits import find_name
 from data_modules.settings.images import ImageDataModule
 from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.request import ConfigLike, PathLike, Request, as_path
-from mnorm.config.roles import Role, setting
+from mnorm.config.roles import KeyRole, setting
 from mnorm.errors import ConfigError, Stopped
 from mnorm.norms import NormFactory
 from mnorm.runs.data_check import suggesting_download
@@ -121,7 +121,11 @@ def _without_site_images(parsed: ParsedConfig, result: Result, path: Path) -> Re
         return earlier
     archive_results(folder)  # that from before an extension
     # A checkpoint brings the experiment's settings, but not those of the machine.
-    own = {key: value for key, value in parsed.config.flat().items() if setting(key).role in (Role.MACHINE, Role.FREE)}
+    own = {
+        key: value
+        for key, value in parsed.config.flat().items()
+        if setting(key).role in (KeyRole.MACHINE, KeyRole.FREE)
+    }
     request = parsed.request.with_only(own | {"data.site_images": 0})
     return _call(parsed, partial(run_evaluation, request, RunFolder(path).best, "test", folder.path))
 

@@ -13,7 +13,7 @@ from mnorm.config.request import argument_of
 from mnorm.config.roles import setting
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.migrations.sweeps import format_1_models, migrate_cell
+from mnorm.migrations import format_1_models, migrate_cell
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result
 from mnorm.runs.resuming import refuse_other_inputs

@@ -12,7 +12,7 @@ from mnorm.config.files import read_run_config
 from mnorm.config.parser import parse_test
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.request import Request, as_flags, is_plain
-from mnorm.config.roles import Role, setting
+from mnorm.config.roles import KeyRole, setting
 from mnorm.errors import ConfigError
 from mnorm.runs.evaluating import run_evaluation
 from mnorm.runs.fitting import run_fit
@@ -84,7 +84,7 @@ class Run:
 
     def _test(self, test: Cell) -> Step:
         # A checkpoint brings the experiment's settings, but not those of the machine.
-        settings = {k: v for k, v in self.config.flat().items() if setting(k).role in (Role.MACHINE, Role.FREE)}
+        settings = {k: v for k, v in self.config.flat().items() if setting(k).role in (KeyRole.MACHINE, KeyRole.FREE)}
         settings |= test.own
         request, folder = self.parsed.request.with_only(settings), self._test_folder(test)
         if trusted := sorted(request.plugins.trusted):

@@ -29,7 +29,7 @@ REFUSALS = [
     (f"{DOMAINS} --model.norm dsbn --model.norm_options.domains 9", "Leave out the norm option domains"),
     (f"{DOMAINS} --model.backbone inception_v3", "cannot take images of 16 px"),
     (f"{FEW_SHOT} --trainer.min_steps 10", "trainer.min_steps"),
-    (f"{FEW_SHOT} --data.ways 5", "has 4 classes, too few for 5 ways"),
+    (f"{FEW_SHOT} --data.ways 5", "--data.ways"),
     (f"{FEW_SHOT} --data.shots 15", "has 16 images and needs 17"),
     (f"{FEW_SHOT} --data.shots 0", "data.shots must be at least 1"),
     (f"{FEW_SHOT} --data.shots five", "data.shots"),

@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 import mnorm
 from mnorm.algorithms import DomainGeneralization
-from mnorm.migrations import migrate_checkpoint
-from mnorm.migrations.weights import read_pickled_networks
+from mnorm.migrations import migrate_checkpoint, read_pickled_networks
 from mnorm.testing.networks import as_if_trained
 from tests.algorithms.tasks import spec_for
 

@@ -12,7 +12,7 @@ from PIL import Image
 from data_modules import DataError, FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.migrations.data import migrate_data
+from mnorm.migrations import migrate_data
 from mnorm.runs.resuming import refuse_other_images
 from tests.command import checkpoint, results
 from tests.data_modules import trees

@@ -1,2 +1,0 @@
-# MOVED
-from mnorm.algorithms.base import seeded as seeded

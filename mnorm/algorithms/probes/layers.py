@@ -1,2 +1,0 @@
-# MOVED
-from mnorm.algorithms.measurements import describe_layers as describe_layers
