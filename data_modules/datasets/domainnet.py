@@ -9,16 +9,23 @@ import yaml
 
 from data_modules.batches import SPLITS, Split
 from data_modules.datasets.base import DataSet
-from data_modules.datasets.locating import listed_images, locate_file, locate_named, named_parquet_files, parquet_rows
+from data_modules.datasets.locating import (
+    listed_images,
+    locate_file,
+    locate_named,
+    named_parquet_files,
+    parquet_files,
+    parquet_rows,
+)
 from data_modules.datasets.splits import ClassSplit, choose_domains, unrotated
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.downloading import Download, fetch
 from data_modules.storage.files import absolute, normalize_name, normalize_path, subfolders
+from data_modules.storage.folders import FolderScan
 from data_modules.storage.hub import cached_copy, is_hub_name
-from data_modules.storage.index import FolderScan, ImageIndex
-from data_modules.storage.parquet import parquet_files
-from data_modules.storage.split_names import LITERAL
-from data_modules.storage.table_rows import as_image_files
+from data_modules.storage.index import ImageIndex
+from data_modules.storage.options import LITERAL
+from data_modules.storage.tables.images import as_image_files
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"
 OTHER_DATA_SETS = ("art_painting", "product")  # PACS has a sketch folder too, and Office-Home a clipart one
@@ -125,7 +132,7 @@ class DomainNetDataSet(DataSet):
         rows = [row for row in parquet_rows(files, cache_dir) if normalize_name(row.label) in wanted]
         if absent := set(domains) - {row.domain for row in rows}:
             raise DataError(f"{files[0].parent} has no images of {truncated_list(sorted(absent))}. Give another copy.")
-        return ImageIndex.of(as_image_files([row for row in rows if row.domain in domains], LITERAL, []))
+        return ImageIndex.of(as_image_files([row for row in rows if row.domain in domains], LITERAL))
 
     def _scan_folders(self, wanted: set[str], cache_dir: Path) -> ImageIndex:
         scan = FolderScan()

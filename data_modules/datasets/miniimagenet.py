@@ -10,9 +10,10 @@ from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import unpacked
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import absolute, child, normalize_name, subfolders
-from data_modules.storage.index import FolderScan, ImageFile, ImageIndex
-from data_modules.storage.label_tables import given_tables
-from data_modules.storage.split_names import SPLIT_NAMES, ReadingOptions
+from data_modules.storage.folders import FolderScan
+from data_modules.storage.index import ImageFile, ImageIndex
+from data_modules.storage.options import SPLIT_NAMES, ReadingOptions
+from data_modules.storage.tables.formats import given_tables
 
 CLASSES = {"train": 64, "val": 16, "test": 20}
 IMAGES = 60_000
@@ -93,8 +94,7 @@ def _labels(path: Path) -> dict[str, str]:
     """Each file's class, from the columns `filename` and `label`."""
     if not path.is_file():
         raise DataError(f"{path} is missing. Set --data.lists to the folder with train.csv, val.csv and test.csv.")
-    ((table, columns),) = given_tables(path, ReadingOptions())
-    rows = list(zip(columns["path"], columns["label"], strict=True))
-    if short := [line for line, row in zip(table.rows, rows, strict=True) if not all(row)]:
+    rows = given_tables(path, ReadingOptions(), "path", "label")[0].rows()
+    if short := [row.line for row in rows if not (row.path and row.label)]:
         raise DataError(f"Line {short[0]} of {path} lacks a filename or label. Complete or delete it.")
-    return dict(rows)
+    return {row.path: row.label for row in rows}

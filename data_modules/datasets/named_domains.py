@@ -5,17 +5,24 @@ from pathlib import Path
 import numpy as np
 
 from data_modules.datasets.base import DataSet
-from data_modules.datasets.locating import listed_images, locate, locate_file, named_parquet_files, parquet_rows
+from data_modules.datasets.locating import (
+    listed_images,
+    locate,
+    locate_file,
+    named_parquet_files,
+    parquet_files,
+    parquet_rows,
+)
 from data_modules.datasets.splits import SourceSplit, seeded_source_split
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.downloading import Download, fetch, google_drive
 from data_modules.storage.files import absolute, child, normalize_name, normalize_path, subfolders
-from data_modules.storage.folders import add_tree
+from data_modules.storage.folders import FolderScan, add_tree
 from data_modules.storage.hub import cached_copy, download_from_hub, is_hub_name
-from data_modules.storage.index import FolderScan, ImageIndex
-from data_modules.storage.parquet import is_parquet, parquet_files
-from data_modules.storage.split_names import LITERAL
-from data_modules.storage.table_rows import as_image_files
+from data_modules.storage.index import ImageIndex
+from data_modules.storage.options import LITERAL
+from data_modules.storage.tables.images import as_image_files
+from data_modules.storage.tables.parquet import is_parquet
 
 
 class NamedDomainsDataSet(DataSet):
@@ -70,7 +77,7 @@ class NamedDomainsDataSet(DataSet):
                 f"{truncated_list(sorted(found)) or 'none'}. Set --data.root to another copy."
             )
         renamed = [row._replace(domain=names[normalize_name(row.domain)]) for row in rows]
-        return ImageIndex.of(as_image_files(renamed, LITERAL, []))
+        return ImageIndex.of(as_image_files(renamed, LITERAL))
 
     def _has_domains(self, folder: Path) -> bool:
         return set(map(normalize_name, self.domain_names)) <= {normalize_name(path.name) for path in subfolders(folder)}

@@ -11,7 +11,8 @@ from data_modules.errors import DataError, DataNotFound
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.downloading import Download, fetch
 from data_modules.storage.files import absolute, normalize_name, read_lines, subfolders
-from data_modules.storage.index import FolderScan, ImageIndex
+from data_modules.storage.folders import FolderScan
+from data_modules.storage.index import ImageIndex
 
 PARTS = ("images_background", "images_evaluation")
 CHARACTERS = {"train": 1100, "val": 100, "test": 423}

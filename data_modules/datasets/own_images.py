@@ -18,7 +18,7 @@ from data_modules.datasets.splits import (
 from data_modules.errors import DataError
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.index import ImageIndex
-from data_modules.storage.levels import fit_pixels
+from data_modules.storage.pixel_scale import fit_pixels
 from data_modules.storage.reading import Needs, ReadingOptions, read_images
 from data_modules.storage.torch_datasets import check_map_style, name_of
 

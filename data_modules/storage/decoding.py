@@ -12,7 +12,7 @@ import numpy as np
 import pillow_heif
 import tifffile
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from data_modules.errors import DataError
 from data_modules.limits import LIMITS
@@ -38,6 +38,7 @@ UPRIGHT = {  # for each EXIF orientation, what undoes it
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+NO_DATA = (-9999, -32768, np.finfo(np.float32).min)  # what maps hold where nothing was measured, if no tag says
 LARGE = 4_000_000  # pixels
 TOO_LARGE = f"larger than {LIMITS['pixels in an image'] // 10**6} megapixels; scale it down"
 
@@ -95,7 +96,11 @@ def open_image(source: str | BinaryIO) -> Picture:
 
         with image:
             values = imagecodecs.png_decode(_read(source))
-            return _turned(_without_opaque_alpha(values) if "A" in image.mode else values, exif_orientation(image))
+            return _turned(_without_mask(values) if "A" in image.mode else values, exif_orientation(image))
+    if image.mode in ("RGBA", "LA") and _on_white(image).convert("L").getextrema()[0] == 255:
+        # It would vanish on white: white ink on a clear ground, or a photo whose alpha was left at 0.
+        hidden = (ImageOps.invert(image.getchannel("A")), image.convert("RGB"))
+        return next((own for own in hidden if np.ptp(np.asarray(own.convert("L")))), image)
     return image
 
 
@@ -131,9 +136,15 @@ def _scientific_tiff(source: str | BinaryIO) -> np.ndarray | None:
             raise ValueError("its pages differ in size, so they are not channels; save each as a file")
         if (values := np.dstack(planes)).shape[2] > (most := LIMITS["channels in an image"]):
             raise ValueError(f"it has {values.shape[2]:,} pages or channels; save at most {most}")
-        if values.dtype == np.bool_:
-            values = values.astype(np.uint8) * 255
-        return _turned(_without_opaque_alpha(values) if has_alpha else values, page.tags.valueof("Orientation"))
+        if values.dtype.kind == "c":
+            raise ValueError("its pixels are complex numbers; save their magnitude")
+        if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and values.dtype.kind in "ub":
+            values = ~values
+        values = values.astype(np.uint8) * 255 if values.dtype == np.bool_ else values
+        values = _without_mask(values) if has_alpha else values
+        if values.dtype != np.uint8 and (gaps := np.isin(values, [page.nodata or NO_DATA[0], *NO_DATA])).any():
+            values = np.where(gaps, np.nan, values)
+        return _turned(values, page.tags.valueof("Orientation"))
 
 
 def _channels_last(series: Any) -> np.ndarray:
@@ -144,9 +155,14 @@ def _channels_last(series: Any) -> np.ndarray:
     return values.reshape(*values.shape[:2], -1)
 
 
-def _without_opaque_alpha(values: np.ndarray) -> np.ndarray:
+def _on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def _without_mask(values: np.ndarray) -> np.ndarray:
+    """An alpha that is only ever clear or opaque is no measurement, as it is at the edge of a map."""
     opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
-    return values[..., :-1] if (values[..., -1] == opaque).all() else values
+    return values[..., :-1] if np.isin(values[..., -1], (0, opaque)).all() else values
 
 
 def _turned(values: np.ndarray, orientation: Any) -> np.ndarray:
@@ -239,8 +255,7 @@ class Preprocessing:
                 planes.append(Image.new("L", planes[0].size))
             picture = Image.merge("RGB", planes) if len(planes) == 3 else planes[0]
         assert isinstance(picture, Image.Image)
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = _on_white(picture) if picture.has_transparency_data else picture
         return [picture.convert("L" if self.channels == 1 else "RGB")]
 
     def _scaled(self, values: np.ndarray, channel: int) -> np.ndarray:

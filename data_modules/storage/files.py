@@ -1,7 +1,6 @@
 """Files on disk: their names, the junk among them, their text, and hashes of their content."""
 
 import hashlib
-import math
 import os
 import re
 import unicodedata
@@ -9,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import platformdirs
 from tqdm import tqdm
 
@@ -17,9 +16,6 @@ from data_modules.errors import DataError, truncated_list
 from data_modules.seeding import digest
 
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]  # as Excel saves text
-# Left alone, the library takes a list of a few names for another encoding, even if it is valid UTF-8.
-HEAD_START = {"utf_8": math.inf, "cp1252": 0.15}
 SYSTEM_FILES = re.compile(r"\..*|__macosx|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 JUNK = re.compile(  # and what a NAS, a recycle bin, Office, Python or a training run leaves among the images
     rf"{SYSTEM_FILES.pattern}|@eadir|@recently-snapshot|#snapshot|[#@$]recycle(\.bin)?|system volume information"
@@ -82,12 +78,11 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
 
 
 def read_text(path: Path) -> str:
-    readings = charset_normalizer.from_path(
-        path, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    )
-    if not readings:
+    content, usual = path.read_bytes(), chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(content, encoding_era=usual, max_bytes=len(content) + 1, prefer_superset=True)
+    if found["encoding"] is None:
         raise DataError(f"{path} is not text. Save it as CSV or plain text.")
-    return str(min(readings, key=lambda reading: reading.chaos - HEAD_START.get(reading.encoding, 0)))
+    return content.decode(found["encoding"], errors="replace")
 
 
 def read_lines(path: Path) -> list[str]:

@@ -1,20 +1,87 @@
-"""Works out which of a user's folders are splits, domains and classes, and which only wrap the others."""
+"""Walks a user's folders, and works out which are splits, domains and classes, and which only wrap the others."""
 
+import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.storage.files import normalize_name
-from data_modules.storage.index import FolderScan, Found, ImageFile, Parts
-from data_modules.storage.split_names import HELD_OUT, SKIP, ReadingOptions, splits_among, stricter
+from data_modules.limits import check_limit
+from data_modules.storage.decoding import Picture, has_image_suffix, open_picture
+from data_modules.storage.files import JUNK, entries, normalize_name
+from data_modules.storage.index import ImageFile, ImageIndex
+from data_modules.storage.options import HELD_OUT, LITERAL, SKIP, ReadingOptions, splits_among, stricter
 
+Parts = tuple[str, ...]  # the folders on a path
+Found = tuple[Parts, os.DirEntry[str]]
 Needs = Literal["images", "classes", "episodes", "domains"]
 WRAPPERS = ("images", "image", "imgs", "img", "kfold")
 MIN_SHARED = 0.1  # domains have at least this fraction of the classes in common; a stray `misc` in two does not count
 EPISODE_CLASSES = 6  # two in each split
+
+
+class FolderScan:
+    """Collects images from folders, and keeps count of the other files. `is_image` tells them apart, given a path."""
+
+    def __init__(
+        self,
+        is_image: Callable[[str], bool] = has_image_suffix,
+        options: ReadingOptions = LITERAL,
+        junk: re.Pattern[str] = JUNK,
+    ) -> None:
+        self.is_image = is_image
+        self.options = options
+        self.junk = junk
+        self.files: list[ImageFile] = []
+        self.other_files: list[Path] = []
+        self.ignored: list[str] = []  # the files and folders that `options.ignore` names
+        self.notes: list[str] = []
+        self._visits = Counter[Path]()
+        self._entries = 0
+
+    def walk(self, folder: Path, _parts: Parts = (), _above: tuple[Path, ...] = ()) -> Iterator[Found]:
+        """Yields (names of the subfolders, file) for each image at or below `folder`. Follows links."""
+        if (real := folder.resolve()) in _above:  # a link back up the tree
+            return
+        found = entries(folder, self.junk)
+        self._check_limits((*_above, real), len(found))
+        for entry in found:
+            if self.options.ignore and self._is_ignored(path := "/".join((*_parts, entry.name))):
+                self.ignored.append(path)
+            elif entry.is_dir():
+                yield from self.walk(Path(entry), (*_parts, entry.name), (*_above, real))
+            # A pipe or a device could be read forever. A dead link is kept, to be reported as a broken image.
+            elif (entry.is_file() or not os.path.exists(entry)) and self.is_image(entry.path):
+                yield _parts, entry
+            else:
+                self.other_files.append(Path(entry))
+
+    def _is_ignored(self, path: str) -> bool:
+        patterns = (str(pattern).casefold().strip("/") for pattern in self.options.ignore or ())
+        return any(fnmatchcase(f"/{path.casefold()}", f"*/{pattern}") for pattern in patterns)
+
+    def _check_limits(self, folders: tuple[Path, ...], new_entries: int) -> None:
+        top, folder = folders[0], folders[-1]
+        self._entries += new_entries
+        self._visits[folder] += 1
+        check_limit(top, self._entries, "files in a folder tree or an archive", "Give a folder with fewer.")
+        check_limit(top, len(folders), "folders inside one another", "Move the images up.")
+        check_limit(top, self._visits[folder], "links to one folder", f"Remove the links to {folder}.")
+
+    def add_class(self, folder: Path, class_name: str, domain: str = "", split: str = "") -> None:
+        """Adds every image in `folder` and below it."""
+        for parts, entry in self.walk(folder):
+            name = "/".join(filter(None, (domain, class_name, *parts, entry.name)))
+            self.files.append(ImageFile.at(entry, domain, class_name, name, split))
+
+    def index(self, open: Callable[[str], Picture] = open_picture) -> ImageIndex:
+        index = ImageIndex.of(self.files, open, ignored_files=len(self.other_files) + len(self.ignored))
+        return replace(index, notes=tuple(self.notes))
 
 
 def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "classes", domain: str = "") -> None:
@@ -33,8 +100,6 @@ def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "
     if len(kept) < len(images):
         skipped = truncated_list(sorted("/".join(parts) for parts in splits if splits[parts] == SKIP))
         scan.notes.append(f"Left out {len(images) - len(kept):,} images that belong to no labelled split: {skipped}.")
-    if not kept:
-        raise DataError(f"All images in {root} are marked as unlabelled or to be skipped. Give others.")
     names_of = _classes_and_domains({parts for parts, _ in kept}, splits)
 
     class_level = None

@@ -11,25 +11,26 @@ from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.decoding import has_image_suffix, is_image, open_image, open_picture
 from data_modules.storage.files import JUNK, SYSTEM_FILES, absolute, file_stamp
-from data_modules.storage.folders import Needs, add_tree, no_images
+from data_modules.storage.folders import FolderScan, Found, Needs, add_tree, no_images
 from data_modules.storage.hub import cached_copy, is_hub_name
-from data_modules.storage.index import FolderScan, Found, ImageFile, ImageIndex
-from data_modules.storage.label_tables import (
+from data_modules.storage.index import ImageFile, ImageIndex
+from data_modules.storage.options import HELD_OUT, SKIP, ReadingOptions
+from data_modules.storage.tables.formats import given_tables, is_table
+from data_modules.storage.tables.images import (
+    ImageFinder,
+    as_image_files,
     found_tables,
-    given_tables,
     listed_files,
-    with_listed_splits,
-    with_table_marks,
+    located,
+    with_marks,
 )
-from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
-from data_modules.storage.split_names import HELD_OUT, SKIP, ReadingOptions
-from data_modules.storage.table_files import is_table
-from data_modules.storage.table_rows import ImageFinder, as_image_files, located, rows_of
+from data_modules.storage.tables.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.torch_datasets import DatasetReader
 
 __all__ = ["Needs", "ReadingOptions", "read_images"]
 
 ROBOFLOW = re.compile(r"(.+)\.rf\.\w{16,}\.\w+")  # <photo>_jpg.rf.<hash>.jpg is one augmented version of a photo
+SPLIT_FILE = re.compile(r"((train|val|test|data|set)_?)*splits?\.(txt|csv|json|mat)|(val|test)\.(json|mat)")
 
 
 def read_images(
@@ -59,29 +60,29 @@ def read_images(
     if root == given and not images and not parquets and len(archives := list(filter(is_archive, others))) == 1:
         return read_images(archives[0], cache_dir, options, needs)
 
-    container = str(source) if parquets or root != given or is_hub_name(source) else ""
     if parquets:
         scan.other_files = []
-        scan.files = _parquet_files(parquets, scan, cache_dir, needs)
-    elif needs == "images":
-        scan.files = _all_images(root, images, scan)
+    elif root.is_dir() and not images and (needs == "images" or not any(map(is_table, others))):
+        raise no_images(root, scan)
+    if needs == "images":
+        scan.files = _unlabelled_files(root, images, parquets, scan, cache_dir)
+    elif parquets:
+        scan.files = as_image_files(read_parquet(parquets, cache_dir, options, scan.notes), options)
     elif root.is_dir():
         _add_folder(root, images, scan, needs)
-    elif is_table(root):
-        scan.files = listed_files(given_tables(root, options), ImageFinder(root.parent, options), scan.notes)
     else:
-        raise DataError(f"{root} is not a folder, a zip or tar archive, or a table (CSV, TSV, .xlsx or parquet).")
+        tables = given_tables(root, options, "path", "label", *options.named_columns)
+        scan.files = listed_files(tables, ImageFinder(root.parent, options), scan.notes)
 
+    if skipped := sum(file.split == SKIP for file in scan.files):
+        scan.notes.append(f"Left out {skipped:,} images that a table puts in no labelled split.")
+        scan.files = [file for file in scan.files if file.split != SKIP]
+    if not scan.files:
+        raise DataError(f"{source} has no images that are not marked as unlabelled or to be skipped. Give others.")
     if not literal and needs != "images":
         scan.files = _with_marks_in_names(scan.files, options)
+    container = str(source) if parquets or root != given or is_hub_name(source) else ""
     return replace(scan.index(open_picture if literal else open_image), container=container)
-
-
-def _parquet_files(parquets: list[Path], scan: FolderScan, cache_dir: Path, needs: Needs) -> list[ImageFile]:
-    if needs != "images":
-        return as_image_files(read_parquet(parquets, cache_dir, scan.options, scan.notes), scan.options, scan.notes)
-    rows = ((file.stem, *image) for file in parquets for image in parquet_images(file, cache_dir).items())
-    return [_unlabelled(path, f"{stem}/{Path(path).name}/{name}") for stem, path, name in rows]
 
 
 def _has_class_folders(root: Path, images: list[Found], options: ReadingOptions) -> bool:
@@ -97,40 +98,43 @@ def _add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs)
     if scan.options.literal:
         return add_tree(root, images, scan, needs)
     finder = ImageFinder(root, scan.options)
-    listings = found_tables(scan.other_files, finder)
-    tables = list(dict.fromkeys(table.path for table, _ in listings))
-    labelling = [(table, columns) for table, columns in listings if "label" in columns]
-    if labelling and (not _has_class_folders(root, images, scan.options) or tables[0].stem == "metadata"):
+    tables = found_tables(scan.other_files, finder)
+    labelling = [table for table in tables if "label" in table.columns]
+    if labelling and (labelling[0].name == "metadata" or not _has_class_folders(root, images, scan.options)):
         scan.files = listed_files(labelling, finder, scan.notes)
-        scan.notes.append(f"The labels are those of {truncated_list(path.relative_to(root) for path in tables)}.")
+        names = dict.fromkeys(table.path.relative_to(root) for table in labelling)
+        scan.notes.append(f"The labels are those of {truncated_list(names)}.")
         if unlisted := len({entry.path for _, entry in images} - {file.source for file in scan.files}):
             scan.notes.append(f"Left out {unlisted:,} images to which no table gives a label.")
     else:
         add_tree(root, images, scan, needs)
-        scan.files = with_table_marks(scan.files, listings, finder)
-    scan.other_files = [path for path in scan.other_files if path not in tables]
-    files = with_listed_splits(scan.files, scan.other_files, finder)
-    scan.files = [file for file in files if file.split != SKIP]
-    if len(scan.files) < len(files):
-        scan.notes.append(f"Left out {len(files) - len(scan.files):,} images that a table puts in no labelled split.")
+        labelling = []
+    scan.files = with_marks(scan.files, [table for table in tables if table not in labelling], finder)
+    used = {table.path for table in tables}
+    scan.other_files = [path for path in scan.other_files if path not in used]
+    unread = [path for path in scan.other_files if SPLIT_FILE.fullmatch(path.name.lower())]
+    if unread and not any(file.split in HELD_OUT for file in scan.files):
+        raise DataError(
+            f"{unread[0]} may hold images out, in a form that is not known. List them in a test.txt, one path in a "
+            f"line, or pass over it with --data.ignore '[{unread[0].name}]'."
+        )
 
 
-def _all_images(root: Path, images: list[Found], scan: FolderScan) -> list[ImageFile]:
-    if root.is_dir():
-        if not images:
-            raise no_images(root, scan)
+def _unlabelled_files(
+    root: Path, images: list[Found], parquets: list[Path], scan: FolderScan, cache_dir: Path
+) -> list[ImageFile]:
+    if images:
         return [ImageFile.at(entry, "", "", "/".join((*parts, entry.name))) for parts, entry in images]
-    if not is_table(root):
-        return [_unlabelled(str(root), root.name)]
-    rows = [row for listing in given_tables(root, scan.options, ["path"]) for row in rows_of(*listing, scan.options)]
-    rows = [row._replace(label="", domain="", split="", group="") for row in rows]
-    return [
-        _unlabelled(row.path, row.path) for row in located(rows, ImageFinder(root.parent, scan.options), scan.notes)
-    ]
-
-
-def _unlabelled(path: str, name: str) -> ImageFile:
-    return ImageFile("", "", name, path, file_stamp(os.stat(path)))
+    if parquets:
+        embedded = ((file.stem, *image) for file in parquets for image in parquet_images(file, cache_dir).items())
+        names = {path: f"{stem}/{Path(path).name}/{name}" for stem, path, name in embedded}
+    elif is_table(root):
+        tables = given_tables(root, scan.options, "path")
+        rows = [row._replace(label="", domain="", split="", group="") for table in tables for row in table.rows()]
+        names = {row.path: row.path for row in located(rows, ImageFinder(root.parent, scan.options), scan.notes)}
+    else:
+        names = {str(root): root.name}
+    return [ImageFile("", "", name, path, file_stamp(os.stat(path))) for path, name in names.items()]
 
 
 def _with_marks_in_names(files: list[ImageFile], options: ReadingOptions) -> list[ImageFile]:

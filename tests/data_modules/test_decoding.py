@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from data_modules import DataError, FolderDomains, FolderFewShot, TorchFewShot
 from data_modules.storage.decoding import Preprocessing, decode, open_image
-from data_modules.storage.levels import fit_pixels
+from data_modules.storage.pixel_scale import fit_pixels
 from data_modules.storage.reading import ReadingOptions, read_images
 from tests.data_modules import trees
 
@@ -191,6 +191,43 @@ def test_a_faint_channel_gets_a_range_of_its_own_and_a_hot_pixel_flattens_nothin
     values[0, 0] = 65535
     tifffile.imwrite(pixels.folder / "cell.tif", values[..., 0])
     assert pixels()[0].bit_depth == 12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "is_tagged"), [("f4", -9999, False), ("f4", -3.4028235e38, False), ("u2", 65535, True)]
+)
+def test_where_a_map_has_no_data_it_is_black_and_the_rest_keeps_its_levels(pixels, dtype, gap, is_tagged):
+    values = (levels(1)[..., 0] * (1 / 255 if dtype == "f4" else 4095 / 255)).astype(dtype)
+    tifffile.imwrite(pixels.folder / "whole.tif", values)
+    values[:8] = gap
+    tifffile.imwrite(pixels.folder / "edge.tif", values, extratags=[(42113, "s", 0, str(gap))] if is_tagged else [])
+    edge, whole = pixels()[1][..., 0]
+    assert np.array_equal(whole, levels(1)[..., 0])
+    assert np.array_equal(edge, np.vstack([np.zeros((8, 16)), whole[8:]]))
+
+
+def test_one_glaring_image_does_not_flatten_the_others(pixels):
+    for number in range(120):
+        tifffile.imwrite(pixels.folder / f"{number:03}.tif", levels(1)[..., 0].astype("u2") * (1 if number else 257))
+    assert np.array_equal(pixels()[1][1, ..., :1], levels(1))
+
+
+def test_a_mask_in_some_tiles_is_no_channel_and_white_is_zero_is_obeyed(pixels):
+    for name, alpha in (("edge", levels(1) // 128 * 255), ("whole", np.full((16, 16, 1), 255, np.uint8))):
+        tifffile.imwrite(pixels.folder / f"{name}.tif", np.dstack([levels(3), alpha]), photometric="rgb")
+    tifffile.imwrite(pixels.folder / "x.tif", ~(levels(1)[..., 0].astype("u2") * 257), photometric="miniswhite")
+    assert np.array_equal(pixels()[1], [levels(3), levels(3), levels(1).repeat(3, axis=2)])
+
+
+def test_a_picture_that_would_vanish_on_white_is_kept(pixels):
+    white = np.full((16, 16, 4), 255, np.uint8)
+    for name, parts in (
+        ("clear", [levels(3), 0 * levels(1)]),
+        ("ink", [white[..., :3], levels(1)]),
+        ("white", [white]),
+    ):
+        Image.fromarray(np.dstack(parts)).save(pixels.folder / f"{name}.png")
+    assert np.array_equal(pixels()[1], [levels(3), 255 - levels(1).repeat(3, axis=2), white[..., :3]])
 
 
 def test_new_images_are_read_on_the_models_scale_or_refused(pixels):

@@ -47,7 +47,7 @@ def test_names(clean, tmp_path, rename):
 def test_system_files_are_skipped_and_other_files_are_counted(clean):
     expected = summary(clean)
     for name in (".DS_Store", "clip art/class 00/._0.png", "clip art/class 00/Thumbs.db", "notes.txt", "été/a.csv"):
-        (clean / name).write_bytes(b"\0\5\26\7")
+        (clean / name).write_bytes(b'a,b\n"\n1,2,3' if name.endswith("csv") else b"\0\5\26\7")
     for name in ("__MACOSX/clip art/class 00/0.png", "clip art/.ipynb_checkpoints/0-checkpoint.png"):
         trees.save(clean / name)
     (clean / "clip art" / "empty").mkdir()

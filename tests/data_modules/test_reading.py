@@ -208,6 +208,34 @@ def test_a_list_of_test_images_holds_them_out(read):
     assert set(read().splits) == {""}
 
 
+def test_a_validation_list_goes_before_a_training_list_and_a_training_folder(read):
+    read(each("train"))
+    (read.root / "train_log.txt").write_text('epoch 1\nloss "0.3, acc 0.5, lr 1\na,b,c')
+    (read.root / "trainval.txt").write_text("cat/0.png 0\ncat/1.png 0\ndog/0.png 1\ndog/1.png 1")
+    (read.root / "val.txt").write_text("cat/1.png 0")
+    assert read().splits == ["train", "val", "train", "train"]
+    (read.root / "val2.txt").write_text("cat/0.png\ndog/0.png\ndog/1.png")
+    with pytest.raises(DataError, match="every image.*--data.ignore"):
+        read()
+
+
+@pytest.mark.parametrize("name", ["train_test_split.txt", "splits.json", "test.json"])
+def test_a_file_of_splits_that_cannot_be_read_is_not_passed_over_silently(read, name):
+    read("cat dog")
+    (read.root / name).write_text("1 1\n2 0")
+    with pytest.raises(DataError, match=f"{name}.*--data.ignore"):
+        read()
+    assert cells(read(ignore=[name])) == {"cat", "dog"}
+
+
+def test_a_column_that_is_asked_for_must_be_in_a_table_of_the_folder(read):
+    read("cat dog")
+    (read.root / "about.csv").write_text("path,donor\ncat/0.png,p\ncat/1.png,p")
+    assert read(columns={"group": "donor"}).groups == ["p", "p", "", ""]
+    with pytest.raises(DataError, match="donor.*group"):
+        read(columns={"group": "doner"})
+
+
 @pytest.mark.parametrize("options", [{"subfolders": "x"}, {"split_names": {"a": "x"}}, {"columns": {"x": "a"}}])
 def test_a_wrong_option_is_refused_by_name(options):
     with pytest.raises(DataError, match=f"data.{next(iter(options))}"):

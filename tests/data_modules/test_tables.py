@@ -112,6 +112,8 @@ SAVED = {
     "label studio's local files": text("id,image,choice", "7{n},/data/local-files/?d=photos%2F{n}.png,{label}"),
     "an unknown name for the files": text("Datei,Class"),
     "notes of several lines": text("path,label,note", 'photos/{n}.png,{label},"dark,\nand, I think, blurred"'),
+    "ids that became floats": text("id,label", "{n}.0,{label}"),
+    "a class's number beside its name": text("path,class_id,class_name", "{n},{label}", ["7,big cat", "3,crème"] * 2),
     "odd spaces": text(labels=["big  cat", "crème\u200b", " big\xa0cat", "cre\u0300me"]),
 }
 
@@ -128,6 +130,10 @@ def test_a_table_as_people_save_it_gives_the_clean_result(read, case):
         (["maçã", "€5"], "utf-8"),
         (["pequeño", "rød"], "cp1252"),
         (["кошка", "собака"], "cp1251"),
+        (["żółw", "słoń"], "cp1250"),
+        (["γάτα", "σκύλος"], "cp1253"),
+        (["蘋果", "香蕉"], "cp950"),
+        (["正常", "缺陷"], "gbk"),
     ],
 )
 def test_encodings_that_are_easily_mistaken(read, labels, encoding):
@@ -149,9 +155,9 @@ def test_a_workbook_with_a_title_merged_cells_and_a_sheet_for_each_split(read, t
 
 def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(read):
     assert by_file(read(text(labels=["1", "1.0", "1.00E+00", "01"]))) == ["1", "1", "1", "01"]
-    index = read(text(labels=["cat", "#N/A", "", "None"]))
+    index = read(text(labels=["cat", "#N/A", "", "None", "#Н/Д", "#¡VALOR!"]))
     assert by_file(index) == ["cat", "None"]
-    assert "2 rows" in index.notes[0]
+    assert "4 rows" in index.notes[0]
     assert by_file(read(text(labels=["1", "1.0", "#N/A", "NA"]), literal=True)) == ["1", "1.0", "#N/A", "NA"]
 
 
@@ -161,6 +167,8 @@ def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(rea
         ("Usage", "Training Training PublicTest PublicTest", "train train test test"),
         ("is_valid", "False False True False", "train train val train"),
         ("is_training_image", "1 0 1 1", "train test train train"),
+        ("holdout", "0.0 0.0 1.0 0.0", "train train test train"),
+        ("is_test", "FALSCH WAHR FALSCH FALSCH", "train test train train"),
         ("split", "Val validation TEST testing", "val val test test"),
         ("split", "test test test test", "test test test test"),
     ],
@@ -168,6 +176,22 @@ def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(rea
 def test_a_column_that_marks_splits_is_obeyed_under_any_name(read, column, values, expected):
     index = read(text(f"path,label,{column}", labels=[f"a,{value}" for value in values.split()]))
     assert by_file(index, index.splits) == expected.split()
+
+
+def test_a_cross_marks_a_test_image_but_a_tests_result_and_a_class_called_train_do_not(read):
+    index = read(text("path,label,test", labels=["a,", "a,x", "b,", "b,x"]))
+    assert by_file(index, index.splits) == ["train", "test", "train", "test"]
+    assert set(read(text("path,label,test_result", labels=["a,0", "a,1", "b,0", "b,1"])).splits) == {""}
+    index = read(text("path,car,train,bus", labels=["1,0,0", "0,1,0", "0,0,1"]))
+    assert (by_file(index), set(index.splits)) == (["car", "train", "bus"], {""})
+
+
+def test_lists_and_exports_of_other_tools(read, tmp_path):
+    assert by_file(read("photos/0.png 4\nphotos/1.png 5\n", "list.txt")) == ["4", "5"]
+    trees.save(tmp_path / "photos" / "0a1b2c3d-leaf.png")
+    trees.save(tmp_path / "photos" / "007.png")
+    export = '[{"image": "/data/upload/1/0a1b2c3d-leaf.png", "choice": "oak"}, {"image": 7, "choice": "elm"}]'
+    assert by_file(read(export, "export.json")) == ["elm", "oak"]
 
 
 def test_a_listed_image_in_a_test_folder_is_held_out(read, tmp_path):
@@ -197,6 +221,8 @@ def test_other_columns_are_chosen_by_a_flag(read):
         ("path,label,split\nphotos/0.png,dog,later", "line 2 .*--data.split_names"),
         ("path,label,domain\nphotos/0.png,dog,day\nphotos/1.png,dog,", "no domain in line 3"),
         ("path,label\nphotos/0.png,big dog\nphotos/1.png,Big_Dog", "line 2 and 'Big_Dog' in line 3"),
+        ("path,label\n0,cat\n1,dog\n2,cat|dog", "line 4 .*several"),
+        ("path,label,test\n0,cat,ja\n1,dog,nein", "column test .*--data.columns"),
         ("path,label\nphotos/0.png,NA", "line 2 .*--data.literal"),
         ("path,category,species\nphotos/0.png,a,b", "category, species.*--data.columns"),
         ('path,label,note\nphotos/0.png,a,"dark\nphotos/1.png,b,ok', "Line 2 .* quote"),
@@ -262,6 +288,14 @@ def test_a_parquet_files_split_column_and_unlabelled_rows(read, tmp_path):
     assert index.splits == ["train", "test"]
     assert "1 rows" in index.notes[0]
     assert read(None, "train.parquet", literal=True).splits == ["", ""]
+
+
+def test_a_split_whose_labels_are_all_minus_one_has_none(read, tmp_path):
+    plain_parquet(tmp_path / "hub" / "train.parquet", [-1, 1])
+    plain_parquet(tmp_path / "hub" / "test.parquet", [-1, -1])
+    index = read(None, "hub")
+    assert (sorted(index.class_names), index.splits) == (["-1", "1"], ["", ""])
+    assert "2 rows" in index.notes[0]
 
 
 @pytest.mark.parametrize("other", ["id_test", "extra"])

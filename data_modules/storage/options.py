@@ -1,4 +1,4 @@
-"""Which names mark a split, and the options with which a user says how files are to be read."""
+"""The options with which a user says how files are to be read, and the names that mark a split without them."""
 
 import re
 from collections import Counter
@@ -26,9 +26,8 @@ SPLIT_WORDS = {  # dev and eval as the Hugging Face Hub reads them
     **dict.fromkeys(("tests", "tst", "eval", "evaluation", "holdout", "heldout"), "test"),
     **dict.fromkeys(("unlabeled", "unlabelled", "pred", "predict", "prediction", "predictions"), SKIP),
 }
-FILLERS = re.compile(
-    r"(?:data|sets?|split|images?|imgs?|photos|files)+$"
-)  # test_set and testimages say no more than test
+# test_set, testimages and is_test say no more than test.
+FILLERS = re.compile(r"^(?:is|in|for)$|(?:data|sets?|split|images?|imgs?|photos|files)+$")
 ALSO_CLASSES = ("train", "training", "valid", "dev")  # as in car and train, or valid and invalid
 ALL_SPLITS = "full"  # in VLCS, a folder that repeats the images of the split folders beside it
 
@@ -65,6 +64,11 @@ class ReadingOptions:
                 raise DataError(f"data.{key} has {wrong[0]!r}. Choose from: {', '.join(choices)}.")
         if isinstance(self.ignore, str):
             raise DataError(f"data.ignore is a list. Write [{self.ignore!r}].")
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """Those of `columns` that the table must have. A command line gives null as text."""
+        return {role: name for role, name in (self.columns or {}).items() if name and name not in ("null", "None")}
 
     def given_split(self, name: str) -> str:
         given = {normalize_name(str(key)): split for key, split in (self.split_names or {}).items()}

@@ -11,11 +11,10 @@ from typing import Any
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import Budget, unpacked
-from data_modules.storage.columns import choose_columns, no_column
-from data_modules.storage.index import FolderScan
-from data_modules.storage.split_names import ReadingOptions, splits_among, stricter
-from data_modules.storage.table_files import LabelTable
-from data_modules.storage.table_rows import ImageRow, rows_of, usable_rows
+from data_modules.storage.options import ReadingOptions
+from data_modules.storage.tables.columns import Row, Table, check_columns
+from data_modules.storage.tables.formats import table_of_records
+from data_modules.storage.tables.images import labelled_rows, with_title_splits
 
 ROWS_AT_ONCE = 64
 SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
@@ -24,13 +23,6 @@ UNLABELLED = -1  # in a ClassLabel column
 
 def is_parquet(path: str | Path) -> bool:
     return str(path).lower().endswith(".parquet")
-
-
-def parquet_files(root: Path) -> list[Path]:
-    """`root` itself, or the parquet files at or below it."""
-    if root.is_dir():
-        return [Path(entry) for _, entry in FolderScan(is_parquet).walk(root)]
-    return [root] if is_parquet(root) and root.is_file() else []
 
 
 def embeds_images(file: Path) -> bool:
@@ -47,18 +39,34 @@ def check_whole(files: Iterable[str | Path], where: object) -> None:
         )
 
 
-def read_parquet(
-    files: list[Path], cache_dir: Path, options: ReadingOptions | None = None, notes: list[str] | None = None
-) -> list[ImageRow]:
+def read_parquet(files: list[Path], cache_dir: Path, options: ReadingOptions, notes: list[str]) -> list[Row]:
     """The labelled images, which are written into the cache once. Rows that are left out are counted in `notes`."""
-    options, notes = options or ReadingOptions(), [] if notes is None else notes
     if not options.literal:
         check_whole(files, files[0].parent)
-    _check_shards(files)
-    splits = _file_splits(files, options)
-    rows = usable_rows([row for file in files for row in _rows(file, cache_dir, options)], options, notes)
-    # The Hub calls every undivided file train, so a column of splits goes before that.
-    return [row._replace(split=stricter(row.split, splits[row.table.path])) for row in rows]
+    shards = Counter((file.parent, found[1], int(found[2])) for file in files if (found := SHARD.match(file.name)))
+    for (folder, name, total), count in shards.items():
+        if count < total:
+            raise DataNotFound(f"{folder} has {count} of the {total} parquet files of {name}. Get the others.")
+    tables = [_table(file, options) for file in files]
+    folders = {
+        t.path.parents[1] if options.split_of(t.path.parent.name) or not t.name else t.path.parent for t in tables
+    }
+    if len(folders) > 1:
+        raise DataError(
+            f"There are parquet files in several folders: {truncated_list(sorted(folders), 3)}. They may be versions "
+            "of the same images. Give one of them."
+        )
+    check_columns(tables, ["label", *options.named_columns.keys() - {"path"}])
+    rows = [
+        row._replace(path=path, file_name=name)
+        for table in tables
+        for row, (path, name) in zip(table.rows(), parquet_images(table.path, cache_dir).items(), strict=True)
+    ]
+    rows = labelled_rows(rows, options, notes)
+    if not options.literal:
+        return with_title_splits(rows, tables, options)
+    names = {table: (re.split(r"[-_.]", table.path.name)[0], table.path.parent.name) for table in tables}
+    return [row._replace(split=next(filter(None, map(options.split_of, names[row.table])), "")) for row in rows]
 
 
 def parquet_images(file: Path, cache_dir: Path) -> dict[str, str]:
@@ -74,60 +82,22 @@ def parquet_images(file: Path, cache_dir: Path) -> dict[str, str]:
     }
 
 
-def _check_shards(files: list[Path]) -> None:
-    """Part of a data set must not pass for the whole."""
-    shards = Counter((file.parent, found[1], int(found[2])) for file in files if (found := SHARD.match(file.name)))
-    for (folder, name, total), count in shards.items():
-        if count < total:
-            raise DataNotFound(f"{folder} has {count} of the {total} parquet files of {name}. Get the others.")
-
-
-def _file_splits(files: list[Path], options: ReadingOptions) -> dict[Path, str]:
-    """The split that each file's name marks, or its folder's, as in test/0000.parquet."""
-    names, folders = {}, set()
-    for file in files:
-        name = re.split(r"[-_.]", file.name)[0] if options.literal else re.sub(r"[-_.]?\d+(-of-.*)?$", "", file.stem)
-        is_in_split_folder = bool(options.split_of(file.parent.name)) or (not name and len(files) > 1)
-        names[file] = file.parent.name if is_in_split_folder and not options.split_of(name) else name
-        folders.add(file.parent.parent if is_in_split_folder else file.parent)
-    if len(folders) > 1:
-        raise DataError(
-            f"There are parquet files in several folders: {truncated_list(sorted(folders), 3)}. They may be versions "
-            "of the same images. Give one of them."
-        )
-    if options.literal:
-        return {file: options.split_of(name) for file, name in names.items()}
-    splits = splits_among({*names.values()}, {*names.values()}, options, folders.pop())
-    return {file: splits.get(name, "") for file, name in names.items()}
-
-
-def _rows(file: Path, cache_dir: Path, options: ReadingOptions) -> list[ImageRow]:
+def _table(file: Path, options: ReadingOptions) -> Table:
+    """The columns beside the images. A ClassLabel is stored as a number, with the names in the file's metadata."""
     with _opened(file) as parquet:
         schema = parquet.schema_arrow
-        _image_column(file, schema)
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         header = [field.name for field in schema if not re.search("struct|binary", str(field.type))]
         records = parquet.read(header).to_pylist()
-    rows = {n: [_text(file, features, name, own[name]) for name in header] for n, own in enumerate(records, 1)}
+    for column in header:
+        if isinstance(feature := features.get(column), dict) and "names" in feature:
+            names = {None: None, UNLABELLED: None, **dict(enumerate(feature["names"]))}
+            if unknown := {record[column] for record in records} - names.keys():
+                raise DataError(f"In {file}, {unknown.pop()!r} is not one of the names of {column}. Write it again.")
+            for record in records:
+                record[column] = names[record[column]]
     without = {"path": None, "split": None} if options.literal else {"path": None}
-    columns = choose_columns(
-        file, header, [*rows.values()], replace(options, columns=without | (options.columns or {}))
-    )
-    if rows and "label" not in columns and options.split_of(file.stem) in ("", "train"):
-        raise no_column("label", file, header)
-    images = parquet_images(file, cache_dir).items()
-    listed = rows_of(LabelTable(file, "", header, rows), columns, options)
-    return [row._replace(path=path, file_name=name) for row, (path, name) in zip(listed, images, strict=True)]
-
-
-def _text(file: Path, features: dict[str, Any], column: str, value: Any) -> str:
-    """A ClassLabel is stored as a number, with the names in the file's metadata."""
-    names = feature.get("names") if isinstance(feature := features.get(column), dict) else None
-    if value is None or (names is not None and value == UNLABELLED):
-        return ""
-    if names is not None and value not in range(len(names)):
-        raise DataError(f"In {file}, {value!r} is not one of the {len(names)} names of {column}. Write it again.")
-    return str(value if names is None else names[value])
+    return table_of_records(file, records, replace(options, columns=without | (options.columns or {})))
 
 
 def _image_columns(schema: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""Label tables: `formats` reads the cells, `columns` finds what they hold, and `images` finds the files."""
