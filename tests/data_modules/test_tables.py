@@ -169,7 +169,7 @@ def test_numbers_are_one_class_however_they_are_written_and_gaps_are_counted(rea
         ("is_training_image", "1 0 1 1", "train test train train"),
         ("holdout", "0.0 0.0 1.0 0.0", "train train test train"),
         ("is_test", "FALSCH WAHR FALSCH FALSCH", "train test train train"),
-        ("split", "Val validation TEST testing", "val val test test"),
+        ("split", "Val validation. ＴＥＳＴ testing", "val val test test"),
         ("split", "test test test test", "test test test test"),
     ],
 )

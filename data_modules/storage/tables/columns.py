@@ -13,7 +13,7 @@ from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.options import HELD_OUT, ROLES, ReadingOptions, stricter
 
 GROUPS = ("group", "patient", "subject", "participant", "case", "lesion", "slide", "video", "seq")
-NAMES = {  # without case, spaces and signs. The first that a table has is taken
+NAMES = {  # as `plain_name` gives them. The first that a table has is taken
     "path": (
         *("path", "filepath", "filepaths", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename"),
         *("image", "images", "img", "photo", "picture", "imageid", "imgid", "idcode", "url", "id", "name"),
@@ -75,7 +75,7 @@ class Table:
     @cached_property
     def columns(self) -> dict[str, list[str]]:
         """The cells of each role: by `options.columns`, or else by the usual names, or else by what the cells hold."""
-        options, keys = self.options, list(map(_key, self.header))
+        options, keys = self.options, list(map(plain_name, self.header))
         raw = list(map(list, zip(*map(self._whole_line, self.lines), strict=True)))
         cells = raw if options.literal else list(map(_tidied, raw))
         free, chosen = list(range(len(raw))), {}
@@ -98,7 +98,7 @@ class Table:
             free[:] = [number for number in free if number not in numbers]
 
         for role, name in (options.columns or {}).items():
-            take(role, named([_key(name)]) if name else [])
+            take(role, named([plain_name(name)]) if name else [])
             chosen.setdefault(role, [])
         take("path", named(["path"]))
         of_files = [number for number in free if 2 * sum(map(has_image_suffix, raw[number])) > len(self.lines)]
@@ -160,19 +160,20 @@ def check_columns(tables: Sequence[Table], roles: Iterable[str]) -> None:
 
 def known_names(cells: Sequence[str], options: ReadingOptions) -> int:
     """How many of a line's cells are names of columns."""
-    known = {*chain(*NAMES.values()), *OTHER_LABELS, *map(_key, options.named_columns.values())}
-    return len(known.intersection(map(_key, cells)))
+    known = {*chain(*NAMES.values()), *OTHER_LABELS, *map(plain_name, options.named_columns.values())}
+    return len(known.intersection(map(plain_name, cells)))
 
 
-def _key(name: object) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", str(name)).casefold())
+def plain_name(name: object) -> str:
+    """Without case, spaces and signs."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
 def _tidied(cells: list[str]) -> list[str]:
     """Without the differences that nobody sees or means: odd spaces, invisible characters, and 1.0 for 1."""
 
     def tidy(cell: str) -> str:
-        text = " ".join(re.sub("[\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\xad]", "", cell).split())
+        text = " ".join(re.sub("[\0\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff\xad]", "", cell).split())
         number = NUMBER.fullmatch(unicodedata.normalize("NFKC", text))
         if number and (value := float(number[0].replace(",", "."))).is_integer():
             return str(int(value))

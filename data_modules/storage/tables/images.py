@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 from data_modules.errors import DataError, truncated_list
 from data_modules.storage.decoding import has_image_suffix
-from data_modules.storage.files import file_stamp, normalize_name
+from data_modules.storage.files import file_stamp
 from data_modules.storage.folders import FolderScan, split_along, split_folders
 from data_modules.storage.index import ImageFile
 from data_modules.storage.options import HELD_OUT, SKIP, SPLIT_NAMES, ReadingOptions, splits_among, stricter
-from data_modules.storage.tables.columns import Row, Table, check_columns
+from data_modules.storage.tables.columns import Row, Table, check_columns, plain_name
 from data_modules.storage.tables.formats import is_table, read_tables
 
 LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/|local-files/\?d=)")
@@ -126,7 +126,7 @@ def labelled_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) ->
 def _with_known_splits(rows: list[Row], options: ReadingOptions) -> list[Row]:
     # Test, test and testing in one column are one name, whereas id_test beside test is another.
     cells = {row.split for row in rows} - {""}
-    name_of = {own: own if options.given_split(own) else SPLIT_NAMES.get(normalize_name(own), own) for own in cells}
+    name_of = {own: own if options.given_split(own) else SPLIT_NAMES.get(plain_name(own), own) for own in cells}
     names = set(name_of.values())
     splits = splits_among(names, names, options, f"the split column of {rows[0].table}")
     filled = {(row.table, role) for row in rows for role in ("domain", "split") if getattr(row, role)}
