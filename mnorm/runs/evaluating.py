@@ -19,7 +19,7 @@ import torch
 
 import mnorm
 from data_modules.batches import ImageBatch, Split
-from mnorm.algorithms.probes.layers import describe_layers
+from mnorm.algorithms.measurements import describe_layers
 from mnorm.analysis.accuracy import Evaluation
 from mnorm.analysis.intervals import student_interval
 from mnorm.config.components import seeded_globally
