@@ -1,6 +1,5 @@
 """Decodes and resizes images, for training and prediction alike."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +37,7 @@ UPRIGHT = {  # for each EXIF orientation, what undoes it
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-NO_DATA = (-9999, -32768, np.finfo(np.float32).min)  # what maps hold where nothing was measured, if no tag says
+NO_DATA = (-9999, -32768, float(np.finfo(np.float32).min))  # what maps hold where nothing was measured
 LARGE = 4_000_000  # pixels
 TOO_LARGE = f"larger than {LIMITS['pixels in an image'] // 10**6} megapixels; scale it down"
 
@@ -91,11 +90,8 @@ def open_image(source: str | BinaryIO) -> Picture:
     if _read(source, 4) in TIFF_STARTS and (values := _scientific_tiff(source)) is not None:
         return values
     image = open_picture(source)
-    if image.format == "PNG" and not image.mode.startswith("I") and re.search(";16B", str(getattr(image, "tile", ""))):
-        import imagecodecs  # Pillow would keep only the upper 8 bits of these
-
+    if image.mode in ("RGB", "RGBA", "LA") and (values := _deep_colour(image, source)) is not None:
         with image:
-            values = imagecodecs.png_decode(_read(source))
             return _turned(_without_mask(values) if "A" in image.mode else values, exif_orientation(image))
     if image.mode in ("RGBA", "LA") and _on_white(image).convert("L").getextrema()[0] == 255:
         # It would vanish on white: white ink on a clear ground, or a photo whose alpha was left at 0.
@@ -112,6 +108,20 @@ def _read(source: str | BinaryIO, count: int = -1) -> bytes:
     content = source.read(count)
     source.seek(0)
     return content
+
+
+def _deep_colour(image: Any, source: str | BinaryIO) -> np.ndarray | None:
+    """(H, W, C) of more than 8 bits, of which Pillow would keep only the upper 8. None for any other image."""
+    import imagecodecs  # slow to import
+
+    if image.format == "PNG" and ";16B" in str(image.tile):
+        return imagecodecs.png_decode(_read(source))
+    if image.format == "JPEG2000" and (values := imagecodecs.jpeg2k_decode(_read(source))).itemsize > 1:
+        return values
+    if image.format == "PPM" and image.tile[0][0] == "ppm" and image.tile[0][3][-1] > 255:  # its highest value
+        values = np.frombuffer(_read(source), ">u2", 3 * image.width * image.height, offset=image.tile[0][2])
+        return values.astype(np.uint16).reshape(image.height, image.width, 3)
+    return None
 
 
 def _scientific_tiff(source: str | BinaryIO) -> np.ndarray | None:

@@ -176,6 +176,15 @@ def test_deep_images_give_the_pixels_of_their_8_bit_originals_on_one_scale(
     assert np.array_equal(pixels()[1][..., :channels], originals)
 
 
+def test_twelve_bits_of_colour_are_kept_in_jpeg_2000_and_ppm(pixels):
+    values = (levels(3) * (4095 / 255)).round().astype(np.uint16)
+    (pixels.folder / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(values, reversible=True))
+    (pixels.folder / "b.ppm").write_bytes(b"P6 16 16 65535\n" + values.astype(">u2").tobytes())
+    for name in ("c.jp2", "d.ppm"):
+        Image.fromarray(levels(3)).save(pixels.folder / name)
+    assert np.array_equal(pixels()[1], [levels(3)] * 4)
+
+
 def test_deep_grey_mixes_with_deep_colour(pixels):
     tifffile.imwrite(pixels.folder / "colour.tif", levels(3).astype(np.int16) - 500, photometric="rgb")
     tifffile.imwrite(pixels.folder / "grey.tif", levels(1)[..., 0].astype(np.int16) - 500)

@@ -91,7 +91,7 @@ def _table(file: Path, options: ReadingOptions) -> Table:
         records = parquet.read(header).to_pylist()
     for column in header:
         if isinstance(feature := features.get(column), dict) and "names" in feature:
-            names = {None: None, UNLABELLED: None, **dict(enumerate(feature["names"]))}
+            names: dict[Any, Any] = {None: None, UNLABELLED: None, **dict(enumerate(feature["names"]))}
             if unknown := {record[column] for record in records} - names.keys():
                 raise DataError(f"In {file}, {unknown.pop()!r} is not one of the names of {column}. Write it again.")
             for record in records:
