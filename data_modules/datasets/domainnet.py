@@ -14,7 +14,6 @@ from data_modules.datasets.locating import (
     locate_file,
     locate_named,
     named_parquet_files,
-    parquet_files,
     parquet_rows,
 )
 from data_modules.datasets.splits import ClassSplit, choose_domains, unrotated
@@ -25,6 +24,7 @@ from data_modules.storage.folders import FolderScan
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import ImageIndex
 from data_modules.storage.options import LITERAL
+from data_modules.storage.parquet import parquet_files
 from data_modules.storage.tables.images import as_image_files
 
 SERVER = "http://csr.bu.edu/ftp/visda/2019/multi-source"

@@ -7,10 +7,9 @@ from pathlib import Path
 from data_modules.errors import DataError
 from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.files import child, entries, nearest, normalize_name, normalize_path, read_lines, subfolders
-from data_modules.storage.folders import FolderScan
 from data_modules.storage.options import LITERAL
+from data_modules.storage.parquet import check_whole, is_parquet, parquet_files, read_parquet
 from data_modules.storage.tables.columns import Row
-from data_modules.storage.tables.parquet import check_whole, is_parquet, read_parquet
 
 
 def locate(root: Path, what: str, is_match: Callable[[Path], bool], archive_word: str, cache_dir: Path) -> Path | None:
@@ -64,13 +63,6 @@ def listed_images(path: Path) -> dict[str, str]:
     return {normalize_path("/".join(name.split("/")[-3:])): name for name in names}
 
 
-def parquet_files(root: Path) -> list[Path]:
-    """`root` itself, or the parquet files at or below it."""
-    if root.is_dir():
-        return [Path(entry) for _, entry in FolderScan(is_parquet).walk(root)]
-    return [root] if is_parquet(root) and root.is_file() else []
-
-
 def named_parquet_files(root: Path, name: str) -> list[Path]:
     """A benchmark's files: those of `root` itself, or of the nearest folder below it that has `name` in its own."""
 
@@ -88,4 +80,4 @@ def parquet_rows(files: list[Path], cache_dir: Path) -> list[Row]:
     if not files:
         raise DataError("This data set has no parquet files. Set --data.root to another copy.")
     check_whole(files, files[0].parent)
-    return [row._replace(split="") for row in read_parquet(files, cache_dir, LITERAL, [])]
+    return [row._replace(split="") for row in read_parquet(files, cache_dir, LITERAL)]

@@ -10,7 +10,6 @@ from data_modules.datasets.locating import (
     locate,
     locate_file,
     named_parquet_files,
-    parquet_files,
     parquet_rows,
 )
 from data_modules.datasets.splits import SourceSplit, seeded_source_split
@@ -21,8 +20,8 @@ from data_modules.storage.folders import FolderScan, add_tree
 from data_modules.storage.hub import cached_copy, download_from_hub, is_hub_name
 from data_modules.storage.index import ImageIndex
 from data_modules.storage.options import LITERAL
+from data_modules.storage.parquet import is_parquet, parquet_files
 from data_modules.storage.tables.images import as_image_files
-from data_modules.storage.tables.parquet import is_parquet
 
 
 class NamedDomainsDataSet(DataSet):

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from data_modules.errors import DataError
 from data_modules.seeding import digest
 from data_modules.storage.downloading import TIMEOUT
-from data_modules.storage.tables.parquet import check_whole, is_parquet
+from data_modules.storage.parquet import check_whole, is_parquet
 
 NAME = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"

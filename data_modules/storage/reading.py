@@ -15,6 +15,7 @@ from data_modules.storage.folders import FolderScan, Found, Needs, add_tree, no_
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import ImageFile, ImageIndex
 from data_modules.storage.options import HELD_OUT, SKIP, ReadingOptions
+from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.tables.formats import given_tables, is_table
 from data_modules.storage.tables.images import (
     ImageFinder,
@@ -24,7 +25,6 @@ from data_modules.storage.tables.images import (
     located,
     with_marks,
 )
-from data_modules.storage.tables.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.torch_datasets import DatasetReader
 
 __all__ = ["Needs", "ReadingOptions", "read_images"]

@@ -19,7 +19,7 @@ from data_modules.errors import DataError
 from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
 from data_modules.storage.files import absolute, cache_folder
 from data_modules.storage.index import ImageFile, ImageIndex
-from data_modules.storage.levels import fit_pixels
+from data_modules.storage.pixel_scale import fit_pixels
 from data_modules.storage.reading import Needs, ReadingOptions, read_images
 from mnorm.errors import ConfigError, check_choice, check_count, check_number
 from mnorm.text import as_csv, path_text

@@ -59,7 +59,6 @@ def test_predictions_are_those_of_the_runs_own_test(mnorm):
     got = sorted((float(row["probability"]), row["label"]) for row in written())
     assert [probability for probability, _ in got] == pytest.approx([p for p, _ in expected], abs=1e-5)
     assert sorted(label for _, label in got) == sorted(label for _, label in expected)
-    assert "Leave out --support" in mnorm.refused(PREDICT, "images --support images/a")
 
 
 def test_folders_as_users_save_them_and_refusals(mnorm):

@@ -11,6 +11,7 @@ from typing import Any
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import Budget, unpacked
+from data_modules.storage.index import FolderScan
 from data_modules.storage.options import ReadingOptions
 from data_modules.storage.tables.columns import Row, Table, check_columns
 from data_modules.storage.tables.formats import table_of_records
@@ -23,6 +24,13 @@ UNLABELLED = -1  # in a ClassLabel column
 
 def is_parquet(path: str | Path) -> bool:
     return str(path).lower().endswith(".parquet")
+
+
+def parquet_files(root: Path) -> list[Path]:
+    """`root` itself, or the parquet files at or below it."""
+    if root.is_dir():
+        return [Path(entry) for _, entry in FolderScan(is_parquet).walk(root)]
+    return [root] if is_parquet(root) and root.is_file() else []
 
 
 def embeds_images(file: Path) -> bool:
@@ -39,8 +47,11 @@ def check_whole(files: Iterable[str | Path], where: object) -> None:
         )
 
 
-def read_parquet(files: list[Path], cache_dir: Path, options: ReadingOptions, notes: list[str]) -> list[Row]:
+def read_parquet(
+    files: list[Path], cache_dir: Path, options: ReadingOptions | None = None, notes: list[str] | None = None
+) -> list[Row]:
     """The labelled images, which are written into the cache once. Rows that are left out are counted in `notes`."""
+    options, notes = options or ReadingOptions(), [] if notes is None else notes
     if not options.literal:
         check_whole(files, files[0].parent)
     shards = Counter((file.parent, found[1], int(found[2])) for file in files if (found := SHARD.match(file.name)))
