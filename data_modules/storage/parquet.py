@@ -11,7 +11,7 @@ from typing import Any
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import Budget, unpacked
-from data_modules.storage.index import FolderScan
+from data_modules.storage.folders import FolderScan
 from data_modules.storage.options import ReadingOptions
 from data_modules.storage.tables.columns import Row, Table, check_columns
 from data_modules.storage.tables.formats import table_of_records
