@@ -32,7 +32,7 @@ def _seeded():
 def real_data():
     folder = Path(os.environ.get("MNORM_TEST_DATA", "unset")).absolute()
     if not (folder / "pacs_112px.zip").is_file():
-        pytest.skip("needs real images: set MNORM_TEST_DATA, as docs/development.md describes")
+        pytest.skip("needs real images: set MNORM_TEST_DATA, as CONTRIBUTING.md describes")
     return folder
 
 
