@@ -21,6 +21,8 @@ SWEEPS = PRESETS / "sweeps"
 TEXT_KEY = re.compile(
     r"(.*\.)?(data\.(target|sources|root|lists|cache_dir|ignore|columns|split_names)|max_time)(\..*)?"
 )
+# Editors and web pages put tabs and no-break spaces where YAML takes only spaces.
+ODD_SPACING = re.compile(r"^[ \t\xa0]+|(?<=[:,])[\t\xa0]+", re.MULTILINE)
 
 
 def presets(folder: Path = PRESETS) -> dict[str, Path]:
@@ -100,12 +102,13 @@ def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(4 * LIMITS["characters in a config"] + 1)
     found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
+    text = content.decode(found["encoding"] or "utf-8", errors="replace")
     try:
-        config = _load(content.decode(found["encoding"] or "utf-8", errors="replace"), path)
+        config = _load(ODD_SPACING.sub(lambda odd: " " * len(odd[0].expandtabs(2)), text), path)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line, problem = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", "it is not text")
-        raise ConfigError(f"{path}{line}: {problem}. Fix the YAML there; indent with spaces.") from error
+        raise ConfigError(f"{path}{line}: {problem}. Fix the YAML there.") from error
     if not isinstance(config, dict):
         raise ConfigError(f"{path} holds no settings. `mnorm fit --config PRESET --print_config` shows some.")
     for section in SECTIONS:

@@ -18,7 +18,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 from data_modules.pairings import TORCH_DATA_MODULES
 from data_modules.storage.hub import is_hub_name
 from mnorm.config.components import Components
-from mnorm.config.files import check_yaml_size
+from mnorm.config.files import check_yaml_size, read_value
 from mnorm.config.naming import trained_weights_digest
 from mnorm.config.plugins import is_plugin
 from mnorm.config.request import OPTIONS, Assignment, Layer, Request, argument_of, as_text, plain
@@ -170,7 +170,8 @@ def _options(key: str, default: dict[str, Any] | None, assignments: Iterable[Ass
     options = dict(default or {})
     for given, value, source in assignments:
         if given.startswith(f"{key}."):
-            options[given.removeprefix(f"{key}.")] = value
+            is_number = key == "model.norm_options" and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", str(value))
+            options[given.removeprefix(f"{key}.")] = read_value(str(value)) if is_number else value  # even in quotes
         elif given == key and value is None:
             options.clear()
         elif given == key:

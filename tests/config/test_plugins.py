@@ -273,6 +273,7 @@ def test_a_norms_options_are_stored_as_they_are_or_refused(mine):
         return library.load_config("generated_fewshot.yaml", model={"norm": norm}).model["norm_options"]
 
     assert [options(value)["start"] for value in ("off", "010", None, [2, 3])] == ["off", "010", None, [2, 3]]
+    assert options("64")["start"] == 64
     with pytest.raises(library.ConfigError, match="model.norm_options.start"):
         options(torch.tanh)
 

@@ -74,8 +74,9 @@ CONFIG = "algorithm: protonet\ndataset: generated_fewshot\nmodel:\n  lr: 1e-3\nt
     [
         *(f"# Größe, café\n{CONFIG}".replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
         (CONFIG + "data:\n").encode(),
+        CONFIG.replace("  ", "\t").replace(": ", ":\xa0").encode(),
     ],
-    ids=["bom", "utf-16", "cp1252", "empty section"],
+    ids=["bom", "utf-16", "cp1252", "empty section", "odd spaces"],
 )
 def test_configs_as_people_save_them(mnorm, encoded):
     Path("saved.yaml").write_bytes(encoded)
@@ -89,7 +90,7 @@ def test_configs_as_people_save_them(mnorm, encoded):
         (CONFIG.replace("lr:", "rl:"), "rl"),
         (CONFIG.replace("1e-3", ".nan"), "model.lr"),
         (CONFIG + "model:\n  norm: cbn\n", "line 7: model is set twice"),
-        (CONFIG.replace("  lr", "\tlr"), "line 4"),
+        (CONFIG.replace("  lr", "`lr"), "line 4"),
         (CONFIG + "format_version: 3\n", "Upgrade"),
         (CONFIG.replace("protonet", "os.system"), "Choose one of: protonet"),
         (CONFIG + "data:\n  - shots: 2\n", "data must hold"),
