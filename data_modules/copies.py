@@ -1,7 +1,8 @@
 """Keeps the copies of an image, and the images of a group, on one side of every comparison.
 
-A unit is a set of images that are linked by equal bytes, equal decoded pixels or a group. Splits, episodes and
-estimates of accuracy all take units whole. Images are known by their content, so their names do not matter.
+A unit is a set of images that are linked by equal bytes, equal decoded pixels, being saved again or resized, or a
+group. Splits, episodes and estimates of accuracy all take units whole. Images are known by their content, so their
+names do not matter.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +12,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.ndimage import morphological_gradient
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from data_modules.batches import SPLITS, Split
 from data_modules.seeding import digest
+from data_modules.storage.cache import ImageCache
 from data_modules.storage.files import short_hash
+
+RULE_VERSION = 1  # part of the key under which the pairs of `find_resaved` are cached
+LEVEL = 256  # one of an image's 256 levels. Pixels are compared in integers, so that all machines find the same copies
+SMALLEST = 32  # pixels on a side. Smaller images show too little to tell a copy from a similar image
+NEAR = 5 * LEVEL  # the most distance between the 3×3 thumbnails of copies
+CROWD = 8  # an image with so many others about as near as its nearest is a fixed camera's, and no copy
+AT_ONCE = 32  # images
 
 
 def pixel_hashes(images: Iterable[Any]) -> np.ndarray:
@@ -25,15 +36,86 @@ def pixel_hashes(images: Iterable[Any]) -> np.ndarray:
     return np.array([short_hash(np.asarray(image).tobytes()) for image in images], np.int64).reshape(-1, 1)
 
 
-def find_units(hashes: np.ndarray, groups: Sequence[str] = ()) -> np.ndarray:
-    """(N, K) hashes, and N groups with "" for none -> (N,) numbers below N, equal for the images of a unit."""
+def find_resaved(images: ImageCache | Tensor, hashes: np.ndarray) -> list[list[int]]:
+    """The pairs of images that differ only as lossy saving or resizing makes them differ.
+
+    Args:
+        images: (N, C, S, S) uint8.
+        hashes: (N,) of their pixels. One image stands for all that have its hash.
+    """
+    numbers = np.sort(np.unique(hashes, return_index=True)[1])
+    if images[numbers[:1]].shape[-1] < SMALLEST:
+        return []
+    thumbnails = [_grey(_cells(images[part].numpy(), 3)) for part in _batches(numbers)]
+    pairs = numbers[_near_pairs(np.concatenate(thumbnails).reshape(len(numbers), -1) // LEVEL)]
+    return [
+        pair
+        for part in _batches(pairs)
+        for pair in part[_are_alike(images[part[:, 0]].numpy(), images[part[:, 1]].numpy())].tolist()
+    ]
+
+
+def _near_pairs(points: np.ndarray) -> np.ndarray:
+    """(N, D) -> (P, 2): the points that are `NEAR`, and three times nearer than a `CROWD` of others."""
+    tree = KDTree(points)
+    # An exact search is slow within a crowd. A rough one overestimates the crowd's distance, and so loses no pair.
+    rough = tree.query(points, [CROWD + 1], eps=8, distance_upper_bound=3 * NEAR)[0][:, 0]
+    own = np.flatnonzero(tree.query_ball_point(points, np.minimum(NEAR, rough / 3), return_length=True) > 1)
+    distances, nearest = tree.query(points[own], CROWD + 1, distance_upper_bound=3 * NEAR)
+    row, rank = np.nonzero((distances < np.minimum(NEAR, distances[:, -1:] / 3)) & (nearest != own[:, None]))
+    return np.unique(np.sort(np.column_stack([own[row], nearest[row, rank]])), axis=0)
+
+
+def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(B, C, S, S) twice -> (B,) whether they agree in every small cell, and have no sensor noise of their own."""
+    side = min(max(first.shape[-1] // 4, 16), 32)
+    one, other = (_grey(images) for images in (first, second))
+    # The noise of two shots adds up in their difference. That of a copy cancels, or is smoothed away.
+    grains = [
+        np.median(_cells(np.diff(x, append=x[..., -1:]) ** 2, side), (1, 2, 3)) for x in (one, other, one - other)
+    ]
+    alike = 2 * grains[2] <= 3 * np.maximum(*grains[:2]) + LEVEL**3
+    colours = np.stack([_cells(first, side), _cells(second, side)])
+    greys = _grey(colours)
+    ink = abs(greys - np.median(greys, (3, 4), keepdims=True)).sum((2, 3, 4))
+    alike &= (50 * ink > side**2 * np.ptp(greys, axis=(2, 3, 4))).all(0)  # a dot or two can agree by chance
+    for cells, percent in ((greys, 2), (colours, 6)):  # JPEG keeps colour less well than brightness
+        contrast = np.ptp(cells, axis=(3, 4), keepdims=True)
+        edges = morphological_gradient(cells, (1, 1, 1, 3, 3))  # blur and ringing are strongest there
+        allowed = percent * (contrast + 5 * edges).max(2, keepdims=True).min(0)
+        alike &= (100 * abs(cells[0] - cells[1]) < allowed).all((1, 2, 3))
+    return np.asarray(alike)
+
+
+def _cells(images: np.ndarray, side: int) -> np.ndarray:
+    """(B, C, S, S) -> (B, C, side, side): the mean of each cell of a grid, times `LEVEL`."""
+    starts = np.arange(side) * images.shape[-1] // side
+    rows = np.stack([band.sum(2, np.int64) for band in np.split(images, starts[1:], axis=2)], axis=2)
+    widths = np.diff(starts, append=images.shape[-1])
+    return np.asarray(LEVEL * np.add.reduceat(rows, starts, axis=3) // np.outer(widths, widths))
+
+
+def _grey(images: np.ndarray) -> np.ndarray:
+    """(..., C, H, W) -> (..., 1, H, W), times `LEVEL`: JPEG's brightness, or the mean of other channels."""
+    channels = images.shape[-3]
+    weights = np.array([[77, 150, 29] if channels == 3 else [LEVEL // channels] * channels], np.int64)
+    return np.asarray(np.einsum("gc,...chw->...ghw", weights, images))
+
+
+def _batches(items: np.ndarray) -> list[np.ndarray]:
+    return [items[start : start + AT_ONCE] for start in range(0, len(items), AT_ONCE)]
+
+
+def find_units(hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[Sequence[int]] = ()) -> np.ndarray:
+    """(N, K) hashes, N groups with "" for none, and further links -> (N,) numbers below N, equal within a unit."""
     first: dict[tuple[int, object], int] = {}  # the first image with each hash or group
-    links = [
+    links: list[Sequence[int]] = [
         (image, first.setdefault((kind, key), image))
         for kind, keys in enumerate([*hashes.T.tolist(), groups])
         for image, key in enumerate(keys)
         if key != ""
     ]
+    links += pairs
     graph = coo_array((np.ones(len(links)), np.reshape(links, (-1, 2)).T), shape=(len(hashes), len(hashes)))
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)
 

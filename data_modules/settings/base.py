@@ -147,8 +147,8 @@ class DataModule(pl.LightningDataModule):
                 "they were in training, or take these out."
             )
 
-    def _units(self, hashes: np.ndarray, groups: Sequence[str] = ()) -> np.ndarray:
-        return find_units(hashes, groups) if self.keep_apart else np.arange(len(hashes))
+    def _units(self, hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[list[int]] = ()) -> np.ndarray:
+        return find_units(hashes, groups, pairs) if self.keep_apart else np.arange(len(hashes))
 
     @cached_property
     def _seen(self) -> SeenImages:

@@ -3,6 +3,7 @@
 A setting is a subclass in a file of its own. It supplies `split`, and draws its batches from `prepared`.
 """
 
+import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from data_modules.batches import SPLITS, Split
-from data_modules.copies import Contents
+from data_modules.copies import RULE_VERSION, Contents, find_resaved
 from data_modules.datasets.base import DataSet
+from data_modules.datasets.own_images import OwnImages
 from data_modules.datasets.splits import HeldOut, ImageSplit, choose_domains, is_no_target
 from data_modules.errors import DataError
 from data_modules.limits import check_range
@@ -21,6 +23,7 @@ from data_modules.settings.base import DataModule
 from data_modules.settings.inspection import copies_report, count_table
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.decoding import Preprocessing
+from data_modules.storage.files import remembered
 from data_modules.storage.index import ImageIndex
 
 
@@ -78,7 +81,7 @@ class ImageDataModule(DataModule):
         # 3. Join copies and groups into units. Skipped images, which may all be blank, link to nothing.
         hashes = cache.hashes.copy()
         hashes[skipped] = np.array(skipped, np.int64)[:, None]
-        units = self._units(hashes, index.groups)
+        units = self._units(hashes, index.groups, self._resaved(cache, skipped))
         # 4. Split. What is drawn takes whole units, and `Contents` resolves the units that given splits share.
         images, rule = self.split(replace(index, groups=list(map(str, units.tolist()))))
         assigned = {split: np.array(images[split], np.int64) for split in SPLITS}
@@ -110,6 +113,15 @@ class ImageDataModule(DataModule):
             head = f"{len(lines):,} images cannot be read. Replace them, or pass --data.skip_broken true."
             raise DataError("\n".join([head, *lines]))
         return [n for n, name in enumerate(self.scanned.names) if n in cache.broken or name in self.skip_images]
+
+    def _resaved(self, cache: ImageCache, skipped: list[int]) -> list[list[int]]:
+        """Only among the user's own images: a benchmark keeps its published protocol."""
+        if not (self.keep_apart and isinstance(self.data_set, OwnImages)):
+            return []
+        pixels, left_out = cache.hashes[:, 1], set(skipped)
+        note = self.cache_dir / "copies" / digest([RULE_VERSION, *pixels.tolist()])[:24]
+        pairs = json.loads(remembered(note, lambda: json.dumps(find_resaved(cache, pixels))))
+        return [pair for pair in pairs if left_out.isdisjoint(pair)]
 
     @property
     def index(self) -> ImageIndex:

@@ -21,6 +21,7 @@ STRAY_IMAGES = 1  # percent of the images
 WELL_USED = 1 / 4  # of a scale
 FLAT = 1 / 8  # values that span less of a scale keep under 32 of its 256 levels
 OVERSHOOT = 1 / 2  # of a scale, by which new images may exceed it before they count as being on another
+GAP = 16  # no image peaks between 1 and this, if those below are on another scale and not merely dark
 
 
 def fit_pixels(
@@ -47,6 +48,7 @@ def fit_pixels(
     if preprocessing.bit_depth or preprocessing.value_range:
         _check_fit(preprocessing, levels, [index.location(number) for number in deep], trained and check_scale)
         return preprocessing
+    _check_one_scale(levels, [index.location(number) for number in deep])
     preprocessing = _with_scale(preprocessing, levels)
     parts = np.array([f"{index.domain_names[index.domains[n]]}/{index.splits[n]}".strip("/") for n in deep])
     for name in np.unique(parts):
@@ -101,6 +103,18 @@ def _channels(index: ImageIndex, counts: list[int], of_model: int | None) -> int
             "channels, or leave it out with --data.ignore."
         )
     return usual
+
+
+def _check_one_scale(levels: np.ndarray, names: list[str]) -> None:
+    """Refuses fractions of 0 to 1 among far larger values."""
+    peaks = abs(levels[:, 1:3]).max((1, 2))
+    small, large = (peaks >= WELL_USED) & (peaks <= 1), peaks > 1
+    if (levels[small] % 1).any() and large.any() and peaks[large].min() >= GAP:
+        raise DataError(
+            f"{small.sum():,} image(s), such as {names[small.argmax()]}, hold values of {_range(levels[small])}, and "
+            f"{large.sum():,}, such as {names[large.argmax()]}, of {_range(levels[large])}. Save all on one scale. "
+            "If the first are just that dark, give the scale with --data.value_range."
+        )
 
 
 def _with_scale(preprocessing: Preprocessing, levels: np.ndarray) -> Preprocessing:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.copies import find_units, pixel_hashes
+from data_modules.copies import find_resaved, find_units, pixel_hashes
 from data_modules.errors import DataError
 from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
 from data_modules.storage.files import absolute, cache_folder
@@ -97,7 +97,8 @@ class ImageReader:
         kept = np.sort(np.unique(np.column_stack([hashes, index.labels]), axis=0, return_index=True)[1])
         if copies := len(images) - len(kept):
             _note(f"Left out {copies:,} example(s) that are copies of others in their class.")
-        labels, units = (torch.from_numpy(values[kept]) for values in (index.labels, find_units(hashes, index.groups)))
+        all_units = find_units(hashes, index.groups, find_resaved(images, hashes[:, 0]))
+        labels, units = (torch.from_numpy(values[kept]) for values in (index.labels, all_units))
         return Examples(images[kept], labels, units, [_as_given(support, index, n) for n in kept], index.class_names)
 
     def unlabelled(self, paths: Iterable[str | Path]) -> tuple[list[Path], ImageIndex, Preprocessing]:

@@ -1,5 +1,6 @@
 """Copies and groups never stand on both sides of a split or an episode. The tests know them from how they made them."""
 
+import io
 import json
 from collections import Counter
 from itertools import combinations, product
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from data_modules import (
+    PACS,
     DataError,
     FolderClasses,
     FolderDomains,
@@ -20,7 +22,7 @@ from data_modules import (
     TorchDomains,
 )
 from data_modules.batches import SPLITS
-from data_modules.copies import find_units
+from data_modules.copies import find_resaved, find_units, pixel_hashes
 from tests.data_modules import trees
 
 FORMATS = ("png", "bmp", "tiff")
@@ -222,6 +224,64 @@ def test_broken_images_are_no_copies_of_each_other(tmp_path):
         path.write_text("<html>")
     Image.new("RGB", (8, 8)).save(root / "class 00" / "black.png")
     assert FolderClasses(root, 8, skip_broken=True).protocol().copies is None
+
+
+def photo(name):
+    return trees.picture(str(name), 6).resize((128, 128), Image.Resampling.BICUBIC)
+
+
+def as_jpeg(image, quality):
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(file)
+
+
+def resaved_among(images):
+    """Of (S, S, C) arrays."""
+    pixels = np.clip(images, 0, 255).round().astype(np.uint8)
+    return find_resaved(torch.from_numpy(pixels).permute(0, 3, 1, 2), pixel_hashes(pixels)[:, 0])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_saved_and_resized_versions_are_linked_in_any_order(mode):
+    versions = [
+        (number, np.atleast_3d(version.resize((64, 64))))
+        for number, image in enumerate(photo(number).convert(mode) for number in range(12))
+        for version in (image, as_jpeg(image, 95), as_jpeg(image, 75), image.resize((90, 70)), image.resize((300, 300)))
+    ]
+    for seed in range(2):
+        numbers, images = zip(*(versions[n] for n in np.random.default_rng(seed).permutation(60)), strict=True)
+        units = find_units(pixel_hashes(images), pairs=resaved_among(images))
+        assert np.array_equal(np.equal.outer(units, units), np.equal.outer(numbers, numbers))
+
+
+@pytest.mark.parametrize("case", ["defect", "hue", "noise", "fixed camera", "dark", "dot", "tiny"])
+def test_distinct_images_that_are_nearly_alike_are_not_linked(case):
+    rng, scene = np.random.default_rng(0), np.asarray(photo("scene").resize((64, 64)), float)
+    part, spot, dots = np.full((64, 64, 3), 40.0), np.zeros((64, 64, 1)), np.zeros((2, 64, 64, 1))
+    part[16:48, 16:48], spot[30:33, 30:33], dots[:, 30:36, 30:36], dots[1, 36, 30:33] = 180, 1, 255, 50
+    images = {
+        "defect": [part, part - 50 * spot],
+        "hue": [part, part + np.roll(spot, 2, (0, 1)) * [60, -30, 0]],  # as bright as before
+        "noise": part + rng.normal(0, 2, (3, 64, 64, 3)),
+        "fixed camera": scene + rng.normal(0, 1, (30, 64, 64, 3)),
+        "dark": [scene / 40, scene / 40 + 3 * spot],
+        "dot": dots,
+        "tiny": [scene[:16, :16], scene[:16, :16] + 1],
+    }
+    assert resaved_among(images[case]) == []
+
+
+def test_a_resaved_target_image_leaves_the_sources_but_not_those_of_a_benchmark(tmp_path):
+    for domain, label, number in product(trees.PACS_DOMAINS, ["dog", "elephant", "giraffe"], range(3)):
+        (tmp_path / domain / label).mkdir(parents=True, exist_ok=True)
+        photo((domain, label, number)).save(tmp_path / domain / label / f"{number}.png")
+    photo(("sketch", "dog", 0)).resize((100, 100)).save(tmp_path / "photo/dog/again.jpg", quality=85)
+    for _ in ("found", "cached"):
+        data = FolderDomains(tmp_path, 32, target="sketch")
+        used = [data.index.names[number] for split in SPLITS for number in data.contents.splits[split]]
+        assert set(data.index.names) - set(used) == {"photo/dog/again.jpg"}
+    assert FolderDomains(tmp_path, 32, target="sketch", keep_apart=False).protocol().copies is None
+    assert PACS(tmp_path, image_size=32, target="sketch").protocol().copies is None
 
 
 def test_meta_dataset_drops_copied_queries_and_training_classes(tmp_path):

@@ -286,6 +286,17 @@ def test_a_domain_on_another_scale_is_refused_until_one_is_chosen(tmp_path):
     assert stored(bit_depth=16)["bit_depth"] == 16
 
 
+@pytest.mark.parametrize(("whites", "is_refused"), [((255, 1), True), ((1, 1, 4095), True), ((255, 9, 1), False)])
+def test_fractions_among_larger_values_are_refused_unless_they_may_be_dark_images(pixels, whites, is_refused):
+    for number, white in enumerate(whites):
+        tifffile.imwrite(pixels.folder / f"{number}.tif", (levels(1)[..., 0] / 256 * white).astype(np.float32))
+    if is_refused:
+        with pytest.raises(DataError, match=f"{whites.index(1)}.tif.*--data.value_range"):
+            pixels()
+    else:
+        assert pixels()[1].max((1, 2, 3)).tolist() == [255, 9, 1]
+
+
 def test_a_datasets_channels_and_bits_are_kept():
     deep = (levels(5) * (4095 / 255)).round().astype(np.uint16)
     cache = TorchFewShot([(deep, label) for label in range(8)], image_size=16).cache

@@ -79,7 +79,7 @@ def test_groups_do_not_raise_the_expected_accuracy_of_random_labels(mnorm, netwo
     rows = ["path,label,group"]
     for photo in range(12):
         for version in range(4):
-            save(path := f"{photo}_{version}.png", (blocks(photo) + version).astype(np.uint8))
+            save(path := f"{photo}_{version}.png", (0.9 * blocks(photo) + 5 * version).astype(np.uint8))
             rows.append(f"{path},{'abcdef'[photo % 6]},photo {photo}")
     Path("grouped.csv").write_text("\n".join(rows))
     Path("plain.csv").write_text("\n".join(row.rpartition(",")[0] for row in rows))
@@ -106,6 +106,14 @@ def test_examples_as_users_keep_them_give_the_labels_and_estimate_of_a_clean_fol
     shutil.copy("examples/a/0.png", "kept/train/a/0 copy.png")
     with pytest.warns(UserWarning, match="3 image.* marked|1 example.* copies"):
         assert outcome("kept") == clean
+
+
+def test_an_example_that_was_saved_again_counts_once(mnorm, network):
+    for number in range(6):
+        pixels = np.random.default_rng(number).integers(0, 256, (5, 5, 3), np.uint8)
+        for suffix in ("png", "jpg"):
+            save(f"examples/{'ab'[number % 2]}/{number}.{suffix}", np.array(Image.fromarray(pixels).resize((128, 128))))
+    assert library.Classifier(support="examples").leave_one_out.n == 6
 
 
 def test_one_scale_comes_from_the_examples(mnorm, network):
