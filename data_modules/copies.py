@@ -71,9 +71,8 @@ def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     side = min(max(first.shape[-1] // 4, 16), 32)
     one, other = (_grey(images) for images in (first, second))
     # The noise of two shots adds up in their difference. That of a copy cancels, or is smoothed away.
-    grains = [
-        np.median(_cells(np.diff(x, append=x[..., -1:]) ** 2, side), (1, 2, 3)) for x in (one, other, one - other)
-    ]
+    steps = (np.diff(grey, append=grey[..., -1:]) for grey in (one, other, one - other))
+    grains = [np.median(_cells(step**2, side), (1, 2, 3)) for step in steps]
     alike = 2 * grains[2] <= 3 * np.maximum(*grains[:2]) + LEVEL**3
     colours = np.stack([_cells(first, side), _cells(second, side)])
     greys = _grey(colours)
