@@ -1,5 +1,6 @@
 """Every preset is valid. The slow tests run each on real images, or else on generated ones under the real names."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def flags_for(preset, request):
             TWO_BATCHES,
         ]
     if dataset == "folder":
-        target = "--data.target webcam" if "domains" in preset else ""
-        rest = TWO_BATCHES if preset in ("folder_domains.yaml", "folder_classes.yaml") else EPISODES
+        target = "--data.target webcam" if re.search("domains|sites", preset) else "--data.subfolders own_class"
+        rest = EPISODES if "fewshot" in preset else f"{TWO_BATCHES} --data.batch_size 12"
         return ["--data.root", real / "office31_84px.zip", target, SMALL_IMAGES, rest]
     if dataset == "domainnet":
         return ["--data.root", request.getfixturevalue("domainnet_root"), "--data.queries 2", SMALL_IMAGES, EPISODES]
