@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from pickle import PickleError
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -15,12 +16,11 @@ import torch
 from torch import nn
 
 LIBRARIES = ("torch", "torchvision", "timm")
-# Only these are read from a library's layer. Its other attributes come and go, which would rename a stored network.
+# An outline has only these of a library's layer. Its other attributes come and go, which would rename a stored network.
 LAYER_ARGUMENTS = (
     *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "ceil_mode", "output_size"),
     *("p", "drop_prob", "eps", "momentum", "negative_slope", "mean", "std"),
 )
-FURTHER_ARGUMENTS = ("num_groups", "num_heads", "alpha", "approximate", "mode", "scale_factor", "dim", "dropout")
 
 
 def name_of_object(key: str, value: Any) -> str:
@@ -36,7 +36,7 @@ def name_of_object(key: str, value: Any) -> str:
     if key == "model.backbone":  # not its weights, since a test or a Classifier takes a newly built network
         with torch.random.fork_rng(devices=[]):
             network = value if isinstance(value, nn.Module) else value()
-        outline, state = _layers(network, LAYER_ARGUMENTS), _layers(network, FURTHER_ARGUMENTS)
+        outline, state = _layers(network), [*map(_arguments, _modules(network).values())]
     else:
         outline, state = [value, _captured(definition)], _state(value, ())
     return f"<{path} {_digest(outline)[:8]} {_digest(state)[:8]}>"
@@ -50,7 +50,12 @@ def trained_weights_digest(backbone: Any) -> str | None:
     variances = [value for name, value in weights.items() if name.endswith("running_var")]
     if variances and all((variance == 1).all() for variance in variances):
         return None
-    return _digest(_state(weights, ()))
+    return state_digest(weights)
+
+
+def state_digest(value: Any) -> str:
+    """The hash of all that a value holds, which is the same in every process."""
+    return _digest(_state(value, ()))
 
 
 def _digest(description: Any) -> str:
@@ -66,8 +71,9 @@ def _state(value: Any, above: tuple[int, ...]) -> Any:
     if isinstance(value, str | bytes | int | float | None):
         return value
     if isinstance(value, torch.Tensor):
-        return [value.shape, hashlib.sha256(value.detach().cpu().flatten().view(torch.uint8).numpy().data).hexdigest()]
-    if isinstance(value, np.ndarray):
+        numbers = value.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        return [value.shape, hashlib.sha256(numbers.view(torch.uint8).numpy().data).hexdigest()]
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if id(value) in above or isinstance(value, ModuleType):
         return None
@@ -86,7 +92,7 @@ def _state(value: Any, above: tuple[int, ...]) -> Any:
         return of(value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, used.globals)
     try:
         _, arguments, *rest = value.__reduce_ex__(4)  # what pickle would save
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError, PickleError):
         return repr(value)
     return of(type(value), arguments, *(list(part) if isinstance(part, Iterator) else part for part in rest))
 
@@ -98,15 +104,32 @@ def script_name() -> str:
     return name if all(part.isidentifier() for part in name.split(".")) else "__main__"
 
 
-def _layers(network: Any, known: tuple[str, ...]) -> list[Any]:
+def _modules(network: Any) -> dict[str, nn.Module]:
+    return dict(network.named_modules()) if isinstance(network, nn.Module) else {}
+
+
+def _layers(network: Any) -> list[Any]:
     """Each layer's type, arguments and weight shapes."""
     layers = []
-    for name, layer in network.named_modules() if isinstance(network, nn.Module) else ():
+    for name, layer in _modules(network).items():
         is_from_library = type(layer).__module__.partition(".")[0] in LIBRARIES
-        arguments = {k: v for k, v in _plain_attributes(layer).items() if k in known or not is_from_library}
+        arguments = {k: v for k, v in _plain_attributes(layer).items() if k in LAYER_ARGUMENTS or not is_from_library}
         shapes = [list(w.shape) for w in layer.parameters(recurse=False) if not nn.parameter.is_lazy(w)]
         layers.append((name, type(layer).__name__, arguments, shapes))
     return layers
+
+
+def _arguments(layer: nn.Module) -> list[Any]:
+    """The constructor's arguments that a layer keeps, but for those at their default, and the functions it holds."""
+    parameters, kept = inspect.signature(type(layer).__init__).parameters, _plain_attributes(layer)
+    given = {name: value for name, value in kept.items() if name in parameters and value != parameters[name].default}
+    # Not a function's surroundings, since those may hold the layer and its weights.
+    functions = {
+        name: _state(getattr(value, "__code__", value), ())
+        for name, value in vars(layer).items()
+        if inspect.isroutine(value) and name[0] != "_"
+    }
+    return [given, functions]
 
 
 def _captured(definition: Any) -> list[Any]:

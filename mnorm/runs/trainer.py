@@ -4,7 +4,6 @@ import inspect
 import math
 import sys
 import time
-import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +14,7 @@ from pytorch_lightning.accelerators import MPSAccelerator
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm
 from pytorch_lightning.plugins import environments
 
+from mnorm.config.naming import state_digest
 from mnorm.errors import ConfigError, Stopped, one_line
 from mnorm.runs.checkpoints import CheckpointIO
 from mnorm.runs.lightning_internals import RunTrainer, averaging_arguments, set_process_rank
@@ -179,14 +179,20 @@ def callback_names(callbacks: Iterable[pl.Callback], recorded: Collection[str]) 
 
 
 def _name(callback: pl.Callback) -> str:
-    """The class and its arguments. The text arguments of a user's class may be secrets, so they appear as a hash."""
+    """The class and its numbers. Its other arguments may be long or secret, so they appear as a hash."""
     kind = type(callback)
+    is_lightnings = kind.__name__ in shipped.__all__
     shown: dict[str, Any] = {}
     hashed: dict[str, Any] = {}
     for name, parameter in inspect.signature(kind).parameters.items():
-        value = getattr(callback, name, getattr(callback, f"_{name}", None))
-        if isinstance(value, int | float | str) and value != parameter.default and name != "verbose":
-            (hashed if isinstance(value, str) and kind.__name__ not in shipped.__all__ else shown)[name] = value
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or name == "verbose":
+            continue
+        # An argument that is kept under another name is somewhere among the attributes.
+        value = getattr(callback, name, getattr(callback, f"_{name}", None if is_lightnings else vars(callback)))
+        if isinstance(value, int | float) or (isinstance(value, str) and is_lightnings):
+            shown |= {name: value} if value != parameter.default else {}
+        elif value is not None and getattr(value, "__self__", None) is not callback:
+            hashed[name] = value
     listed = ", ".join(f"{name}={value}" for name, value in (shown | averaging_arguments(callback)).items())
     text = f"{kind.__name__}({listed})" if listed else kind.__name__
-    return f"{text} #{zlib.crc32(ascii(hashed).encode()):08x}" if hashed else text
+    return f"{text} #{state_digest(hashed)[:8]}" if hashed else text

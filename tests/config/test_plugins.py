@@ -249,6 +249,24 @@ class Noise:
         return image + self.amount
 
 
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+
+def test_networks_that_differ_in_any_argument_of_a_layer_get_different_names():
+    def names():
+        nn = torch.nn
+        layers = [nn.Softplus(), nn.Softplus(beta=5), nn.Hardtanh(), nn.Hardtanh(-2, 2), nn.GroupNorm(1, 4)]
+        layers += [nn.GroupNorm(2, 4), nn.LocalResponseNorm(2), nn.LocalResponseNorm(3), nn.GELU(), nn.GELU("tanh")]
+        layers += map(Applying, (torch.relu, torch.tanh, lambda x: x + 1, lambda x: x + 2))
+        return [name_of("model.backbone", nn.Sequential(nn.Linear(2, 4), layer)) for layer in layers]
+
+    assert len(set(names())) == 14
+    assert names() == names()  # with other random weights
+
+
 def test_transforms_that_differ_in_state_or_code_get_different_names():
     def transforms():
         large = torch.zeros(10_000)

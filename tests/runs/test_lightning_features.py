@@ -12,6 +12,7 @@ from pytorch_lightning import callbacks as shipped
 
 import mnorm as library
 from mnorm.algorithms import ProtoNet
+from mnorm.runs.trainer import callback_names
 from tests.command import FEW_SHOT, assert_same_run, checkpoint, curve, events, results, words
 from tests.runs.faults import Signal, fault
 
@@ -152,6 +153,29 @@ def test_a_finished_run_is_not_returned_for_a_callback_with_other_arguments(mnor
     assert fit(Freeze("block1")) == result
     with pytest.raises(library.ConfigError, match="Freeze"):
         fit(Freeze("block2"))
+
+
+class Scale(pl.Callback):
+    def __init__(self, factors):
+        self.by_layer = dict(enumerate(factors))
+
+
+def scaling(factor):
+    return shipped.LambdaCallback(on_before_backward=lambda trainer, model, loss: loss.mul_(factor))
+
+
+def test_callbacks_are_told_apart_by_lists_functions_and_arguments_kept_under_other_names():
+    makers = [
+        *(lambda layers=layers: Freeze(list(layers)) for layers in ("ab", "ac")),
+        *(lambda factors=factors: Scale(factors) for factors in ([1, 2], [1, 3])),
+        *(lambda step=step: Freeze(torch.arange(9)[::step]) for step in (2, 3)),
+        *(lambda factor=factor: scaling(factor) for factor in (2, 3)),
+        lambda: shipped.LambdaCallback(on_before_backward=lambda trainer, model, loss: loss.neg_()),
+        lambda: shipped.LambdaCallback(on_after_backward=lambda trainer, model: None),
+    ]
+    names, again = (callback_names([make() for make in makers], ()) for _ in range(2))
+    assert len(names) == len(makers)
+    assert names == again
 
 
 def stopping_at_step_4():
