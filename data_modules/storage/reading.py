@@ -72,7 +72,7 @@ def read_images(
         _add_folder(root, images, scan, needs)
     else:
         tables = given_tables(root, options, "path", "label", *options.named_columns)
-        scan.files = listed_files(tables, ImageFinder(root.parent, options), scan.notes)
+        scan.files = listed_files(tables, ImageFinder(root.parent, options, cache_dir), scan.notes)
 
     if skipped := sum(file.split == SKIP for file in scan.files):
         scan.notes.append(f"Left out {skipped:,} images that a table puts in no labelled split.")
@@ -131,7 +131,8 @@ def _unlabelled_files(
     elif is_table(root):
         tables = given_tables(root, scan.options, "path")
         rows = [row._replace(label="", domain="", split="", group="") for table in tables for row in table.rows()]
-        names = {row.path: row.path for row in located(rows, ImageFinder(root.parent, scan.options), scan.notes)}
+        finder = ImageFinder(root.parent, scan.options, cache_dir)
+        names = {row.path: row.path for row in located(rows, finder, scan.notes)}
     else:
         names = {str(root): root.name}
     return [ImageFile("", "", name, path, file_stamp(os.stat(path))) for path, name in names.items()]

@@ -154,6 +154,15 @@ def test_predictions_serve_as_examples_from_anywhere_and_are_kept_once_they_are_
     assert Path("again.csv").read_bytes() == corrected
 
 
+def test_predictions_for_an_archive_serve_as_examples(mnorm, network):
+    paint("examples", 2)
+    shutil.make_archive("photos", "zip", ".", "examples")
+    mnorm("predict --support examples --output labels.csv photos.zip")
+    mnorm("predict --support labels.csv --output again.csv photos.zip")
+    assert "photos.zip/examples/red/red0.png,red," in Path("labels.csv").read_text()
+    assert Path("again.csv").read_text() == Path("labels.csv").read_text()
+
+
 def test_the_command_gives_runners_up_an_estimate_and_the_mislabelled_example(mnorm, network):
     paint("examples", 4)
     paint("new", 1)

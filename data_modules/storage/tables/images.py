@@ -5,11 +5,12 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from data_modules.errors import DataError, truncated_list
+from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import file_stamp
 from data_modules.storage.folders import FolderScan, split_along, split_folders
@@ -22,10 +23,11 @@ LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/|local-files/\?d=)")
 
 
 class ImageFinder:
-    """Finds the files that the tables in `folder` mean."""
+    """Finds the files that the tables in `folder` mean. With a `cache_dir`, a path may lead into an archive."""
 
-    def __init__(self, folder: Path, options: ReadingOptions) -> None:
-        self.folder, self.options = folder, options
+    def __init__(self, folder: Path, options: ReadingOptions, cache_dir: Path | None = None) -> None:
+        self.folder, self.options, self.cache_dir = folder, options, cache_dir
+        self._unpacked = cache(unpacked)
 
     def __call__(self, cell: str, table: Table, split: str = "") -> list[str]:
         """The file at this path from the table, or else the images in the folder that it may mean, or else from here.
@@ -36,7 +38,7 @@ class ImageFinder:
         # macOS writes an accent as a character of its own, and other systems do not.
         forms = dict.fromkeys((text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)))
         paths = [os.path.expanduser(form) for form in forms]
-        if found := [path for form in paths if os.path.isfile(path := os.path.abspath(table.path.parent / form))]:
+        if found := [path for form in paths if os.path.isfile(path := self._on_disk(table.path.parent / form))]:
             return found[:1]
         *folders, name = _key(unquote(LABEL_STUDIO.split(text)[-1])).split("/")
         if name not in self._by_name:  # Label Studio puts a hash before a name, and pandas .0 after a number
@@ -51,6 +53,11 @@ class ImageFinder:
         in_split = [path for parts, path in matches if split in map(self.options.split_of, parts)]
         from_here = [os.path.abspath(path) for path in paths if folders and os.path.isfile(path)]
         return in_split or [path for _, path in matches] or from_here[:1]
+
+    def _on_disk(self, path: Path) -> str:
+        if self.cache_dir and (archive := next(filter(is_archive, path.parents), None)):
+            path = self._unpacked(archive, self.cache_dir) / path.relative_to(archive)
+        return os.path.abspath(path)
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[list[str], str]]]:
