@@ -298,7 +298,7 @@ GATED_PRESETS = re.compile(
 )
 
 
-def format_1_models(sweep_dir: Path, remember: bool) -> dict[str, Stored]:
+def stored_models(sweep_dir: Path, remember: bool) -> dict[str, Stored]:
     """The `model` settings of each cell that was started in format 1. Resuming one rewrites its config.yaml."""
     memory = sweep_dir / ".format_1.json"
     with suppress(OSError, ValueError):
@@ -327,7 +327,7 @@ def migrate_cell(
 
     Args:
         files: The cell's config and its bases, the base first: each one's name if it is a preset, and its settings.
-        models: From `format_1_models`.
+        models: From `stored_models`.
         siblings: By folder, the settings of the started cells that have the same config.
     """
     if not models or settings.get("model.norm") not in ("metanorm", "metanorm_gated"):

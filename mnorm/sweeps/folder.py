@@ -1,6 +1,6 @@
 """A sweep's folder: which run folder each cell has, and what the started cells pass on to the others."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from mnorm.config.request import argument_of
 from mnorm.config.roles import setting
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.migrations import format_1_models, migrate_cell
+from mnorm.migrations import migrate_cell, stored_models
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result
 from mnorm.runs.resuming import refuse_other_inputs
@@ -36,7 +36,8 @@ class SweepFolder:
         self.path, self.sweep, self.trust = path, sweep, list(trust)
         self.inherited: Settings = {}
         self._compared: set[str] = set()
-        self._models = format_1_models(path, remember=not is_read_only)
+        self._searched = sweep.search.keys if sweep.search else set()
+        self._models = stored_models(path, remember=not is_read_only)
         names = {folder.name for folder in path.iterdir() if self._first_run(folder.name)} if path.is_dir() else set()
         self._started = sweep.cells_named(names)
         cells = {cell.name: cell for cell in map(self._migrated, sweep.cells)}
@@ -89,14 +90,15 @@ class SweepFolder:
 
     def _owner_of(self, name: str, cells: list[Cell]) -> Cell | None:
         """A new axis renames every cell. The one whose run a folder holds keeps that folder."""
-        folder = RunFolder(self.path / name)
-        for cell in cells if folder.config.is_file() else ():
+        if (folder := self._first_run(name)) is None:
+            return None
+        for cell in cells:
             if set(name.split(",")) < set(cell.name.split(",")):
                 with suppress(ConfigError, DataError):
                     saved = read_run_config(folder.config)
                     parsed = parse_resume(cell.request(self.trust), saved, folder.config)
                     changes = parsed.config.changes_from(parsed.with_defaults(saved, folder.config))
-                    if changes.keys() <= {"trainer.max_steps"} - cell.own.keys():
+                    if changes.keys() <= {"trainer.max_steps", *self._searched} - cell.own.keys():
                         return cell
         return None
 
@@ -104,7 +106,6 @@ class SweepFolder:
     def _recipes(self) -> list[tuple[Cell, Settings, Settings]]:
         """Started cells whose preset has changed since: the settings that each keeps, and those of a new run."""
         recipes, seen = [], set()
-        searched: Collection[str] = self.sweep.search.keys if self.sweep.search else ()
         for cell in self._started:
             with suppress(ConfigError, DataError):  # the cell itself reports it
                 if (folder := self._first_run(cell.name)) is None:
@@ -115,7 +116,7 @@ class SweepFolder:
                     request = cell.request(self.trust)
                     if saved.preset != request.preset():
                         kept = parse_resume(request, saved, folder.config).kept
-                        kept = {key: value for key, value in kept.items() if key not in searched}
+                        kept = {key: value for key, value in kept.items() if key not in self._searched}
                         recipes.append((cell, kept, parse(request).config.flat()))
         return recipes
 
