@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_modules.batches import DataSpec
-from mnorm.algorithms.callbacks import missing_callbacks
+from mnorm.algorithms.callbacks import CALLBACKS, keeping_own_callbacks
 from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
@@ -69,6 +69,11 @@ class Algorithm(pl.LightningModule):
     hypernet_lr_share: ClassVar[float] = 1.0
     test_options: ClassVar[tuple[str, ...]] = ()
     """In your own algorithm: the names of its own constructor arguments that may change between training and test."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # In Lightning, an override of this hook need not call super().
+        cls.configure_callbacks = keeping_own_callbacks(cls.configure_callbacks)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -212,6 +217,8 @@ class Algorithm(pl.LightningModule):
         terms = {"train/loss": loss, "train/cross_entropy": cross_entropy, "train/accuracy": accuracy}
         if layer_kl:
             terms |= {"train/kl": kl} | {f"kl/{layer}": value for layer, value in layer_kl.items()}
+        if isinstance(penalty, Tensor):
+            terms["train/penalty"] = penalty
         self.loss_terms = {tag: value.detach() for tag, value in terms.items()}
         return loss
 
@@ -221,9 +228,9 @@ class Algorithm(pl.LightningModule):
     def test_step(self, batch: Any, batch_index: int) -> dict[str, Scores]:
         return self.validation_step(batch, batch_index)
 
-    def configure_callbacks(self) -> list[pl.Callback]:
-        """Logging, accuracy and the transduction probe. A subclass that adds its own must keep these too."""
-        return missing_callbacks(self)
+    def _callback_kinds(self) -> list[type[pl.Callback]]:
+        """Those that `configure_callbacks` returns, whatever a subclass adds."""
+        return list(CALLBACKS)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return self.optimization.configure(self, self.network)

@@ -1,5 +1,8 @@
 """The callbacks that every `Algorithm` adds to its Trainer: logging, accuracy, the transduction probe and more."""
 
+import functools
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
@@ -157,10 +160,17 @@ class ResumeSchedule(pl.Callback):
 CALLBACKS = (ResumeSchedule, AverageWeights, LogTraining, MeasureAccuracy, ProbeTransduction, ValidateLastStep)
 
 
-def missing_callbacks(model: Any) -> list[pl.Callback]:
-    """Those of `CALLBACKS` that the model's Trainer does not have from an earlier fit or test."""
-    try:
-        present = model.trainer.callbacks
-    except RuntimeError:  # the model has no Trainer yet
-        present = []
-    return [kind() for kind in CALLBACKS if not any(isinstance(callback, kind) for callback in present)]
+def keeping_own_callbacks(configure_callbacks: Callable[[Any], Any]) -> Any:
+    """Adds the algorithm's own to what a `configure_callbacks` returns, but for those that its Trainer has already."""
+
+    @functools.wraps(configure_callbacks)
+    def with_own(model: Any) -> list[pl.Callback]:
+        returned = configure_callbacks(model) or []
+        callbacks = [returned] if isinstance(returned, pl.Callback) else list(returned)
+        present = list(callbacks)
+        with suppress(RuntimeError):  # the model has no Trainer yet
+            present += model.trainer.callbacks
+        missing = [kind for kind in model._callback_kinds() if not any(isinstance(own, kind) for own in present)]
+        return [*(kind() for kind in missing), *callbacks]
+
+    return with_own

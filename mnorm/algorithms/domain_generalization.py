@@ -17,6 +17,7 @@ from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice, check_count, check_limit
 from mnorm.norms import Norm, NormalizedNetwork, NormFactory
+from mnorm.norms.domains import joined_over_ranks
 from mnorm.norms.moments import at_least_float32
 
 ChooseBy = Literal["accuracy", "balanced_accuracy"]
@@ -60,8 +61,8 @@ class DomainGeneralization(Algorithm):
             return self.answers.balanced_accuracy
         return super().validation_score
 
-    def configure_callbacks(self) -> list[pl.Callback]:
-        return [*super().configure_callbacks(), *([StartFromLinearProbe()] if self.probe_images else [])]
+    def _callback_kinds(self) -> list[type[pl.Callback]]:
+        return [*super()._callback_kinds(), StartFromLinearProbe]
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: str) -> None:
@@ -122,9 +123,24 @@ class DomainGeneralization(Algorithm):
                 domain_count=len(self.spec["sources"]),
                 across_ranks=torch.distributed.is_initialized(),
             )
+            penalty = self._penalty(output.features, batch.labels, batch.domains)
         logits = at_least_float32(self.head(output.features))
         accuracy = (logits.argmax(1) == batch.labels).float().mean()
-        return Losses(cross_entropy(logits, batch.labels), accuracy, output.layer_kl)
+        return Losses(cross_entropy(logits, batch.labels), accuracy, output.layer_kl, penalty)
+
+    def feature_penalty(self, features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
+        """Override this to add a scalar to the loss, such as a distance between the domains' features.
+
+        It gets a whole training batch, also on several devices: (B, D), (B,) and (B,), with the sources counted from 0.
+        """
+        raise NotImplementedError
+
+    def _penalty(self, features: Tensor, labels: Tensor, domains: Tensor) -> Tensor | float:
+        if type(self).feature_penalty is DomainGeneralization.feature_penalty:
+            return 0.0
+        with torch.autocast(self.device.type, enabled=False):
+            batch = map(joined_over_ranks, (at_least_float32(features), labels, domains))
+            return torch.as_tensor(self.feature_penalty(*batch), device=self.device)
 
     def scores(self, batch: ImageBatch) -> Scores:
         self._scored_logits = logits = self.logits(batch)
@@ -159,7 +175,7 @@ class StartFromLinearProbe(pl.Callback):
         self.on_train_start(trainer, model)  # a validation before training is to score the probe
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if trainer.global_step > 0 or self._is_fitted:
+        if not model.probe_images or trainer.global_step > 0 or self._is_fitted:
             return
         self._is_fitted = True
         if not hasattr(trainer.datamodule, "training_batches"):

@@ -73,6 +73,15 @@ class Domains:
         return (kl.mean((1, 2, 3)) / self._kl_divisor).sum()
 
 
+def joined_over_ranks(share: Tensor) -> Tensor:
+    """(B, ...) on each rank -> (ranks × B, ...) on all, keeping gradients. Without DDP it is `share` itself."""
+    if not torch.distributed.is_initialized():
+        return share
+    parts = [torch.zeros_like(share)] * torch.distributed.get_world_size()
+    parts[torch.distributed.get_rank()] = share
+    return _SumOverRanks.apply(torch.cat(parts))
+
+
 class _SumOverRanks(torch.autograd.Function):
     """An all-reduce with a gradient. torch's public one is deprecated, and does not compile."""
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
+from mnorm.config.plugins import is_plugin
 from mnorm.config.roles import KeyRole, setting
 from mnorm.errors import ConfigError
 from mnorm.norms import CHOICES
@@ -159,6 +160,8 @@ def _settings(result: Result) -> Settings:
     if settings.get("data.train_queries") == "default":  # as many as the shots
         settings["data.train_queries"] = settings.get("data.train_shots", result.config.data["shots"])
 
+    if result.protocol.has_fixed_classes and is_plugin(result.config.algorithm):
+        settings["algorithm"] = result.config.algorithm
     # An extended run has followed another schedule than a run of its length.
     settings["extended_at"] = [extension["step"] for extension in result.extensions] or None
     settings["callbacks"] = [_callback_text(span) for span in result.callbacks] or None

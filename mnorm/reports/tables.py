@@ -25,7 +25,7 @@ UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\u
 
 @dataclass
 class Table:
-    """The records of one algorithm on one copy of a data set.
+    """The records on one copy of a data set: of one few-shot algorithm, or of all methods for fixed classes.
 
     Attributes:
         runs: A line for each record: its `row`, `column` and `seed`, and the `record`. A row is known by its norm
@@ -52,10 +52,10 @@ class Table:
 
 def build_tables(records: list[Record], pool_precisions: bool = False, remark: str = "") -> list[Table]:
     """`remark` ends each title."""
-    by_data = grouped(records, lambda record: (_title(record), record.protocol.fingerprint))
-    titles = [title for title, _ in by_data]
+    by_data = [(_title(own), own[0].protocol.fingerprint, own) for own in grouped(records, _comparable).values()]
+    titles = [title for title, _, _ in by_data]
     tables = []
-    for (title, fingerprint), own in sorted(by_data.items()):
+    for title, fingerprint, own in sorted(by_data, key=lambda table: table[:2]):
         data = f"data {fingerprint[:8]}" if titles.count(title) > 1 else ""
         tables.append(_table(_joined([title, data, remark]), own, pool_precisions))
     return tables
@@ -107,10 +107,18 @@ def _joined(parts: Iterable[str]) -> str:
     return printable(", ".join(filter(None, parts)))
 
 
-def _title(record: Record) -> str:
-    config, split = record.result.config, record.result.split
-    title = f"{config.dataset} at {record.protocol.preprocessing['size']} px, {config.algorithm}"
-    return title if split == "test" else f"{title}, validation split"
+def _comparable(record: Record) -> Hashable:
+    """Equal for the records of one table. With fixed classes, a user's algorithm is a row beside the built-in one."""
+    config, protocol = record.result.config, record.protocol
+    kind = protocol.site_images is None if protocol.has_fixed_classes else config.algorithm
+    return config.dataset, protocol.fingerprint, protocol.preprocessing["size"], record.result.split, kind
+
+
+def _title(records: list[Record]) -> str:
+    result, algorithms = records[0].result, {record.result.config.algorithm for record in records}
+    data = f"{result.config.dataset} at {result.protocol.preprocessing['size']} px"
+    algorithm = result.config.algorithm if len(algorithms) == 1 else ""
+    return _joined([data, algorithm, "" if result.split == "test" else "validation split"])
 
 
 def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:

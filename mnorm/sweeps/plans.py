@@ -167,7 +167,7 @@ class Plan:
         if RunFolder(self.path).config.exists() or (self.path / f"trial={search.trials}").exists():
             raise ConfigError(f"{self.path} holds a plain run, or more than search.trials. Give another --sweep_dir.")
         config = (self.runs[0].parsed if self.runs else self.home.parse(self.cell, RunFolder(self.path))[0]).config
-        space = search.space_for(config.norm, fixed=self.cell.own)
+        space = search.space_for(config.algorithm, config.norm, fixed=self.cell.own)
         earlier: list[Trial] = []
         if search.needs_scores(number):
             earlier = [({key: run.cell.own[key] for key in space}, self._score(run)) for run in self.runs]

@@ -12,6 +12,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from mnorm.algorithms import ALGORITHMS
 from mnorm.config.plugins import is_plugin
 from mnorm.config.settings import SECTIONS
 from mnorm.errors import ConfigError, check_choice, check_count
@@ -33,11 +34,13 @@ class Search:
     Attributes:
         trials: For each cell.
         by_norm: What each norm adds to `space`, or changes in it.
+        by_algorithm: The same for each algorithm.
     """
 
     trials: int
     space: Space
     by_norm: dict[str, Space]
+    by_algorithm: dict[str, Space]
     sampler: str
     seed: int
 
@@ -45,30 +48,27 @@ class Search:
     def read(cls, section: Any) -> "Search":
         if not isinstance(section, Mapping) or not section.keys() <= cls.__annotations__.keys():
             raise ConfigError(f"search holds these keys: {', '.join(cls.__annotations__)}.")
-        by_norm = section.get("by_norm") or {}
-        if not isinstance(by_norm, Mapping):
-            raise ConfigError("search.by_norm holds a space under the name of each norm.")
         search = cls(
             trials=section.get("trials", 0),
             space=_read_space(section.get("space") or {}),
-            by_norm={norm: _read_space(space) for norm, space in by_norm.items()},
+            by_norm=_read_spaces(section, "by_norm", CHOICES),
+            by_algorithm=_read_spaces(section, "by_algorithm", ALGORITHMS),
             sampler=section.get("sampler", "random"),
             seed=section.get("seed", 0),
         )
         check_count("search.trials", search.trials)
         check_count("search.seed", search.seed, minimum=0)
         check_choice("search.sampler", search.sampler, SAMPLERS)
-        for norm in (norm for norm in by_norm if not is_plugin(norm)):
-            check_choice("A norm in search.by_norm", norm, CHOICES)
         return search
 
     @property
     def keys(self) -> set[str]:
-        return {key for space in (self.space, *self.by_norm.values()) for key in space}
+        return {key for space in (self.space, *self.by_norm.values(), *self.by_algorithm.values()) for key in space}
 
-    def space_for(self, norm: str, fixed: Collection[str]) -> Space:
+    def space_for(self, algorithm: str, norm: str, fixed: Collection[str]) -> Space:
         """A setting that an axis or a flag has `fixed` is not searched, so that an ablation stays one."""
-        space = {key: values for key, values in (self.space | self.by_norm.get(norm, {})).items() if key not in fixed}
+        merged = self.space | self.by_algorithm.get(algorithm, {}) | self.by_norm.get(norm, {})
+        space = {key: values for key, values in merged.items() if key not in fixed}
         if not space:
             raise ConfigError(f"There is nothing to search for {norm}. Add a setting to search.space.")
         return space
@@ -87,6 +87,14 @@ class Search:
             sampler = optuna.samplers.RandomSampler(_seed(self.seed, run_seed, number, key))
             values |= _ask(sampler, {key: space[key]}, [])
         return values
+
+
+def _read_spaces(section: Mapping[str, Any], key: str, built_in: Collection[str]) -> dict[str, Space]:
+    if not isinstance(spaces := section.get(key) or {}, Mapping):
+        raise ConfigError(f"search.{key} holds a space under each name.")
+    for name in (name for name in spaces if not is_plugin(name)):
+        check_choice(f"A name in search.{key}", name, built_in)
+    return {name: _read_space(space) for name, space in spaces.items()}
 
 
 def _read_space(nested: Any, prefix: str = "") -> Space:

@@ -15,6 +15,15 @@ class Extending(ProtoNet):
         return [*super().configure_callbacks(), EarlyStopping("val/accuracy")]
 
 
+class Stopping:
+    def configure_callbacks(self):
+        return EarlyStopping("val/accuracy")
+
+
+class WithoutSuper(Stopping, ProtoNet):
+    pass
+
+
 class ReturningNothing(ProtoNet):
     def validation_step(self, batch, batch_index):
         super().validation_step(batch, batch_index)
@@ -29,7 +38,7 @@ def trainer_in(folder, **options):
     return pl.Trainer(accelerator="cpu", precision=64, default_root_dir=folder, **quiet | options)
 
 
-@pytest.mark.parametrize("kind", [ProtoNet, Extending, ReturningNothing])
+@pytest.mark.parametrize("kind", [ProtoNet, Extending, WithoutSuper, ReturningNothing])
 def test_the_last_step_is_validated_and_the_test_is_scored_and_probed(kind, tmp_path, caplog):
     model, best = kind(spec_for("protonet"), norm="tbn", filters=2), ModelCheckpoint(monitor="val/accuracy")
     trainer = trainer_in(tmp_path, max_steps=2, callbacks=[best], num_sanity_val_steps=0)
@@ -41,7 +50,7 @@ def test_the_last_step_is_validated_and_the_test_is_scored_and_probed(kind, tmp_
     assert logged["test/accuracy"] == pytest.approx(model.evaluation.accuracy.mean)
     assert (model.evaluation.accuracy.n, model.transductive) == (3, True)
     assert {sum(isinstance(callback, ours) for callback in trainer.callbacks) for ours in CALLBACKS} == {1}
-    assert (trainer.early_stopping_callback is not None) == (kind is Extending)
+    assert (trainer.early_stopping_callback is not None) == (kind in (Extending, WithoutSuper))
     assert "MeasureAccuracy" not in caplog.text  # Lightning's note on callbacks that it replaces
 
 

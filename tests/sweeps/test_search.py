@@ -34,10 +34,10 @@ def test_the_draws_follow_their_distributions_and_their_seeds():
 
 def test_a_norms_own_settings_change_no_shared_draw_and_a_fixed_one_is_not_searched():
     search = Search.read({"trials": 1, "space": SPACE, "by_norm": {"metanorm": {"model": {"kl_weight": [0.1, 1]}}}})
-    shared, own = (search.draw(search.space_for(norm, ()), 0, 3, []) for norm in ("frozen", "metanorm"))
+    shared, own = (search.draw(search.space_for("protonet", norm, ()), 0, 3, []) for norm in ("frozen", "metanorm"))
     assert own.pop("model.kl_weight") in (0.1, 1)
     assert own == shared
-    assert search.space_for("metanorm", {"model.kl_weight": 0}) == SPACE
+    assert search.space_for("protonet", "metanorm", {"model.kl_weight": 0}) == SPACE
 
 
 def test_tpe_comes_nearer_to_the_best_rate_than_random_draws():
@@ -62,6 +62,9 @@ def test_only_the_chosen_trial_is_tested_and_a_search_can_be_extended(mnorm, swe
     assert f"chose trial={chosen}, with model.lr={rate}" in mnorm(command, FEW_SHOT, "--dry_run")
     mnorm("fit", FEW_SHOT, f"--model.norm metabn --model.lr {rate} --run_dir alone")
     assert_same_run(HOME / "norm=metabn" / f"trial={chosen}", "alone")
+
+    assert "1 new, 1 done" in mnorm(command, FEW_SHOT, "--model.weight_decay [0.1,0] --dry_run")
+    assert "1 done, 1 new" in mnorm(command, FEW_SHOT, "--seed_everything [0,1] --dry_run")
 
     mnorm(command, FEW_SHOT, "--search.trials 4 --select oracle")
     assert [trial["split"] for trial in trials("norm=metabn")] == ["test"] * 4
