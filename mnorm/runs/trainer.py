@@ -191,7 +191,7 @@ def _name(callback: pl.Callback) -> str:
         value = getattr(callback, name, getattr(callback, f"_{name}", None if is_lightnings else vars(callback)))
         if isinstance(value, int | float) or (isinstance(value, str) and is_lightnings):
             shown |= {name: value} if value != parameter.default else {}
-        elif value is not None and getattr(value, "__self__", None) is not callback:
+        elif not (value is None and is_lightnings) and getattr(value, "__self__", None) is not callback:
             hashed[name] = value
     listed = ", ".join(f"{name}={value}" for name, value in (shown | averaging_arguments(callback)).items())
     text = f"{kind.__name__}({listed})" if listed else kind.__name__

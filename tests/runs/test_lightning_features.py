@@ -176,6 +176,8 @@ def test_callbacks_are_told_apart_by_lists_functions_and_arguments_kept_under_ot
     names, again = (callback_names([make() for make in makers], ()) for _ in range(2))
     assert len(names) == len(makers)
     assert names == again
+    unset = callback_names([Freeze(None)], ())
+    assert callback_names([Freeze(["a"])], recorded=unset) != unset
 
 
 def stopping_at_step_4():
