@@ -228,8 +228,11 @@ class Algorithm(pl.LightningModule):
     def test_step(self, batch: Any, batch_index: int) -> dict[str, Scores]:
         return self.validation_step(batch, batch_index)
 
+    def configure_callbacks(self) -> list[pl.Callback]:
+        """Those of `_callback_kinds` are added to whatever this returns."""
+        return []
+
     def _callback_kinds(self) -> list[type[pl.Callback]]:
-        """Those that `configure_callbacks` returns, whatever a subclass adds."""
         return list(CALLBACKS)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -90,8 +91,8 @@ class MeasureAccuracy(_EvaluationCallback):
                 outputs = {"scores": model.scores(batch)}
         self._metric.update(scores := outputs["scores"])
         if isinstance(batch, ImageBatch):
-            columns = (batch.ids, batch.labels, scores.correct, outputs.get("logits"), outputs.get("features"))
-            self._answers.append(Answers(*(None if values is None else values.cpu() for values in columns)))
+            answers = Answers(batch.ids, batch.labels, scores.correct, outputs.get("logits"), outputs.get("features"))
+            self._answers.append(move_data_to_device(answers, "cpu"))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         model.evaluation = evaluation = self._metric.compute()

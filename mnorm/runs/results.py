@@ -208,8 +208,12 @@ def read_results(folder: RunFolder) -> Result | None:
             pairs = [(row["label"], row["prediction"]) for row in csv.DictReader(file)]
         if pairs:
             labels, predictions = np.unique(pairs, return_inverse=True)[1].reshape(-1, 2).T
-            scores = {"chance": largest_share(labels.tolist()), "macro_f1": macro_f1(labels, predictions)}
-            result = replace(result, balanced_accuracy=balanced_accuracy(labels, labels == predictions), **scores)
+            result = replace(
+                result,
+                chance=largest_share(labels.tolist()),
+                balanced_accuracy=balanced_accuracy(labels, labels == predictions),
+                macro_f1=macro_f1(labels, predictions),
+            )
     return result
 
 
