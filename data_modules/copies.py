@@ -115,7 +115,8 @@ def find_units(hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[S
         if key != ""
     ]
     links += pairs
-    graph = coo_array((np.ones(len(links)), np.reshape(links, (-1, 2)).T), shape=(len(hashes), len(hashes)))
+    ends = np.array(links, np.int32).reshape(-1, 2).T  # scipy 1.11 takes no wider indices
+    graph = coo_array((np.ones(len(links)), ends), shape=(len(hashes), len(hashes)))
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)
 
 
