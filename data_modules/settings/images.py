@@ -155,7 +155,7 @@ class ImageDataModule(DataModule):
     def describe(self) -> list[str]:
         notes = [f"Split: {self.prepared.split_rule}"]
         if self.index.ignored_files:
-            notes.append(f"Ignored {self.index.ignored_files:,} files that are not images.")
+            notes.append(f"Ignored {len(self.index.ignored_files):,} files that are not images.")
         if self.prepared.skipped:
             notes.append(f"Skipped {len(self.prepared.skipped):,} broken images.")
         return [*notes, *self.index.notes, *self.preprocessing.describe(), *self._notes_on_copies()]
@@ -182,7 +182,7 @@ class ImageDataModule(DataModule):
             preprocessing=self.preprocessing.as_dict(),
             split_rule=self.prepared.split_rule,
             eval_seed=self.eval_seed,
-            ignored_files=index.ignored_files,
+            ignored_files=len(index.ignored_files),
             skipped_images=[index.names[number] for number in skipped],
             **self._content_fields(),
             **setting_fields,

@@ -80,8 +80,8 @@ class FolderScan:
             self.files.append(ImageFile.at(entry, domain, class_name, name, split))
 
     def index(self, open: Callable[[str], Picture] = open_picture) -> ImageIndex:
-        index = ImageIndex.of(self.files, open, ignored_files=len(self.other_files) + len(self.ignored))
-        return replace(index, notes=tuple(self.notes))
+        ignored = (*(path.name for path in self.other_files), *self.ignored)
+        return replace(ImageIndex.of(self.files, open), ignored_files=ignored, notes=tuple(self.notes))
 
 
 def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "classes", domain: str = "") -> None:

@@ -61,7 +61,7 @@ class ImageIndex:
     stamp: str
     open: Callable[[str], Picture]
     identify: Callable[[str], str]
-    ignored_files: int = 0
+    ignored_files: tuple[str, ...] = ()
     domain_aliases: dict[str, int] = field(default_factory=dict)
     thread_safe: bool = True
     is_8_bit: bool = False
@@ -74,7 +74,6 @@ class ImageIndex:
         files: Iterable[ImageFile],
         open: Callable[[str], Picture] = open_picture,
         identify: Callable[[str], str] = file_hash,
-        ignored_files: int = 0,
     ) -> "ImageIndex":
         ordered = sorted(files, key=lambda file: (normalize_path(file.name), file.name))
         domain_names = sorted({file.domain for file in ordered}, key=lambda name: (normalize_name(name), name))
@@ -97,7 +96,6 @@ class ImageIndex:
             stamp=digest((file.source, file.stamp) for file in ordered),
             open=open,
             identify=identify,
-            ignored_files=ignored_files,
         )
 
     def without(self, images: Iterable[int]) -> "ImageIndex":

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from data_modules.copies import find_resaved, find_units, pixel_hashes
-from data_modules.errors import DataError
+from data_modules.errors import DataError, truncated_list
 from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
 from data_modules.storage.files import absolute, cache_folder
 from data_modules.storage.index import ImageFile, ImageIndex
@@ -146,8 +146,8 @@ class ImageReader:
         index = read_images(source, self.cache_dir, self.options, needs)
         for note in index.notes:
             _note(note)
-        if index.ignored_files:
-            _note(f"Ignored {index.ignored_files:,} file(s) in {source} that are not images of a known format.")
+        if ignored := index.ignored_files:
+            _note(f"Ignored {len(ignored):,} file(s) in {source} that are not images: {truncated_list(ignored, 3)}.")
         return index
 
 

@@ -52,7 +52,7 @@ def test_system_files_are_skipped_and_other_files_are_counted(clean):
         trees.save(clean / name)
     (clean / "clip art" / "empty").mkdir()
     assert summary(clean) == expected
-    assert FolderDomains(clean, target="été").scanned.ignored_files == 2
+    assert len(FolderDomains(clean, target="été").scanned.ignored_files) == 2
 
 
 def test_links_are_followed_but_not_in_circles(clean, tmp_path):

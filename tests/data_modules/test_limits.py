@@ -51,7 +51,7 @@ def test_deep_folders_and_links_that_multiply(tmp_path, monkeypatch):
 
 def test_a_pipe_with_an_images_name_is_not_read(tmp_path):
     os.mkfifo(trees.tree(tmp_path) / "class 00" / "pipe.png")
-    assert FolderFewShot(tmp_path).scanned.ignored_files == 1
+    assert len(FolderFewShot(tmp_path).scanned.ignored_files) == 1
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_images_to_label_are_all_listed_whatever_their_folders_and_names(read):
     trees.save(read.root / "@eaDir" / "thumbnail.jpg")
     (read.root / "notes.txt").write_text("hello")
     index = read(needs="images")
-    assert (len(index.names), index.ignored_files) == (9, 1)
+    assert (len(index.names), len(index.ignored_files)) == (9, 1)
     packed = read(needs="images", root=trees.zipped(read.root))
     assert packed.location(0) == f"{read.root}.zip/root/test/cat/0.png"
     assert read(needs="images", root="test/cat/0.png").location(0) == str(read.root / "test/cat/0.png")
