@@ -27,7 +27,7 @@ def as_made_site(images: Tensor, rng: RandomState) -> Tensor:
     count, channels, size = images.shape[:3]
 
     def factor(limits: tuple[float, float]) -> float:
-        return math.exp(rng.uniform(*map(math.log, limits)))
+        return math.exp(rng.uniform(math.log(limits[0]), math.log(limits[1])))
 
     def for_all(value: float) -> Tensor:
         return torch.full((count, 1), value)

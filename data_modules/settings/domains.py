@@ -1,5 +1,6 @@
 """Domain generalization: train and validate on source domains, test on one that is held out."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -100,6 +101,7 @@ class DomainsDataModule(ImageDataModule):
 
     def split(self, index: ImageIndex) -> ImageSplit:
         target, sources = self.domains
+        images: Mapping[Split, Sequence[int] | np.ndarray]
         if self._trained is not None:
             images = {"train": [], "val": [], "test": np.flatnonzero(index.domains == target)}
             rule = self._trained[1].split_rule

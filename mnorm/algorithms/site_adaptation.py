@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import ImageBatch
@@ -12,7 +12,7 @@ from mnorm.algorithms.base import Losses, seeded
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.errors import ConfigError
-from mnorm.norms import NormalizedNetwork, Output, norm_layers
+from mnorm.norms import Norm, NormalizedNetwork, Output, norm_layers
 from mnorm.norms.moments import at_least_float32
 
 UNADAPTED_SHARE = 1 / 3  # of each episode's images, for a norm that works both with and without site images
@@ -29,6 +29,10 @@ class SiteAdaptation(DomainGeneralization):
     @property
     def adapts(self) -> bool:
         return any(layer.adapts for layer in norm_layers(self.network).values())
+
+    def _differs_by_rank(self, layer: nn.Module) -> bool:
+        """From scratch, each rank's own episodes can move the running statistics."""
+        return super()._differs_by_rank(layer) or (isinstance(layer, Norm) and layer.tracks_statistics and self.adapts)
 
     def adapt(self, site_images: Tensor | None) -> Output | None:
         """(N, C, H, W), uint8 or floats from 0 to 1 -> the site's moments, for `forward`. None if there are none."""
@@ -75,12 +79,17 @@ class SiteAdaptation(DomainGeneralization):
                 calls.append(([site, self._query(episode.images[cut:], site)], episode.labels[cut:]))
 
         labels = torch.cat([own for _, own in calls])
-        logits = at_least_float32(self.head(torch.cat([outputs[-1].features for outputs, _ in calls])))
+        features = torch.cat([outputs[-1].features for outputs, _ in calls])
+        sources = torch.cat([episode.domains[part] for part in (slice(cut), slice(cut, None)) for episode in batch])
+        with seeded(batch[0].seed, self.device):
+            penalty = self._penalty(features, labels, sources)
+        logits = at_least_float32(self.head(features))
         layer_kl: dict[str, Tensor] = defaultdict(lambda: logits.new_zeros(()))
         for outputs, own in calls:
             for layer, kl in (term for output in outputs for term in output.layer_kl.items()):
                 layer_kl[layer] = layer_kl[layer] + len(own) / len(labels) * kl
-        return Losses(cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean(), dict(layer_kl))
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return Losses(cross_entropy(logits, labels), accuracy, dict(layer_kl), penalty)
 
     def _unadapted(self, batch: list[ImageBatch], count: int) -> Output:
         """Runs the first `count` images of all episodes as one batch, in which each episode is a domain."""

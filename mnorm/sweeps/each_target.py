@@ -149,4 +149,5 @@ def _table(left_out: dict[str, LeftOut]) -> list[str]:
     ]
     if first.split == "test":
         lines.append(f"The worst target is {frame.iloc[:, -1].idxmin()}.")
-    return lines + [f"{target}: {own.result.failure}." for target, own in left_out.items() if own.result.failure]
+    failed = {target: own.result for target, own in left_out.items() if own.result.failure}
+    return lines + [f"{target}: {own.failure} (plain accuracy {own.accuracy:.1%})." for target, own in failed.items()]

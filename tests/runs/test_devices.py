@@ -42,7 +42,6 @@ def assert_close_runs(run, other):
             f"{EPISODES} --algorithm cnaps --model.pretrained null --data.image_size 32", marks=slow, id="cnaps"
         ),
         pytest.param(f"fit {FEW_SHOT_DOMAINS} {EXACT} --data.batch_size 2", marks=slow, id="few-shot domains"),
-        pytest.param(f"fit {SITES} {EXACT} {GLYPHS} --model.norm_options.layers 2", marks=slow, id="sites"),
         pytest.param(f"fit {DOMAINS} {EXACT} --model.norm dson", marks=slow, id="dson"),
     ],
 )
@@ -60,6 +59,18 @@ def test_two_ranks_train_on_grey_images_without_a_warning(mnorm, real_data):
     command = f"fit --config omniglot_protonet.yaml --data.root {real_data} --data.val_episodes 2"
     command += " --data.test_episodes 2 --data.batch_size 2 --trainer.max_steps 2 --trainer.accelerator cpu"
     assert "Warning" not in run_process(command, "--trainer.devices 2")
+
+
+@slow
+def test_two_ranks_give_the_site_model_of_one(mnorm, resnet_weights):
+    command = [f"fit {SITES} {EXACT} {GLYPHS} --model.backbone resnet18 --model.pretrained", resnet_weights]
+    mnorm(*command, "--run_dir one")
+    run_process(*command, "--run_dir two --trainer.devices 2")
+    assert_close_runs("two", "one")
+    assert results("two")["ranks"] == 1
+    assert results("two")["confidence"]["temperature"] == pytest.approx(
+        results("one")["confidence"]["temperature"], 1e-3
+    )
 
 
 @slow
