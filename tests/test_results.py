@@ -26,7 +26,8 @@ def test_the_tables_are_those_of_the_records(page):
 
 def test_every_set_of_records_is_shown():
     text = "".join(page.read_text(encoding="utf-8") for page in SCRIPT["PAGES"])
-    shown = {word.split("/")[1] for line in SCRIPT["BLOCK"].findall(text) for word in line.split() if "/" in word}
+    blocks = SCRIPT["BLOCK"].findall(text) + SCRIPT["SITE_BLOCK"].findall(text)
+    shown = {word.split("/")[1] for line in blocks for word in line.split() if "/" in word}
     assert shown == set(SETS)
 
 
