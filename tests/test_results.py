@@ -45,7 +45,8 @@ def test_the_sweep_gives_the_recorded_settings(name):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.relative_to(RECORDS / name).parts[0]]
         if search := sweep.search:
             number = int(path.parent.name.removeprefix("trial="))
-            drawn = search.draw(search.space_for(recorded.norm, cell.own), recorded.seed_everything, number, [])
+            space = search.space_for(recorded.algorithm, recorded.norm, cell.own)
+            drawn = search.draw(space, recorded.seed_everything, number, [])
             cell = replace(cell, own=cell.own | drawn)
         given = parse(cell.request(trust=())).config
         if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave it this precision
