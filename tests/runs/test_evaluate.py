@@ -44,7 +44,7 @@ def test_overrides_take_effect_or_are_refused_by_name(mnorm):
 @pytest.mark.slow
 def test_a_domain_or_split_that_was_trained_on_is_not_tested(mnorm, tmp_path):
     mnorm("fit", DOMAINS, "--data.sources [ink,chalk] --run_dir run")
-    assert "other than the target" in mnorm.refused("test", BEST, "--data.target ink")
+    assert "data.target is ink" in mnorm.refused("test", BEST, "--data.target ink")
     assert "target neon" in mnorm("test", BEST, "--data.target neon")
 
     trees.pacs_lists(trees.pacs(tmp_path / "pacs") / "lists")
