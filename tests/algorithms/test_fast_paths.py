@@ -49,7 +49,9 @@ def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order)
         model = ALGORITHMS["maml"](**model.hparams | {"backbone": backbone}).double()
     looped, batch = copy.deepcopy(model), [episode(shots=shots) for shots in ((1, 3, 2), (2, 2, 2), (4, 1, 1))]
     assert can_pack(model.network, batch) == (norm in PACKABLE)
-    alone = [keeping_buffers(looped, partial(loss_of, looped, [task])) for task in batch]
+    alone = [partial(loss_of, looped, [task]) for task in batch]
+    if norm != "tasknorm_r":  # whose running moments pass from one task to the next
+        alone = [keeping_buffers(looped, loss) for loss in alone]
     losses = [loss_of(model, batch), sum(loss() for loss in alone) / 3]
     assert_close(*losses)
     assert_close(

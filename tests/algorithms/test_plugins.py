@@ -60,9 +60,13 @@ class Logits(nn.Module):
         self.model, self.task = model, None
         if isinstance(model, EpisodicAlgorithm):
             self.task = model.adapt(batch[0].support_images, batch[0].support_labels, batch[0].ways)
+        elif batch.site_images is not None:
+            self.task = model.adapt(batch.site_images)
 
     def forward(self, images):
-        return self.model(images) if self.task is None else self.model.classify(images, self.task).logits
+        if isinstance(self.model, EpisodicAlgorithm):
+            return self.model.classify(images, self.task).logits
+        return self.model(images) if self.task is None else self.model(images, self.task)
 
 
 def build(algorithm, **options):
