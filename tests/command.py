@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -110,3 +111,13 @@ def assert_same_run(run, other):
         assert results(run)[key] == results(other)[key]
     for tag in ("train/loss", "val/accuracy", "lr/backbone"):
         assert curve(run, tag) == curve(other, tag)
+
+
+def assert_example_runs(code):
+    """A block of Python from the docs ends with a report, logits or features."""
+    names = {"__name__": "example"}
+    exec(code, names)
+    if "report" in names:
+        assert pytest.approx(names["result"].accuracy) in [row.accuracy for row in names["report"].rows]
+    else:
+        assert names.get("logits", names.get("features")).isfinite().all()

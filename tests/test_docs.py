@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from mnorm.norms import NORMS
+from tests.command import assert_example_runs
 from tests.data_modules import trees
 
 ROOT = Path(__file__).parents[1]
@@ -36,12 +37,7 @@ def test_python_runs():
     codes = [code for name, page in PAGES.items() if name not in WALKS for code in blocks(page, "python")]
     assert len(codes) >= 3
     for code in codes:
-        names = {"__name__": "example"}
-        exec(code, names)
-        if "report" in names:
-            assert pytest.approx(names["result"].accuracy) in [row.accuracy for row in names["report"].rows]
-        else:
-            assert names.get("logits", names.get("features")).isfinite().all()
+        assert_example_runs(code)
 
 
 def test_the_walk_through_a_run(mnorm):

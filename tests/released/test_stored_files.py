@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import mnorm as library
 from mnorm.algorithms import ALGORITHMS
 from mnorm.config.settings import flatten
-from tests.command import checkpoint, curve, results
+from tests.command import assert_example_runs, checkpoint, curve, results
 
 FINISHED = {
     "v1": ["protonet", "maml", "domains", "fewshot_domains"],
@@ -196,9 +196,4 @@ def test_the_python_of_the_released_docs_runs():
     unpack("d9cd579")
     pages = "".join(Path("docs", name).read_text() for name in ("README.md", "library.md", "plugins.md"))
     for code in re.findall(r"^```python\n(.*?)^```", pages, re.DOTALL | re.MULTILINE):
-        names = {"__name__": "example"}
-        exec(code, names)
-        if "report" in names:
-            assert pytest.approx(names["result"].accuracy) in [row.accuracy for row in names["report"].rows]
-        else:
-            assert names.get("logits", names.get("features")).isfinite().all()
+        assert_example_runs(code)
