@@ -27,7 +27,7 @@ test-slow: setup
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; sys.exit(0 if '$(DEVICE)' == 'cpu' or torch.cuda.is_available() else 'There is no CUDA GPU. To rehearse: make test-gpu DEVICE=cpu')"
 	MNORM_TEST_DEVICE=$(DEVICE) OMP_NUM_THREADS=1 $(BIN)/pytest -m gpu --numprocesses 2 --dist worksteal
-	$(BIN)/python -m benchmarks --device $(DEVICE) --rounds 1 --only resnet $(if $(MNORM_TEST_DATA),maml versa --data $(MNORM_TEST_DATA))
+	$(BIN)/python -m benchmarks --device $(DEVICE) --rounds 1 --only resnet $(if $(MNORM_TEST_DATA),replay maml versa --data $(MNORM_TEST_DATA))
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,28 +2,33 @@
 
 import argparse
 import os
-import platform
 from collections import defaultdict
-from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks import commands
-from benchmarks.measuring import Machine, Sample, measure
+from benchmarks.measuring import Machine, Sample, describe, measure
 from benchmarks.work import GROUPS, Comparison
+
+COUNTS = {"operations": "Eager operations", "kernels": "Calls of compiled and library kernels"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--data", type=Path, default="data", help="A folder above miniImageNet and Omniglot.")
-    parser.add_argument("--only", nargs="+", choices=[*GROUPS, "commands"], default=[*GROUPS, "commands"])
+    parser.add_argument("--data", type=Path, default="data", help="A folder above miniImageNet, Omniglot and PACS.")
+    parser.add_argument("--only", nargs="+", choices=[*GROUPS, *COUNTS, "commands"], help="By default, most.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3, help="Fresh processes for each contestant, taken in turn.")
     options = parser.parse_args()
     if min(options.rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be at least 1.")
+
+    # These compile ResNet-18, which takes minutes.
+    compiled = ["kernels", "replay"] if options.device == "cpu" else []
+    options.only = options.only or [name for name in (*GROUPS, *COUNTS, "commands") if name not in compiled]
 
     print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Ratio | Target |")
     print("| --- " * 6 + "|")
@@ -34,17 +39,13 @@ def main() -> None:
             waits += _compare(GROUPS.get(group, []), machine, options.rounds)
     if waits:
         print(f"\nmnorm's longest wait for data: {max(waits):.1%} of a step.")
-    if "resnet" in options.only:
-        from benchmarks.networks import resnet_operations
-
-        print(
-            f"Operations in the ResNet-18 step: {resnet_operations(True):,}. Torch's own: {resnet_operations(False)}."
-        )
+    for name in COUNTS.keys() & options.only:
+        count = resolve_name(f"benchmarks.networks:resnet_{name}")
+        print(f"{COUNTS[name]} in ResNet-18's forward and backward: {count(True):,}. With BatchNorm2d: {count(False)}.")
     if "commands" in options.only:
         print(f"`mnorm --help`: {commands.help_seconds():.2f} s. The demo: {commands.demo_seconds():.0f} s.")
         print(f"Each further cell of a sweep: {commands.seconds_per_cell():.1f} s.")
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
-    print(f"{options.device}, {options.threads} threads, {platform.machine()}; {libraries}.")
+    print(describe(machine))
 
 
 def _compare(comparisons: list[Comparison], machine: Machine, rounds: int) -> list[float]:

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import platform
+import re
 import resource
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -31,6 +34,20 @@ class Contestant(NamedTuple):
     tunes_process: bool = True  # the allocator and OpenMP, as the mnorm command does
     threads: int | None = None  # in place of the machine's
     crowded: bool = False  # whether other jobs keep every core busy meanwhile
+
+
+def describe(machine: Machine) -> str:
+    """The processor, the libraries, and whether float32 is computed as TF32."""
+    import torch
+
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
+    if machine.device == "cuda":
+        switches = {"convolutions": torch.backends.cudnn, "matrix products": torch.backends.cuda.matmul}
+        tf32 = " and ".join(f"{'on' if own.allow_tf32 else 'off'} for {name}" for name, own in switches.items())
+        return f"{torch.cuda.get_device_name()}, float32 with TF32 {tf32}; {libraries}."
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{named[1] if named else platform.machine()}, {machine.threads} threads, float32 (no TF32); {libraries}."
 
 
 class Sample(NamedTuple):

@@ -1,21 +1,28 @@
 """A network's forward and backward pass alone, on random images: no data, no optimizer."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
+from torch._inductor import metrics
+from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mnorm
 from benchmarks.measuring import Machine, Stopwatch
+from data_modules import GeneratedSites
+from mnorm.algorithms import SiteAdaptation
+from mnorm.algorithms.cuda_graphs import replayed
+from mnorm.inference.trained import FixedClasses
 
 IMAGES, DOMAINS = 48, 3
 
 
-def resnet(machine: Machine, metanorm: bool, size: int, steps: int, warm_up: int) -> Stopwatch:
-    return _timed(_resnet_step(machine.device, metanorm, size), machine, steps, warm_up)
+def resnet(machine: Machine, metanorm: bool, size: int, steps: int, warm_up: int, replay: bool = False) -> Stopwatch:
+    return _timed(_resnet_step(machine.device, metanorm, size, replay), machine, steps, warm_up)
 
 
 def resnet_operations(metanorm: bool) -> int:
@@ -25,6 +32,26 @@ def resnet_operations(metanorm: bool) -> int:
     with _Counting() as counting:
         step()
     return counting.operations
+
+
+def resnet_kernels(metanorm: bool) -> int:
+    """The fused loops that the compiler makes of one step for the CPU, and its calls of library kernels."""
+    torch.compiler.reset()
+    metrics.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        _, modules = run_and_get_code(_resnet_step("cpu", metanorm, 224, replay=True))
+    calls = re.findall(r"^ +(?:buf\d+ = )?(?:extern_kernels|torch\.ops)\.", "\n".join(modules), re.MULTILINE)
+    return metrics.generated_kernel_count + len(calls)
+
+
+def site_prediction(machine: Machine, norm: str, steps: int, warm_up: int) -> Stopwatch:
+    """A batch through the model of folder_sites.yaml, as `mnorm predict` runs it."""
+    data = GeneratedSites(target="ink", image_size=112)
+    model = SiteAdaptation(data.spec, **mnorm.load_config("folder_sites.yaml", model={"norm": norm}).model)
+    images = torch.randint(256, (64, 112, 112, 3), dtype=torch.uint8, device=machine.device).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        classifier = FixedClasses(model.to(machine.device), images[:32])
+        return _timed(lambda: classifier(images), machine, steps, warm_up)
 
 
 def versa_convolutions(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
@@ -45,7 +72,7 @@ def versa_convolutions(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
     return _timed(step, machine, steps, warm_up)
 
 
-def _resnet_step(device: str, metanorm: bool, size: int) -> Callable[[], None]:
+def _resnet_step(device: str, metanorm: bool, size: int, replay: bool = False) -> Callable[[], None]:
     """With the MetaNorm of pacs_metanorm.yaml and its KL term, or with torch's BatchNorm2d in training mode."""
     network: Any = timm.create_model("resnet18", num_classes=0, zero_init_last=False).to(device)
     images, domains = _maps(IMAGES, 3, size, device), torch.arange(IMAGES, device=device) % DOMAINS
@@ -55,13 +82,16 @@ def _resnet_step(device: str, metanorm: bool, size: int) -> Callable[[], None]:
         model = mnorm.load_config("pacs_metanorm.yaml").model
         network = mnorm.convert(network, model["norm"], **model["norm_options"])
 
+    def loss() -> Tensor:
+        if not metanorm:
+            return network(images).mean()
+        output = network.domains(images, domains, 0, domain_count=DOMAINS)
+        return output.features.mean() + output.kl
+
     def step() -> None:
+        torch.compiler.cudagraph_mark_step_begin()
         network.zero_grad()
-        if metanorm:
-            output = network.domains(images, domains, 0, domain_count=DOMAINS)
-            (output.features.mean() + output.kl).backward()
-        else:
-            network(images).mean().backward()
+        (replayed(loss) if replay else loss)().backward()
 
     return step
 
@@ -70,7 +100,7 @@ def _maps(images: int, channels: int, side: int, device: str) -> Tensor:
     return torch.randn(images, side, side, channels, device=device).permute(0, 3, 1, 2)  # channels-last
 
 
-def _timed(step: Callable[[], None], machine: Machine, steps: int, warm_up: int) -> Stopwatch:
+def _timed(step: Callable[[], object], machine: Machine, steps: int, warm_up: int) -> Stopwatch:
     stopwatch = Stopwatch(machine.device, warm_up)
     for _ in range(warm_up + steps):
         step()

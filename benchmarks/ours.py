@@ -48,7 +48,7 @@ def whole_test(machine: Machine, flags: str) -> Stopwatch:
 
 def _fit(machine: Machine, flags: str, timing: type[Timing], warm_up: int) -> Stopwatch:
     stopwatch, (config, *settings) = Stopwatch(machine.device, warm_up), flags.split()
-    data = {} if "generated" in config else {"root": machine.data}
+    data = {} if "generated" in flags else {"root": machine.data}
     trainer = {"accelerator": machine.device, "callbacks": [timing(stopwatch)]}
     with suppress(Finished):
         mnorm.fit(config, run_dir=mkdtemp(dir=machine.scratch), data=data, trainer=trainer, flags=settings)

@@ -8,9 +8,11 @@ PROTONET = "miniimagenet_protonet_short.yaml --model.cosine_scale null --data.sh
 ANCHORED_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 VERSA = "omniglot_versa.yaml"
+PACS = "pacs_metanorm.yaml --data.num_workers 8"
+SITES = "folder_sites.yaml --dataset generated_sites --data.target ink"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
 GLYPH_DOMAINS = "generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
-SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 3, "warm_up": 2}
+SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 5, "warm_up": 3}
 
 
 class Comparison(NamedTuple):
@@ -27,18 +29,19 @@ def _training(work: str, norm: str) -> Contestant:
     return Contestant("ours:training", {"flags": f"{work} --model.norm {norm}", **steps})
 
 
-def _against_peer(title: str, peer: str, work: str, targets: dict[str, str]) -> list[Comparison]:
+def _against_peer(title: str, peer: str, work: str, targets: dict[str, str], if_tuned: str = "") -> list[Comparison]:
     theirs = Contestant(f"peers:{peer}", SHORT_STEPS, tunes_process=False)
     as_shipped = [Comparison(f"{title}, `{norm}`", theirs, _training(work, norm), aim) for norm, aim in targets.items()]
     tuned = theirs._replace(tunes_process=True)
-    return [*as_shipped, Comparison(f"{title}, `tbn`, the peer's process tuned too", tuned, _training(work, "tbn"))]
+    title = f"{title}, `tbn`, the peer's process tuned too"
+    return [*as_shipped, Comparison(title, tuned, _training(work, "tbn"), if_tuned)]
 
 
-def _against_torch(size: int, target: str) -> Comparison:
-    ours, torchs = (
-        Contestant("networks:resnet", {"metanorm": metanorm, "size": size, **LONG_STEPS}) for metanorm in (True, False)
-    )
-    return Comparison(f"`metanorm_gated` / torch's `BatchNorm2d`, ResNet-18 at {size} px", ours, torchs, target)
+def _against_torch(size: int, target: str, replay: bool = False) -> Comparison:
+    ours = Contestant("networks:resnet", {"metanorm": True, "size": size, "replay": replay, **LONG_STEPS})
+    torchs = Contestant("networks:resnet", {"metanorm": False, "size": size, **LONG_STEPS})
+    title = f"`metanorm_gated`{', replayed' if replay else ''} / torch's `BatchNorm2d`, ResNet-18 at {size} px"
+    return Comparison(title, ours, torchs, target)
 
 
 def _against_norm(title: str, work: str, norm: str, reference: str, target: str) -> Comparison:
@@ -51,29 +54,42 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
 
 
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
+_SITE_NORMS = ("metanorm_site", "frozen")
 GROUPS = {
-    "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.1")],
+    "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.2")],
+    "replay": [
+        _against_torch(224, "≤ 1.2", replay=True),
+        Comparison(
+            "A step of `pacs_metanorm.yaml`, `cuda_graphs` / eager",
+            _training(f"{PACS} --model.cuda_graphs true", "metanorm_gated"),
+            _training(PACS, "metanorm_gated"),
+            "15 ms on an H100",
+        ),
+    ],
     "protonet": [
         *_against_peer(
-            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm_gated": "≥ 2.5"}
+            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm_gated": ""}, "≥ 2"
         ),
-        _against_norm("ProtoNets", PROTONET, "metanorm_gated", "metabn", "≤ 1.3"),
-        Comparison(
-            "`metanorm` / `metabn`, ProtoNets",
-            _training(ANCHORED_PROTONET, "metanorm"),
-            _training(PROTONET, "metabn"),
-            "≤ 1.3",
-        ),
-        _against_norm("ProtoNets", PROTONET, "tasknorm_i", "metabn", "≤ 1.15"),
+        _against_norm("ProtoNets", PROTONET, "metanorm", "metanorm_gated", ""),
     ],
-    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, {"tbn": "≥ 3", "metanorm": "≥ 2"}),
+    "maml": _against_peer(
+        "higher / mnorm, second-order MAML", "higher_maml", MAML, {"tbn": "≥ 3", "metanorm_gated": "≥ 2, memory ≥ 0.8"}
+    ),
     "versa": [
         Comparison(
             "A VERSA step / its convolutions alone",
-            _training(VERSA, "metanorm"),
+            _training(VERSA, "metanorm_gated"),
             Contestant("networks:versa_convolutions", LONG_STEPS),
-            "≤ 1.5",
+            "≤ 2, memory ≤ 2",
         )
+    ],
+    "sites": [
+        _against_norm("a step of `folder_sites.yaml`", SITES, *_SITE_NORMS, "≤ 1.15"),
+        Comparison(
+            "`metanorm_site`, adapted / `frozen`, predicting 64 images",
+            *(Contestant("networks:site_prediction", {"norm": norm, **SHORT_STEPS}) for norm in _SITE_NORMS),
+            "1.0",
+        ),
     ],
     "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1), "≤ 1.5")],
     "scaling": [

@@ -7,13 +7,15 @@ algorithm: maml
 dataset: omniglot
 seed_everything: 0
 model:
-  norm: metanorm
+  norm: metanorm_gated  # validates as well as metanorm, in well under half the time
   filters: 32
   lr: 1.0e-3
   inner_lr: 0.4  # on the mean cross-entropy
   inner_steps: 1
   test_inner_steps: 10
   first_order: true
+by_norm:
+  metanorm_gated: {norm_options: {hidden: 32, kl_target: computed}, kl_weight: 0.1}
 data:
   root: data
   ways: 5

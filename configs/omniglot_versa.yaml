@@ -7,11 +7,13 @@ algorithm: versa
 dataset: omniglot
 seed_everything: 0
 model:
-  norm: metanorm
+  norm: metanorm_gated  # validates as well as metanorm, in well under half the time
   backbone: conv4_versa
   filters: 64
   lr: 1.0e-4
   samples: 10
+by_norm:
+  metanorm_gated: {norm_options: {hidden: 32, kl_target: computed}, kl_weight: 0.1}
 data:
   root: data
   ways: 5

@@ -185,7 +185,7 @@ def migrate_weights(checkpoint: Stored) -> Stored:
 
 
 def migrate_model(model: Stored, episodes: int | None) -> None:
-    """Gives a started run's `model` settings, in place, the norm options under which it trains as it did.
+    """Gives a started run's `model` settings, in place, the options under which it trains as it did.
 
     Args:
         episodes: The run's batch size, if that is known.
@@ -200,6 +200,8 @@ def migrate_model(model: Stored, episodes: int | None) -> None:
     }
     if has_changed.get(model.get("norm", "")) and model.get("pretrained") is None:
         model["norm_options"] = options = options | {"lagged": True}
+    if model.get("backbone") in ("conv4_versa", "conv5_versa"):
+        model["torch_dropout"] = True
     # The first release, which had no `average_decay`, converted only BatchNorm2d. These networks have no other kind.
     architecture = model.get("backbone") or str(model.get("pretrained")).partition("timm/")[2] or "conv4"
     if "average_decay" not in model and not architecture.startswith(("conv4", "conv5", "resnet")):

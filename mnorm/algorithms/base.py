@@ -17,6 +17,7 @@ from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.analysis.classes import Answers, Calibration
+from mnorm.backbones.dropout import Dropout
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
 from mnorm.backbones.pretrained import load_norm_weights, weights_from_checkpoint
 from mnorm.errors import ConfigError, check_count, check_limit, check_number
@@ -61,6 +62,8 @@ class Algorithm(pl.LightningModule):
         momentum: SGD's momentum, or AdamW's β₁.
         average_decay: If set, validation and test use a moving average of the weights, with this decay for each
             update, such as 0.99. At 1 it is the plain mean over all updates.
+        torch_dropout: Whether conv4_versa and conv5_versa draw their dropout masks as torch does, which on a CPU is
+            slower. Only the draws differ.
     """
 
     settings: ClassVar[tuple[str, ...]]
@@ -94,6 +97,7 @@ class Algorithm(pl.LightningModule):
         optimizer: OptimizerName = "adamw",
         momentum: float = 0.9,
         average_decay: float | None = None,
+        torch_dropout: bool = False,
     ) -> None:
         super().__init__()
         self.norm = NormFactory(norm, **(norm_options or {}))
@@ -117,13 +121,16 @@ class Algorithm(pl.LightningModule):
         self.kl_weight = kl_weight
         self.architecture = choose_architecture(backbone, pretrained, self.default_backbone)
         # Checkpoints hold plain values only, so a norm or backbone given as an object is stored by its name.
-        self.save_hyperparameters(ignore=["backbone", "compile"], logger=False)
+        self.save_hyperparameters(ignore=["backbone", "compile", "cuda_graphs"], logger=False)
         self.hparams.update(norm=self.norm.name, norm_options=self.norm.options)
         self.hparams.update(backbone=None if backbone is None else self.architecture)
 
         channels, size = spec["preprocessing"]["channels"], spec["preprocessing"]["size"]
         source = self.architecture if backbone is None else backbone
         built = create_backbone(source, pretrained, channels, size, filters, self.norm.kind.replaces_layers)
+        for layer in built.network.modules():
+            if isinstance(layer, Dropout):
+                layer.by_torch = torch_dropout
         self.standardize = built.standardize
         self.num_features = built.num_features
         self.network = self._convert(self.prepare_backbone(built.network))
@@ -278,6 +285,11 @@ class Algorithm(pl.LightningModule):
                 f"a checkpoint never imports code, so import it yourself and pass it: "
                 f"{cls.__name__}.load_from_checkpoint(path, {error.argument}=...)."
             ) from None
+
+
+def is_float16(device: torch.device) -> bool:
+    """Whether autocast computes in float16, where gradients round to zero unless their loss was scaled."""
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) is torch.float16
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from data_modules.batches import DataSpec, ImageBatch
 from data_modules.sampling.loading import BatchSlice
 from mnorm.algorithms.base import Algorithm, Losses, seeded
+from mnorm.algorithms.cuda_graphs import KeepGraphsValid, replayed
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice, check_count, check_limit
@@ -36,6 +37,8 @@ class DomainGeneralization(Algorithm):
             It suits pretrained weights, whose features a random head's gradients would distort.
         choose_by: The validation score that chooses the best checkpoint: accuracy, or balanced_accuracy, the mean over
             the classes.
+        cuda_graphs: Whether a training step's forward and backward pass are compiled, and on a GPU replayed as CUDA
+            graphs. It has not been run on a GPU. It is not saved, and changes only rounding and random draws.
     """
 
     settings: ClassVar[tuple[str, ...]] = ("domains",)
@@ -44,7 +47,12 @@ class DomainGeneralization(Algorithm):
     _scored_logits: Tensor | None = None
 
     def __init__(
-        self, spec: DataSpec, probe_images: int | None = None, choose_by: ChooseBy = "accuracy", **kwargs: Any
+        self,
+        spec: DataSpec,
+        probe_images: int | None = None,
+        choose_by: ChooseBy = "accuracy",
+        cuda_graphs: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
@@ -54,6 +62,9 @@ class DomainGeneralization(Algorithm):
         self.probe_images = probe_images
         check_choice("model.choose_by", choose_by, get_args(ChooseBy))
         self.choose_by = choose_by
+        if cuda_graphs and spec["setting"] != "domains":
+            raise ConfigError("A step on sites has no fixed shapes to replay. Set --model.cuda_graphs false.")
+        self.cuda_graphs = cuda_graphs
 
     @property
     def validation_score(self) -> float:
@@ -62,7 +73,7 @@ class DomainGeneralization(Algorithm):
         return super().validation_score
 
     def _callback_kinds(self) -> list[type[pl.Callback]]:
-        return [*super()._callback_kinds(), StartFromLinearProbe]
+        return [*super()._callback_kinds(), StartFromLinearProbe, KeepGraphsValid]
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: str) -> None:
@@ -113,20 +124,26 @@ class DomainGeneralization(Algorithm):
             self.calibration = self.calibration.with_examples(features.cpu(), labels.cpu())
 
     def losses(self, batch: ImageBatch) -> Losses:
+        # A tensor, since a CUDA graph would keep the number with which it was recorded.
+        meta_target = None if batch.meta_target is None else batch.labels.new_full((), batch.meta_target)
+        compute = replayed(DomainGeneralization._losses) if self.cuda_graphs else DomainGeneralization._losses
         with seeded(batch.seed, self.device):
-            output = NormalizedNetwork.domains(
-                self.network,
-                self.standardize(batch.images),
-                batch.domains,
-                batch.meta_target,
-                with_kl=self.kl_weight > 0,
-                domain_count=len(self.spec["sources"]),
-                across_ranks=torch.distributed.is_initialized(),
-            )
-            penalty = self._penalty(output.features, batch.labels, batch.domains)
+            return compute(self, batch.images, batch.labels, batch.domains, meta_target)
+
+    def _losses(self, images: Tensor, labels: Tensor, domains: Tensor, meta_target: Tensor | None) -> Losses:
+        output = NormalizedNetwork.domains(
+            self.network,
+            self.standardize(images),
+            domains,
+            meta_target,
+            with_kl=self.kl_weight > 0,
+            domain_count=len(self.spec["sources"]),
+            across_ranks=torch.distributed.is_initialized(),
+        )
+        penalty = self._penalty(output.features, labels, domains)
         logits = at_least_float32(self.head(output.features))
-        accuracy = (logits.argmax(1) == batch.labels).float().mean()
-        return Losses(cross_entropy(logits, batch.labels), accuracy, output.layer_kl, penalty)
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return Losses(cross_entropy(logits, labels), accuracy, output.layer_kl, penalty)
 
     def feature_penalty(self, features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
         """Override this to add a scalar to the loss, such as a distance between the domains' features.

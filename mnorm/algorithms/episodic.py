@@ -1,24 +1,25 @@
 """The base class of few-shot algorithms: adapt to a support set, then classify queries."""
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
+import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, Episode
-from mnorm.algorithms.base import Algorithm, Losses, seeded
+from mnorm.algorithms.base import Algorithm, Losses, is_float16, seeded
+from mnorm.algorithms.episode_groups import AverageStatisticsOverRanks, DifferentiatedSum, in_turn
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.analysis.accuracy import Scores, Unit
 from mnorm.errors import ConfigError, check_choice
-from mnorm.norms import Norm, NormalizedNetwork, NormFactory, Output, norm_layers
+from mnorm.norms import NormalizedNetwork, NormFactory, Output, norm_layers
 from mnorm.norms.moments import at_least_float32
 
 Task = TypeVar("Task")
 QUERIES_AT_ONCE = 100  # evaluation with an inductive norm classifies queries in groups of this size, to save memory
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Prediction(NamedTuple):
@@ -125,31 +126,36 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         size, layers = len(batch[0].support_labels), norm_layers(self.network)
         return {f"{key}/{name}": value for name, layer in layers.items() for key, value in layer.logs(size).items()}
 
-    def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
-        """Runs the episodes one by one, so that their moments never mix.
+    def _callback_kinds(self) -> list[type[pl.Callback]]:
+        return [*super()._callback_kinds(), AverageStatisticsOverRanks]
 
-        Running statistics that span the ranks start each episode from the same values, and end as the mean of where
-        the episodes left them. So it does not matter in which order, or on which rank, the episodes run.
-        """
-        layers = [
-            layer for layer in norm_layers(self.network).values() if layer.tracks_statistics and layer.spans_ranks
-        ]
-        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        if not layers or len(batch) * ranks == 1:
-            return [self(episode) for episode in batch]
-        start, ends, predictions = _statistics(layers), [], []
-        for episode in batch:
-            _set_statistics(layers, start)
-            predictions.append(self(episode))
-            ends.append(_statistics(layers))
-        total = torch.stack(ends).sum(0)
-        if ranks > 1:
-            torch.distributed.all_reduce(total)
-        _set_statistics(layers, total / (len(batch) * ranks))
-        return predictions
+    def groups(self, batch: list[Episode]) -> list[list[Episode]]:
+        """The episodes of a training batch that run at once. By default each runs alone."""
+        return [[episode] for episode in batch]
+
+    def training_predictions(self, group: list[Episode]) -> list[Prediction]:
+        """Runs one of the `groups`. The moments of its episodes must never mix."""
+        return [self(episode) for episode in group]
+
+    def training_step(self, batch: list[Episode], batch_index: int) -> Tensor:
+        """Differentiates each group before the next one runs, so that only one's activations are in memory."""
+        step, groups = super().training_step, self.groups(batch)
+        if len(groups) == 1 or not torch.is_grad_enabled() or is_float16(self.device):  # which needs loss scaling
+            return step(batch, batch_index)
+        loss = DifferentiatedSum(self.parameters())
+        terms: dict[str, Tensor] = {}
+
+        def run(group: list[Episode]) -> None:
+            share = len(group) / len(batch)
+            loss.add(share * step(group, batch_index))
+            terms.update({tag: terms.get(tag, 0) + share * value for tag, value in self.loss_terms.items()})
+
+        in_turn(self.network, run, groups)
+        self.loss_terms = terms
+        return loss.total()
 
     def losses(self, batch: list[Episode]) -> Losses:
-        predictions = self.training_predictions(batch)
+        predictions = list(chain(*in_turn(self.network, self.training_predictions, self.groups(batch))))
         scores = _scores(batch, predictions)
         terms = defaultdict(list)  # a norm may add a term in only some of the episodes
         for prediction in predictions:
@@ -164,17 +170,6 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
     def predict_step(self, batch: list[Episode], batch_index: int) -> list[Tensor]:
         """Each episode's class probabilities, (queries, ways)."""
         return [self(episode).logits.softmax(1) for episode in batch]
-
-
-def _statistics(layers: list[Norm]) -> Tensor:
-    """The layers' running statistics and counts, as one vector."""
-    return torch.cat([at_least_float32(getattr(layer, name)).flatten() for layer in layers for name in STATISTICS])
-
-
-def _set_statistics(layers: list[Norm], values: Tensor) -> None:
-    places = [(layer, name, getattr(layer, name)) for layer in layers for name in STATISTICS]
-    for (layer, name, buffer), own in zip(places, values.split([b.numel() for *_, b in places]), strict=True):
-        setattr(layer, name, (own if buffer.is_floating_point() else own.round()).view_as(buffer).to(buffer, copy=True))
 
 
 def _scores(episodes: list[Episode], predictions: list[Prediction]) -> Scores:

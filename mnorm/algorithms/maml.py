@@ -14,6 +14,8 @@ from mnorm.algorithms.maml_learner import Learner, SupportSet, Weights, can_pack
 from mnorm.errors import ConfigError, check_count, check_limit, check_number
 from mnorm.norms import Output, norm_layers
 
+PACKED_ON_A_CPU = 8  # tasks. There, more take memory and save no time
+
 
 class Adapted(NamedTuple):
     weights: Weights  # θ′
@@ -110,16 +112,23 @@ class MAML(EpisodicAlgorithm[Adapted]):
         # The steps have changed the activations, so the queries need the support's moments under the new weights.
         return Adapted(adapted, learner.support_output(adapted, support))
 
-    def training_predictions(self, batch: list[Episode]) -> list[Prediction]:
-        """Runs all episodes at once where that gives the same result as one by one."""
+    def groups(self, batch: list[Episode]) -> list[list[Episode]]:
+        """Episodes run at once where that gives the same result as one by one."""
         if not can_pack(self.network, batch):
-            return super().training_predictions(batch)
-        self._check_ways(batch[0].ways)
+            return super().groups(batch)
+        size = PACKED_ON_A_CPU if self.device.type == "cpu" else len(batch)
+        return [batch[start : start + size] for start in range(0, len(batch), size)]
+
+    def training_predictions(self, group: list[Episode]) -> list[Prediction]:
+        if len(group) == 1:
+            return super().training_predictions(group)
+        self._check_ways(group[0].ways)
         learner = self._learner()
-        packed = pack(batch, self.standardize, learner, self._initial_weights())
+        packed = pack(group, self.standardize, learner, self._initial_weights())
         learner.fixed = packed.fixed
         task = self._adapt(learner, packed.weights, packed.support)
         logits, query = learner.query(task.weights, packed.queries, task.support)
+        learner.keep_mean_statistics()
         mean_kl = Prediction.of(logits, task.support, query).layer_kl
         return [Prediction(task_logits, mean_kl) for task_logits in logits.unbind(2)]
 

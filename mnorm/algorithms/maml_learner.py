@@ -6,7 +6,7 @@ never mixes the channels of different tasks.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import Episode
+from mnorm.algorithms.base import is_float16
 from mnorm.backbones.convnet import ConvNet
 from mnorm.norms import Norm, NormalizedNetwork, Output, norm_layers
 from mnorm.norms.moments import at_least_float32
@@ -48,8 +49,9 @@ class Learner(nn.Module):
     def support_loss(self, weights: Weights, support: SupportSet) -> Tensor:
         """Each task's mean cross-entropy, summed over the tasks."""
         # On copies of the running statistics, which should be updated once per episode, not once per inner step.
-        buffers = {name: buffer.clone() for name, buffer in self.named_buffers() if self.network.training}
-        logits, _ = self._support(buffers | self.fixed | weights, support, with_kl=False)
+        buffers = self.named_buffers() if self.network.training else ()
+        copies = {name: self.fixed.get(name, buffer).clone() for name, buffer in buffers}
+        logits, _ = self._support(self.fixed | copies | weights, support, with_kl=False)
         # One row for each image and task. On CUDA, the loss of 3-D logits has no deterministic kernel.
         return cross_entropy(logits.mT.flatten(0, 1), support.labels.flatten(), reduction="sum") / len(support.labels)
 
@@ -59,11 +61,20 @@ class Learner(nn.Module):
             layer.ignores_support for layer in layers.values()
         ):  # the pass can be saved
             return Output(support.images.new_empty(0), support.images.new_zeros(()), {}, {}, len(support.images))
-        return self._support(self.fixed | weights, support, self.with_kl)[1]
+        tensors = self.fixed | weights
+        output = self._support(tensors, support, self.with_kl)[1]
+        self.fixed = {name: tensors[name] for name in self.fixed}  # a compiled layer replaces its buffers
+        return output
 
     def query(self, weights: Weights, images: Tensor, support: Output) -> tuple[Tensor, Output]:
         """Standardized queries, (Q, T·C, H, W) -> logits, (Q, ways, T), and the network's output."""
         return functional_call(self, self.fixed | weights, ("query", images, support), {"with_kl": self.with_kl})
+
+    def keep_mean_statistics(self) -> None:
+        """The running statistics become the mean of where the packed tasks left their copies."""
+        for path, layer in norm_layers(self).items():
+            for name in ("running_mean", "running_var") if layer.tracks_statistics else ():
+                layer.get_buffer(name).copy_(self.fixed[f"{path}.{name}"].view(-1, layer.num_features).mean(0))
 
     def _support(self, weights: Weights, support: SupportSet, with_kl: bool) -> tuple[Tensor, Output]:
         options = {"with_kl": with_kl, "domain_count": self.domain_count}
@@ -77,18 +88,14 @@ class Learner(nn.Module):
         return at_least_float32(torch.einsum("btd,twd->bwt", features, weight) + bias.T), output
 
 
-def _without_float16(device: torch.device) -> AbstractContextManager[Any]:
-    """Switches float16 autocast off. Only the outer loss is scaled, so small inner gradients would round to zero."""
-    is_float16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) is torch.float16
-    return torch.autocast(device.type, enabled=False) if is_float16 else nullcontext()
-
-
 def run_with_gradients(
     inner_loop: Callable[[Weights, SupportSet], Weights], weights: Weights, support: SupportSet
 ) -> Weights:
     """Runs `inner_loop` with autograd on. If the caller has it off, as in evaluation, the result is detached."""
     is_meta_training = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad(), _without_float16(support.images.device):
+    device = support.images.device
+    without_float16 = torch.autocast(device.type, enabled=False) if is_float16(device) else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), without_float16:  # only the outer loss is scaled
         # Autograd cannot use tensors that were made in inference mode, but it can use copies of them.
         domains = None if support.domains is None else support.domains.clone()
         support = SupportSet(support.images.clone(), support.labels.clone(), domains)
@@ -115,7 +122,7 @@ def can_pack(network: NormalizedNetwork, episodes: list[Episode]) -> bool:
         and len(shapes) == 1
         and isinstance(network, ConvNet)
         and network.conversion.norm.kind.replaces_layers
-        and all(layer.is_channelwise() for layer in norm_layers(network).values())
+        and all(layer.takes_packed_tasks() for layer in norm_layers(network).values())
         and not any(isinstance(module, nn.Dropout) for module in network.modules())  # it is seeded by each task
     )
 

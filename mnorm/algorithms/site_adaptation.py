@@ -12,7 +12,7 @@ from mnorm.algorithms.base import Losses, seeded
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.errors import ConfigError
-from mnorm.norms import Norm, NormalizedNetwork, Output, norm_layers
+from mnorm.norms import Norm, NormalizedNetwork, Output, joint_calls, norm_layers
 from mnorm.norms.moments import at_least_float32
 
 UNADAPTED_SHARE = 1 / 3  # of each episode's images, for a norm that works both with and without site images
@@ -72,11 +72,8 @@ class SiteAdaptation(DomainGeneralization):
         calls: list[tuple[list[Output], Tensor]] = []  # each with the labels of its last output
         if cut > 0:
             calls.append(([self._unadapted(batch, cut)], torch.cat([episode.labels[:cut] for episode in batch])))
-        for episode in batch if cut < size else ():
-            with seeded(episode.seed, self.device):
-                site = self.adapt(episode.site_images)
-                assert site is not None
-                calls.append(([site, self._query(episode.images[cut:], site)], episode.labels[cut:]))
+        if cut < size:
+            calls += zip(self._adapted(batch, cut), (episode.labels[cut:] for episode in batch), strict=True)
 
         labels = torch.cat([own for _, own in calls])
         features = torch.cat([outputs[-1].features for outputs, _ in calls])
@@ -90,6 +87,29 @@ class SiteAdaptation(DomainGeneralization):
                 layer_kl[layer] = layer_kl[layer] + len(own) / len(labels) * kl
         accuracy = (logits.argmax(1) == labels).float().mean()
         return Losses(cross_entropy(logits, labels), accuracy, dict(layer_kl), penalty)
+
+    @property
+    def runs_episodes_jointly(self) -> bool:
+        """Whether the terms of `joint_calls` are known to hold. A user's backbone has a dotted name."""
+        tracks = any(layer.tracks_statistics for layer in norm_layers(self.network).values())
+        return "." not in self.architecture and not tracks
+
+    def _adapted(self, batch: list[ImageBatch], cut: int) -> list[list[Output]]:
+        """Each episode's support call on its site images, and its query call on its images from `cut` on."""
+        if not self.runs_episodes_jointly:
+            return [self._adapted_alone(episode, cut) for episode in batch]
+        site_images = [self.standardize(episode.site_images) for episode in batch]
+        images = [self.standardize(episode.images[cut:]) for episode in batch]
+        with seeded(batch[0].seed, self.device):
+            sites = joint_calls.supports(self.network, site_images, with_kl=self.kl_weight > 0)
+            queries = joint_calls.queries(self.network, images, sites, with_kl=self.kl_weight > 0)
+        return [list(outputs) for outputs in zip(sites, queries, strict=True)]
+
+    def _adapted_alone(self, episode: ImageBatch, cut: int) -> list[Output]:
+        with seeded(episode.seed, self.device):
+            site = self.adapt(episode.site_images)
+            assert site is not None
+            return [site, self._query(episode.images[cut:], site)]
 
     def _unadapted(self, batch: list[ImageBatch], count: int) -> Output:
         """Runs the first `count` images of all episodes as one batch, in which each episode is a domain."""

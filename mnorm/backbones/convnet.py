@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from mnorm.backbones.dropout import Dropout
 from mnorm.backbones.task_convolution import TaskConv2d
 from mnorm.errors import ConfigError
 from mnorm.norms import Norm
@@ -75,7 +76,7 @@ def _block(design: Design, channels: int, filters: int) -> nn.Sequential:
     block.add_module("conv", conv)
     block.add_module("norm", norm)
     if design.dropout:
-        block.add_module("dropout", nn.Dropout(design.dropout))
+        block.add_module("dropout", Dropout(design.dropout))
     if not design.strided:
         block.add_module("pool", nn.MaxPool2d(2, ceil_mode=design.round_up))
     # ReLU commutes with dropout and pooling, and has a quarter of the values to process after them.

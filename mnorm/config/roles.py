@@ -37,8 +37,10 @@ class Treatment:
 SETTINGS = {
     "save_minutes": Treatment(KeyRole.MACHINE),
     "model.compile": Treatment(KeyRole.MACHINE),
+    "model.cuda_graphs": Treatment(KeyRole.MACHINE),
     "model.optimizer": Treatment(KeyRole.EXPERIMENT, same_as_unset=("adamw",)),
     "model.momentum": Treatment(KeyRole.EXPERIMENT, same_as_unset=(0.9,)),
+    "model.torch_dropout": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
     "model.equal_head": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
     "model.learn_inner_lr": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
     "model.query_mode": Treatment(KeyRole.TEST, same_as_unset=("all",)),

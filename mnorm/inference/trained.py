@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from data_modules.datasets.splits import find_name
@@ -13,6 +14,7 @@ from mnorm.algorithms import Algorithm, DomainGeneralization, EpisodicAlgorithm,
 from mnorm.algorithms.base import seeded
 from mnorm.errors import ConfigError
 from mnorm.inference.files import Examples
+from mnorm.inference.folding import folded
 from mnorm.inference.nearest_mean import EXAMPLES_AT_ONCE
 
 
@@ -40,13 +42,16 @@ class FixedClasses(nn.Module):
 
     def __init__(self, model: Algorithm, site_images: Tensor | None) -> None:
         super().__init__()
-        self.model, self.site_images = model, site_images
-        self.eval()
         self.site: dict[str, Any] = {}
+        model.eval()
         if isinstance(model, SiteAdaptation):
             with torch.no_grad():
                 scaled = None if site_images is None else _scaled(site_images.to(model.device), model)
                 self.site = {"site": model.adapt(scaled)}
+        size, channels = (model.spec["preprocessing"][key] for key in ("size", "channels"))
+        noise = torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0)).to(model.device)
+        self.model = folded(model, lambda candidate: candidate(noise, **self.site))
+        self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.probabilities(self.model(_scaled(images, self.model), **self.site))
@@ -81,7 +86,9 @@ class FixedClasses(nn.Module):
         return probabilities, features[0] if len(features) == 1 else None
 
     def copy_on_cpu(self) -> "FixedClasses":
-        return FixedClasses(copy.deepcopy(self.model).cpu(), self.site_images)
+        on_cpu = copy.deepcopy(self).cpu()
+        on_cpu.site = move_data_to_device(self.site, "cpu")
+        return on_cpu
 
 
 def _scaled(images: Tensor, model: Algorithm) -> Tensor:

@@ -94,6 +94,10 @@ class Norm(nn.Module):
         """
         return False
 
+    def takes_packed_tasks(self) -> bool:
+        """Whether T tasks, side by side in T·C channels with T copies of γ, β and the statistics, stay apart."""
+        return self.is_channelwise()
+
     def prepare_for_inner_loop(self) -> None:
         """Called once by an algorithm that takes gradient steps at test too, which must work as those in training."""
 
@@ -109,6 +113,8 @@ class Norm(nn.Module):
         """(B, C, ...) -> the same. A backbone may pass in the max-pooling that follows, which saves work."""
         if isinstance(activations, torch.fx.Proxy):
             raise ConfigError("torch.fx cannot trace a converted network. Trace the original and convert the result.")
+        if self.frame_slot.frame is not None and self.frame_slot.frame.parts and self.adapts:
+            return self.frame_slot.for_each_part(lambda own: Norm.forward(self, own, max_pool), activations)
         context = self.frame_slot.context(self.name, activations.shape)
         if self.has_kl and self.training and context.is_plain and _is_learning():
             warnings.warn(
@@ -143,21 +149,29 @@ class Norm(nn.Module):
         """A copy of the running statistics: (1, C, 1, 1)."""
         return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var).clone())
 
+    def stored_with_eps(self) -> Moments:
+        """`stored_moments`, with ε added to the variance."""
+        return Moments(per_channel(self.running_mean).clone(), per_channel(self.running_var) + self.eps)
+
     def track(self, activations: Tensor, domains: Domains | None = None) -> Moments:
         """Returns the batch's moments, and updates the running statistics as BatchNorm2d does.
 
         Given the `domains` of a batch that is shared out among ranks, the moments are those of the whole batch.
         """
-        moments, count = batch_moments(activations), activations.numel() // self.num_features
+        moments, count = batch_moments(activations), activations.numel() // activations.shape[1]
         if domains is not None and domains.ranks > 1:
             moments, count = domains.over_ranks(moments), count * domains.ranks
+        self.update_statistics(moments, count)
+        return moments
+
+    def update_statistics(self, moments: Moments, count: int) -> None:
+        """Moves the running statistics toward the moments of `count` values in each channel."""
         momentum = self.next_momentum()
         with torch.no_grad():
             mean, var = (values.flatten() for values in moments.unbiased(count))
             self._update("num_batches_tracked", self.num_batches_tracked + 1)
             self._update("running_mean", self.running_mean + momentum * (mean - self.running_mean))
             self._update("running_var", self.running_var + momentum * (var - self.running_var))
-        return moments
 
     def next_momentum(self) -> Tensor | float:
         """The next batch's share of the running statistics. A refresh makes them the plain mean over its batches."""

@@ -121,7 +121,7 @@ class BatchRenorm(Norm):
         self.r_max, self.d_max, self.ramp = r_max, d_max, ramp
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
-        running = self.stored_moments().widen(self.eps)
+        running = self.stored_with_eps()
         if not self.training:
             return running
         context.require_frame()  # activation checkpointing would run it again after the running moments have moved
@@ -221,6 +221,10 @@ class FrozenOrMetaBN(StoredNorm):
     def is_channelwise(self) -> bool:
         return self.scope == "support" and not self.tracks_tasks
 
+    def takes_packed_tasks(self) -> bool:
+        # Lagged statistics pass from one task to the next.
+        return self.is_channelwise() or (self.scope == "support" and self.tracks_tasks and self.spans_ranks)
+
     @property
     def adapts(self) -> bool:
         return self.scope == "support"
@@ -233,13 +237,15 @@ class FrozenOrMetaBN(StoredNorm):
             return self.anchor(activations, context)
         if context.role is Role.QUERY:
             return context.support
-        return self.keep_support(batch_moments(activations).widen(self.eps), activations, context)
+        sample = batch_moments(activations)
+        self.track_task(sample, activations)
+        return context.keep(sample.widen(self.eps))
 
-    def keep_support(self, moments: Moments, activations: Tensor, context: Context) -> Moments:
+    def track_task(self, sample: Moments, activations: Tensor) -> None:
+        """Takes a support set's activations, and their own moments."""
         if self.tracks_tasks and self.training and self.tracks_statistics:
-            self.track(activations.detach())
+            self.update_statistics(sample, activations.numel() // activations.shape[1])
             self.has_tracked = True
-        return context.keep(moments)
 
     @property
     def anchors_on_batch(self) -> bool:
@@ -250,7 +256,7 @@ class FrozenOrMetaBN(StoredNorm):
         self.has_tracked |= self.training and self.tracks_statistics
         if self.anchors_on_batch:
             return self.track(activations, context.require_frame().domains).widen(self.eps)
-        stored = self.stored_moments().widen(self.eps)
+        stored = self.stored_with_eps()
         if self.training and self.tracks_statistics:
             self.track(activations.detach())
         return stored

@@ -5,7 +5,7 @@ support set's moments) or writes (moments, KL terms) goes through a frame, which
 """
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,9 +44,12 @@ class Output(NamedTuple):
     size: int
 
 
+JointKL = Callable[[list[Any], Domains], list[Tensor]]
+
+
 @dataclass
 class Frame:
-    """The state of one call of a network. Layers read the first seven fields, and write the last three."""
+    """The state of one call of a network. Layers write `moments` and the fields after it."""
 
     role: Role
     support: Output | None = None
@@ -55,9 +58,24 @@ class Frame:
     branch: int = 0  # in a plain call of a domain-specific norm: the source domain whose branch is running
     size: int = 0  # the number of images, in all but a plain call
     is_whole: bool = True  # False if only a part of the network was called, so that the frame is one layer's own
+    parts: Sequence["Frame"] = ()  # in a joint call: each task's own frame, in the order of the images
+    ends_after: int | None = None  # in a joint call: how many of the layers that adapt are yet to run
     moments: dict[str, Moments] = field(default_factory=dict)
     layer_kl: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
+    joint_kl: dict[JointKL, dict[str, Any]] = field(default_factory=dict)  # each layer's input, by function
+
+    def output(self, features: Any, device: torch.device) -> Output:
+        """Ends the call, and computes the KL terms that were left until then."""
+        for function, inputs in self.joint_kl.items():
+            assert self.domains is not None
+            for key, kl in zip(inputs, function(list(inputs.values()), self.domains), strict=True):
+                self.add_kl(key, kl)
+        total = sum(self.layer_kl.values(), start=torch.zeros((), device=device))
+        return Output(features, total, self.layer_kl, self.moments, self.size)
+
+    def add_kl(self, key: str, kl: Tensor) -> None:
+        self.layer_kl[key] = self.layer_kl[key] + kl if key in self.layer_kl else kl
 
 
 Observer = Callable[["Context", Tensor, Moments], None]
@@ -133,6 +151,9 @@ class Context:
     @property
     def domains(self) -> Domains:
         """In a domains or support call: the examples' domains."""
+        return self._check_rows()
+
+    def _check_rows(self) -> Domains:
         domains = self.require_frame().domains
         assert domains is not None
         if self.shape and self.shape[0] != domains.ids.shape[0]:
@@ -150,13 +171,24 @@ class Context:
 
     def add_kl(self, kl: Tensor) -> None:
         """Adds a scalar to this layer's KL term."""
-        terms = self.require_frame().layer_kl
-        terms[self._key] = terms[self._key] + kl if self._key in terms else kl
+        self.require_frame().add_kl(self._key, kl)
+
+    def add_kl_jointly(self, function: JointKL, own: Any) -> None:
+        """When the call ends, `function` gets each layer's `own` and the domains, and returns each one's scalar.
+
+        On a GPU an operation on all layers' moments takes no longer than on one's.
+        """
+        self._check_rows()
+        self.require_frame().joint_kl.setdefault(function, {})[self._key] = own
 
     def show(self, activations: Tensor, moments: Moments) -> None:
         """Passes the activations and their moments to the network's observer, if it has one."""
         if self._observer is not None:
             self._observer(self, activations, moments)
+
+
+class MomentsAreKept(Exception):
+    """Ends a call that was made only for its moments."""
 
 
 class FrameSlot:
@@ -169,11 +201,23 @@ class FrameSlot:
 
     def within(self, frame: Frame, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` with `frame` in the slot."""
-        self.frame = frame
+        outer, self.frame = self.frame, frame
         try:
             return function(*args, **kwargs)
         finally:
-            self.frame = None
+            self.frame = outer
+
+    def for_each_part(self, layer: Callable[[Tensor], Tensor], activations: Tensor) -> Tensor:
+        """In a joint call: runs a layer on each task's rows, in that task's frame."""
+        assert self.frame is not None
+        frame, rows = self.frame, len(activations) // self.frame.size  # an image may have become several
+        by_task = zip(frame.parts, activations.split([rows * part.size for part in frame.parts]), strict=True)
+        outputs = [self.within(part, layer, own) for part, own in by_task]
+        if frame.ends_after is not None and not torch.compiler.is_compiling():  # a compiler would break its graph
+            frame.ends_after -= 1
+            if frame.ends_after == 0:
+                raise MomentsAreKept
+        return torch.cat(outputs)
 
     def context(self, layer: str, shape: tuple[int, ...] = ()) -> Context:
         frame = self.frame

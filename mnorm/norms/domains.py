@@ -19,7 +19,9 @@ class Domains:
         across_ranks: Whether the batch is one DDP rank's part of a larger one. Averages then cover all ranks.
     """
 
-    def __init__(self, ids: Tensor, count: int, meta_target: int | None = None, across_ranks: bool = False) -> None:
+    def __init__(
+        self, ids: Tensor, count: int, meta_target: int | Tensor | None = None, across_ranks: bool = False
+    ) -> None:
         self.ids = ids
         self.count = count
         self.meta_target = meta_target
@@ -35,6 +37,11 @@ class Domains:
         self._kl_divisor = torch.where(gets_kl[ids], (self.sizes * gets_kl).sum() / self.ranks, torch.inf)
         others = self.sizes[ids].view(-1, 1, 1, 1) - 1
         self._has_others, self._others = others.clamp(max=1), others.clamp(min=1)
+
+    @classmethod
+    def one(cls, size: int, device: torch.device) -> "Domains":
+        """A batch whose examples are all of one domain."""
+        return cls(torch.zeros(size, dtype=torch.long, device=device), count=1)
 
     def _totals(self, values: Tensor) -> Tensor:
         """(B, ...) -> (domains, ...), keeping gradients across ranks."""
@@ -56,7 +63,9 @@ class Domains:
         """(B, C, H, W) -> (1, C, H, W)."""
         if self.meta_target is None:
             raise ValueError("kl_target='meta_target' needs the meta_target argument of domains().")
-        return self.means(values)[self.meta_target].unsqueeze(0)
+        # By a mask, since to index with a tensor of one number would read it from the device.
+        is_meta_target = torch.arange(self.count, device=values.device) == self.meta_target
+        return (self.means(values) * is_meta_target.view(-1, 1, 1, 1)).sum(0, keepdim=True)
 
     def over_ranks(self, own: Moments) -> Moments:
         """The moments of this rank's part of the batch -> those of the whole batch, keeping gradients."""
@@ -68,9 +77,20 @@ class Domains:
         """Whether no domain has two examples. It reads from the device only if the batch is small enough for that."""
         return len(self.ids) <= self.count // self.ranks and bool((self.sizes < 2).all())
 
+    def moments_of(self, instance: Moments, origin: Tensor, meta_target: bool) -> Moments:
+        """Instance moments, (B, C, 1, 1) -> those of the rest of each example's domain, or of the meta-target.
+
+        Args:
+            origin: (1, C, 1, 1), near the means, so that their squares lose no precision.
+        """
+        average = self.mean_of_meta_target if meta_target else self.mean_of_rest
+        offset = instance.mean - origin
+        mean_offset, mean_square = average(torch.cat([offset, instance.var.addcmul(offset, offset)], 1)).chunk(2, 1)
+        return Moments(origin + mean_offset, mean_square.addcmul(mean_offset, mean_offset, value=-1).clamp(min=0))
+
     def mean_kl(self, kl: Tensor) -> Tensor:
-        """(B, C, H, W) -> (): the mean over channels, positions and the examples that get a KL term."""
-        return (kl.mean((1, 2, 3)) / self._kl_divisor).sum()
+        """(B, C, H, W) -> (C,): the mean over positions, and over the examples that get a KL term."""
+        return (kl.mean((2, 3)) / self._kl_divisor[:, None]).sum(0)
 
 
 def joined_over_ranks(share: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from mnorm.errors import ConfigError, check_choice, check_count, check_limit
 from mnorm.norms.batch import FrozenOrMetaBN, Scope
 from mnorm.norms.context import Context, Role
 from mnorm.norms.domains import Domains
-from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments, per_channel
+from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments, per_channel, side_by_side
 from mnorm.norms.operations import GRID, cell_means, elu, mean_over
 
 KLTarget = Literal["inferred", "computed", "meta_target"]
@@ -64,6 +64,9 @@ class MetaNorm(FrozenOrMetaBN):
         """Eq. 6 and 7: (B, C, H, W) -> one mean and variance for the whole set."""
         raise NotImplementedError
 
+    def infer_support(self, activations: Tensor) -> Moments:
+        return self.infer_set(activations)
+
     def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments | None]:
         """Eq. 6 and 7 for each example alone. Also its instance moments, if they were computed on the way.
 
@@ -79,7 +82,7 @@ class MetaNorm(FrozenOrMetaBN):
     def _from_support(self, activations: Tensor, context: Context) -> Moments:
         """Eq. 8: the support set's moments normalize both sets. Eq. 5: the queries' moments feed only the KL."""
         if context.role is Role.SUPPORT:
-            return self.keep_support(self.infer_set(activations), activations, context)
+            return context.keep(self.infer_support(activations))
         if context.with_kl:
             p = self.infer_set(activations) if self.kl_target == "inferred" else self._p_of_sample(activations)
             context.add_kl(gaussian_kl(context.support, p).mean())
@@ -99,29 +102,34 @@ class MetaNorm(FrozenOrMetaBN):
         if context.with_kl and toward_queries and context.role is Role.QUERY:
             context.add_kl(gaussian_kl(context.support, self._p_of_sample(activations)).mean())
         elif context.with_kl and not toward_queries and context.role is not Role.QUERY:
-            domains = context.domains
-            if self.kl_target == "inferred":
-                p = Moments(domains.mean_of_rest(q.mean), domains.mean_of_rest(q.var))
-            else:
-                p = self._p_of_domain(instance or instance_moments(activations.detach()), domains)
-            context.add_kl(domains.mean_kl(gaussian_kl(q, p)))
+            if instance is None and self.kl_target != "inferred":
+                instance = instance_moments(activations.detach())
+            if q.mean.shape[2:] == (1, 1):
+                context.add_kl_jointly(_kl_toward_domains, (self, q, instance))
+            else:  # each layer's q has the size of its own map
+                context.add_kl(*_kl_toward_domains([(self, q, instance)], context.domains))
         return q
 
     def _p_of_sample(self, activations: Tensor) -> Moments:
         return self.as_p(batch_moments(activations.detach()))
 
-    def _p_of_domain(self, instance: Moments, domains: Domains) -> Moments:
-        """For each example, the sample moments of the rest of its domain, or of the meta-target (Table 4)."""
-        average = domains.mean_of_rest if self.kl_target == "computed" else domains.mean_of_meta_target
-        origin = per_channel(self.running_mean)  # near the means, so that their squares lose no precision
-        offset = instance.mean - origin
-        mean_offset, mean_square = average(torch.cat([offset, instance.var.addcmul(offset, offset)], 1)).chunk(2, 1)
-        var = mean_square.addcmul(mean_offset, mean_offset, value=-1).clamp(min=0)
-        return self.as_p(Moments(origin + mean_offset, var))
-
     def as_p(self, sample: Moments) -> Moments:
         """Sample moments as the p of the KL term, whose variance must be positive."""
         return sample.widen(self.eps)
+
+
+def _kl_toward_domains(inputs: list[tuple[MetaNorm, Moments, Any]], domains: Domains) -> list[Tensor]:
+    """The KL of layers, given their q and instance moments. p is of the rest of the domain, or as in Table 4."""
+    layers, qs, instances = zip(*inputs, strict=True)
+    q, widths, kl_target = side_by_side(qs), [layer.num_features for layer in layers], layers[0].kl_target
+    if kl_target == "inferred":
+        p = Moments(domains.mean_of_rest(q.mean), domains.mean_of_rest(q.var))
+    else:
+        origin = per_channel(torch.cat([layer.running_mean for layer in layers]))
+        mean, var = domains.moments_of(side_by_side(instances), origin, meta_target=kl_target == "meta_target")
+        samples = map(Moments, mean.split(widths, 1), var.split(widths, 1))
+        p = side_by_side([layer.as_p(sample) for layer, sample in zip(layers, samples, strict=True)])
+    return [own.mean() for own in domains.mean_kl(gaussian_kl(q, p)).split(widths)]
 
 
 class Hypernetwork(nn.Module):
@@ -166,7 +174,7 @@ class DirectMetaNorm(MetaNorm):
         self.f_mu, self.f_sigma = Hypernetwork(hidden), Hypernetwork(hidden)
 
     def infer_set(self, activations: Tensor) -> Moments:
-        return self._infer(activations, self.stored_moments().widen(self.eps), per_example=False)
+        return self._infer(activations, self.stored_with_eps(), per_example=False)
 
     def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, None]:
         return self._infer(activations, anchor, per_example=True), None
@@ -242,11 +250,14 @@ class GatedHypernetwork(nn.Module):
         self.last = _zeroed(nn.Linear(hidden, 2 * channels))
 
     def forward(self, sample: Moments, unit: Moments) -> tuple[Tensor, ...]:
-        """The moments of B samples, (B, C, 1, 1), and their unit, (1, C, 1, 1) -> δ and s, each (B, C, 1, 1)."""
-        u = _in_units(sample, unit)
+        """The moments of B samples, (B, C, 1, 1), and their unit, (1, C, 1, 1) -> δ and s, each (B, C, 1, 1).
+
+        T tasks that are packed into T·C channels count as T samples.
+        """
+        u = _in_units(sample, unit, channels=len(self.gate) // 2)
         across = self.last(functional.elu(self.first(u.to(self.gate.dtype))))
         output = torch.addcmul(across.to(u.dtype), self.gate, u, value=GATE_GAIN)
-        return _as_correction(output)
+        return tuple(part.reshape(sample.mean.shape) for part in _as_correction(output))
 
 
 class GatedMetaNorm(MetaNorm):
@@ -262,8 +273,15 @@ class GatedMetaNorm(MetaNorm):
         return False
 
     def infer_set(self, activations: Tensor) -> Moments:
-        sample = batch_moments(activations)
-        anchor, stored = sample.widen(self.eps), self.stored_moments().widen(self.eps)
+        return self._infer(batch_moments(activations))
+
+    def infer_support(self, activations: Tensor) -> Moments:
+        inferred = self._infer(sample := batch_moments(activations))
+        self.track_task(sample, activations)
+        return inferred
+
+    def _infer(self, sample: Moments) -> Moments:
+        anchor, stored = sample.widen(self.eps), self.stored_with_eps()
         return _corrected(anchor, *self.hypernetwork(self.stop_gradient(sample), stored))
 
     def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments]:
@@ -311,7 +329,7 @@ class SiteMetaNorm(MetaNorm):
         # From scratch the stored moments lag behind the weights, and only a gradient through the sample keeps up.
         sample = batch_moments(activations if self.tracks_statistics else activations.detach())
         sample = sample if self.tracks_statistics else self.stop_gradient(sample)
-        return self._infer(sample, activations.shape[0], self.stored_moments().widen(self.eps))
+        return self._infer(sample, activations.shape[0], self.stored_with_eps())
 
     def infer_each(self, activations: Tensor, anchor: Moments) -> tuple[Moments, Moments]:
         instance = self.stop_gradient(instance_moments(activations.detach()))
@@ -319,7 +337,7 @@ class SiteMetaNorm(MetaNorm):
 
     def as_p(self, sample: Moments) -> Moments:
         """What the layer would use if it trusted the sample in full."""
-        frozen = self.stored_moments().widen(self.eps)
+        frozen = self.stored_with_eps()
         return self._mapping(self._u(self.stop_gradient(sample), frozen), frozen)
 
     def _infer(self, sample: Moments, count: int, frozen: Moments) -> Moments:
@@ -329,7 +347,8 @@ class SiteMetaNorm(MetaNorm):
 
     def _u(self, sample: Moments, frozen: Moments) -> Tensor:
         mean, var = per_channel(self.source_mean), per_channel(self.source_var)
-        return _in_units(sample.widen(self.eps), Moments(frozen.mean + frozen.var.sqrt() * mean, frozen.var * var))
+        sources = Moments(frozen.mean + frozen.var.sqrt() * mean, frozen.var * var)
+        return _in_units(sample.widen(self.eps), sources, self.num_features)
 
     def _mapping(self, inferred: Tensor, frozen: Moments) -> Moments:
         """The map onto the training sites and the frozen layer, as one mean and one variance."""
@@ -347,7 +366,7 @@ class SiteMetaNorm(MetaNorm):
     @torch.no_grad()
     def _track_sources(self, activations: Tensor, frozen: Moments, sites: Domains | None) -> None:
         """The variance is that within a site, which is what a site's own sample shows."""
-        sites = sites or Domains(activations.new_zeros(activations.shape[0], dtype=torch.long), count=1)
+        sites = sites or Domains.one(activations.shape[0], activations.device)
         instance = instance_moments(activations)
         z = (instance.mean - frozen.mean) * frozen.var.rsqrt()
         spread = instance.widen(self.eps).var / frozen.var + (z - sites.means(z)[sites.ids]).square()
@@ -359,11 +378,11 @@ class SiteMetaNorm(MetaNorm):
         self._update("source_batches", self.source_batches + 1)
 
 
-def _in_units(sample: Moments, unit: Moments) -> Tensor:
+def _in_units(sample: Moments, unit: Moments, channels: int) -> Tensor:
     """u: (μ − μ₀)/σ₀ of all channels, then log(σ/σ₀). (B, C, 1, 1) -> (B, 2C)."""
     mean = (sample.mean - unit.mean) * unit.var.rsqrt()
     log_std = 0.5 * (sample.var / unit.var + VARIANCE_FLOOR).log()
-    return torch.cat([mean, log_std], 1).flatten(1)
+    return torch.cat([mean.reshape(-1, channels), log_std.reshape(-1, channels)], 1)
 
 
 def _as_correction(values: Tensor) -> tuple[Tensor, ...]:

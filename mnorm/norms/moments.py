@@ -80,6 +80,11 @@ def pool(first: Moments, second: Moments, share: Tensor | float) -> Moments:
     return Moments(mean, share * first.var + (1 - share) * second.var + spread_of_means)
 
 
+def side_by_side(parts: Sequence[Moments]) -> Moments:
+    """Several layers' moments, as those of one layer with all their channels."""
+    return parts[0] if len(parts) == 1 else Moments(*(torch.cat(own, 1) for own in zip(*parts, strict=True)))
+
+
 def gaussian_kl(q: Moments, p: Moments) -> Tensor:
     """KL(q‖p) between Gaussians, element by element. Both variances must be positive."""
     ratio = q.var / p.var

@@ -77,8 +77,7 @@ class NormalizedNetwork(nn.Module):
                 f"The norm {norm.name} does not work on few-shot tasks. Train it with net.domains(images, ids)."
             )
         if domain_ids is None:
-            size, device = _size_and_device(images)
-            domains = Domains(torch.zeros(size, dtype=torch.long, device=device), count=1)
+            domains = Domains.one(*_size_and_device(images))
         else:
             domains = _domains_of(images, domain_ids, domain_count)
         return _run(self, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), images, inputs)
@@ -91,7 +90,7 @@ class NormalizedNetwork(nn.Module):
         self,
         images: Any,
         domain_ids: Tensor,
-        meta_target: int | None = None,
+        meta_target: int | Tensor | None = None,
         *,
         with_kl: bool = True,
         domain_count: int | None = None,
@@ -215,9 +214,7 @@ def _in_a_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run(network: NormalizedNetwork, frame: Frame, images: Any, inputs: dict[str, Any]) -> Output:
     frame.size, device = _size_and_device(images)
-    features = network.conversion.slot.within(frame, network, images, **inputs)
-    kl = sum(frame.layer_kl.values(), start=torch.zeros((), device=device))
-    return Output(features, kl, frame.layer_kl, frame.moments, frame.size)
+    return frame.output(network.conversion.slot.within(frame, network, images, **inputs), device)
 
 
 def _mean_over_branches(*outputs: Any) -> Tensor | None:

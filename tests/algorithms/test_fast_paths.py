@@ -5,19 +5,22 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import conv2d
 from torch.testing import assert_close
 
 from data_modules.sampling.loading import copy_beside_compute
-from mnorm.algorithms import ALGORITHMS, episodic
+from mnorm.algorithms import ALGORITHMS, episodic, maml
 from mnorm.algorithms.maml_learner import can_pack
 from mnorm.backbones.task_convolution import TaskConv2d
+from mnorm.norms import norm_layers
 from mnorm.testing.gradients import keeping_buffers
-from tests.algorithms.tasks import EPISODIC, episode, image_size, loss_of, model_for, pairings
+from mnorm.testing.networks import perturbed
+from tests.algorithms.tasks import EPISODIC, episode, image_size, loss_of, model_for, pairings, spec_for
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, curve
 from tests.gradients import assert_same_to_second_order
 
-PACKABLE = ("tbn", "metabn", "tasknorm_i", "metanorm", "metanorm_direct")
+PACKABLE = ("tbn", "metabn", "tasknorm_i", "metanorm", "metanorm_direct", "metanorm_gated")
 
 
 @pytest.mark.parametrize(("stride", "size"), [(1, (5, 4)), (2, (5, 4))])
@@ -37,7 +40,7 @@ def test_packed_tasks_are_convolved_as_each_alone(stride, size):
 @pytest.mark.parametrize(
     "norm",
     [
-        norm if norm in (*PACKABLE, "cbn", "metanorm_gated") else pytest.param(norm, marks=pytest.mark.slow)
+        norm if norm in (*PACKABLE, "cbn") else pytest.param(norm, marks=pytest.mark.slow)
         for algorithm, norm in pairings()
         if algorithm == "maml" and "ibn" not in norm
     ],
@@ -57,6 +60,61 @@ def test_maml_on_a_batch_is_the_loop_over_its_tasks(norm, backbone, first_order)
     assert_close(
         *(torch.autograd.grad(loss, list(m.parameters())) for loss, m in zip(losses, (model, looped), strict=True))
     )
+
+
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("options", [{"kl_target": "computed", "layers": 2}, {"kl_target": "inferred"}], ids=str)
+@pytest.mark.parametrize("at_once", [2, 3])
+def test_gated_tasks_from_scratch_leave_the_mean_of_their_statistics_however_they_are_packed(
+    options, at_once, monkeypatch
+):
+    monkeypatch.setattr(maml, "PACKED_ON_A_CPU", at_once)
+    arguments = {"norm_options": options | {"hidden": 4}, "first_order": False, "inner_lr": 0.02, "kl_weight": 0.5}
+    model = perturbed(ALGORITHMS["maml"](spec_for("maml"), norm="metanorm_gated", filters=4, **arguments).double(), 0.1)
+    batch = [episode() for _ in range(3)]
+    assert all(layer.tracks_statistics for layer in norm_layers(model).values())
+    assert len(model.groups(batch)[0]) == at_once
+    alone = [copy.deepcopy(model) for _ in batch]
+    for own, task in zip([model, *alone], [batch, *([task] for task in batch)], strict=True):
+        own.training_step(task, 0).backward()
+    for read in (gradients_of, lambda own: dict(own.named_buffers()), lambda own: own.loss_terms):
+        mean = {name: sum(read(own)[name] for own in alone) / 3 for name in read(model)}
+        assert_close(read(model), mean, check_dtype=False)
+
+
+def test_lagged_statistics_pass_from_task_to_task_so_those_are_not_packed():
+    model = model_for("maml", "metanorm_gated", norm_options={"hidden": 4, "lagged": True})
+    assert list(map(len, model.groups([episode(), episode()]))) == [1, 1]
+
+
+@pytest.mark.parametrize("algorithm", EPISODIC)
+@pytest.mark.parametrize("norm", ["cbn", "metanorm_gated"])
+def test_an_update_that_is_differentiated_group_by_group_is_the_whole_one(algorithm, norm, monkeypatch):
+    monkeypatch.setattr(maml, "PACKED_ON_A_CPU", 2)
+    model = model_for(algorithm, norm, filters=4, kl_weight=0.5).train()
+    whole, batch = copy.deepcopy(model), [episode(image_size(algorithm))._replace(seed=seed) for seed in range(3)]
+    losses = model.training_step(batch, 0), loss_of(whole, batch)
+    for loss in losses:
+        (0.25 * loss).backward()  # as when gradients are accumulated
+    assert_close(*losses)
+    assert_close(model.loss_terms["train/loss"], losses[1].detach())
+    assert_close(gradients_of(model), gradients_of(whole))
+    assert_close(model.state_dict(), whole.state_dict())
+
+
+def test_only_one_episodes_activations_are_kept():
+    model, maps, alive = model_for("versa", "metabn").train(), [], []
+
+    def note(layer, inputs, output):
+        maps.append(StorageWeakRef(output.untyped_storage()))
+        alive.append(sum(not own.expired() for own in maps))
+
+    model.network.block1.conv.register_forward_hook(note)
+    model.training_step([episode() for _ in range(3)], 0)
+    assert alive == [1, 2] * 3  # a support set's, and then its queries' too
 
 
 @pytest.mark.parametrize("algorithm", EPISODIC)

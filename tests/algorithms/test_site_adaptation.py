@@ -14,7 +14,9 @@ def two_episodes(model):
 
 
 @pytest.mark.parametrize(("norm", "unadapted"), [("frozen", 6), ("metanorm_site", 2), ("metabn", 0)])
-def test_each_image_counts_once_with_its_own_site_images_or_with_none(norm, unadapted):
+@pytest.mark.parametrize("jointly", [True, False])
+def test_each_image_counts_once_with_its_own_site_images_or_with_none(norm, unadapted, jointly, monkeypatch):
+    monkeypatch.setattr(SiteAdaptation, "runs_episodes_jointly", jointly)
     model = model_for("site_adaptation", norm).eval()
     batch = two_episodes(model)
     logits = [
@@ -24,6 +26,13 @@ def test_each_image_counts_once_with_its_own_site_images_or_with_none(norm, unad
     ]
     expected = cross_entropy(torch.cat(logits), torch.cat([episode.labels for episode in batch]))
     assert_close(model.losses(batch).cross_entropy, expected)
+
+
+def test_episodes_run_jointly_only_where_that_is_known_to_change_nothing():
+    spec, own = spec_for("site_adaptation"), torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.Flatten())
+    assert SiteAdaptation(spec, norm="metabn", backbone="conv4").runs_episodes_jointly
+    assert not SiteAdaptation(spec, norm="metabn", backbone=own).runs_episodes_jointly
+    assert not SiteAdaptation(spec, norm="tasknorm_r", backbone="conv4").runs_episodes_jointly
 
 
 def test_the_ranks_matter_only_from_scratch():

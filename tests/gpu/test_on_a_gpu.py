@@ -113,6 +113,20 @@ def test_a_deterministic_run_resumes_to_the_same_bits(mnorm, flags, request):
     assert results("cut")["accuracy"] == results("whole")["accuracy"]
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("norm", ["cbn", "metanorm_gated --model.norm_options.kl_target meta_target"])
+def test_replayed_steps_equal_eager_ones(mnorm, norm, passes):
+    """Eight steps, since a graph is replayed only after a warm-up and a recording. Validations come between them."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    flags = f"--model.norm {norm} --trainer.accumulate_grad_batches {passes} --trainer.accelerator {DEVICE}"
+    flags += " --trainer.max_steps 8 --trainer.precision 64 --model.average_decay 0.5"
+    for name in ("true", "false"):
+        mnorm("fit", DOMAINS, flags, f"--model.cuda_graphs {name} --run_dir {name}")
+    assert DEVICE == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert_close(checkpoint("true")["state_dict"], checkpoint("false")["state_dict"], rtol=1e-5, atol=1e-6)
+
+
 def test_a_sweeps_workers_can_use_the_device(mnorm):
     Path("grid.yaml").write_text("grid: {model.norm: [metabn, tbn]}")
     assert "2 done" in mnorm("sweep grid.yaml", FEW_SHOT, "--trainer.accelerator", DEVICE)

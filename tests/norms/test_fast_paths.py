@@ -1,11 +1,15 @@
 """Each fast path against its plain function in float64: values, gradients and second derivatives."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import max_pool2d
 from torch.testing import assert_close
 
-from mnorm.norms import NORMS, kernels, operations
+from mnorm.norms import NORMS, joint_calls, kernels, operations
+from mnorm.norms.context import Context
 from mnorm.testing.networks import DOMAINS, converted
 from tests.gradients import assert_same_to_second_order
 
@@ -85,6 +89,47 @@ def test_torch_func_gives_the_gradients_of_a_loop_over_tasks(name):
 
     looped = [torch.autograd.grad(loss(images), images)[0] for images in tasks.clone().requires_grad_()]
     assert_close(torch.func.vmap(torch.func.grad(loss))(tasks), torch.stack(looped))
+
+
+def loss_and_gradients(network, outputs):
+    loss = sum(output.kl + (0 if output.features is None else output.features.sin().sum()) for output in outputs)
+    layer_kl = [output.layer_kl for output in outputs]
+    return loss, layer_kl, torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
+
+
+def of_two_widths():
+    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 3), nn.BatchNorm2d(2))
+
+
+@pytest.mark.parametrize("kl_target", ["inferred", "computed", "meta_target"])
+@pytest.mark.parametrize("name", ["metanorm", "metanorm_gated", "metanorm_site"])
+def test_the_kl_of_all_layers_at_once_is_each_layers_own(name, kl_target, monkeypatch):
+    network = converted(name, of_two_widths(), (5, 5), kl_target=kl_target).train()
+    one_by_one, images, ids = copy.deepcopy(network), maps(7, 3, 5, 5), torch.arange(7) % DOMAINS
+    jointly = loss_and_gradients(network, [network.domains(images, ids, meta_target=1)])
+    monkeypatch.setattr(Context, "add_kl_jointly", lambda self, kl, own: self.add_kl(*kl([own], self.domains)))
+    assert_close(jointly, loss_and_gradients(one_by_one, [one_by_one.domains(images, ids, meta_target=1)]))
+    assert [kl > 0 for kl in jointly[1][0].values()] == [True, True]
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("name", ["metabn", "rn", "tasknorm_i", "tasknorm_l", *(n for n in NORMS if "metanorm" in n)])
+def test_joint_calls_are_the_separate_ones(name, layers):
+    network = converted(name, of_two_widths(), (5, 5), layers=layers).train()
+    support_sets, query_sets = maps(6, 3, 5, 5).split([2, 4]), maps(5, 3, 5, 5).split([3, 2])
+    separate = [network.support(images)._replace(features=None) for images in support_sets]
+    separate += list(map(network.query, query_sets, separate))
+    joint = joint_calls.supports(network, support_sets, with_kl=True)
+    joint += joint_calls.queries(network, query_sets, joint, with_kl=True)
+    assert_close(loss_and_gradients(network, joint), loss_and_gradients(network, separate))
+
+
+def test_a_joint_support_call_ends_at_the_last_layer_that_adapts():
+    network = converted("metanorm_site", of_two_widths(), (5, 5), layers=1)
+    network[2].register_forward_hook(lambda *_: pytest.fail("The pass went on."))
+    sites = joint_calls.supports(network, maps(4, 3, 5, 5).split(2), with_kl=False)
+    assert [list(site.moments) for site in sites] == [["1"], ["1"]]
+    assert network.conversion.slot.frame is None
 
 
 @pytest.mark.slow

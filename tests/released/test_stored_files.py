@@ -21,7 +21,11 @@ FINISHED = {
     "v1": ["protonet", "maml", "domains", "fewshot_domains"],
     "d9cd579": ["gated", "frozen", "gated_scratch", "instcal", "gated_tasks", "anchored", "direct", "copies"],
 }
-CUT = {"v1": ["protonet", "maml", "domains"], "d9cd579": ["gated", "gated_scratch", "instcal", "gated_tasks", "copies"]}
+CUT = {
+    "v1": ["protonet", "maml", "domains"],
+    "d9cd579": ["gated", "gated_scratch", "instcal", "gated_tasks", "copies"],
+    "d9cd579_episodes": ["dropout", "gated_maml"],
+}
 # Their commands name a preset that is gone, or call the gated form `metanorm`. They resume from the folder alone.
 WITHOUT_COMMAND = ("fewshot_domains", "gated_scratch")
 pytestmark = pytest.mark.usefixtures("mnorm")
