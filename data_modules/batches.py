@@ -1,6 +1,6 @@
 """The batch types that data modules give to algorithms. Images are uint8, of shape (B, C, H, W)."""
 
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ class DataSpec(TypedDict):
     classes: list[str]  # the training classes; for domain generalization, in label order
     sources: list[str]  # the source domains, in the order of their ids
     ways: list[int]  # every number of ways that an episode can have
+    turns: NotRequired[int]  # if each of the classes counts as several, one for each quarter turn
 
 
 class Episode(NamedTuple):
@@ -32,6 +33,7 @@ class Episode(NamedTuple):
     support_domains: Tensor | None = None  # where the support set spans several domains
     number: int = 0  # the episode's index in its split
     seed: int = 0  # seeds dropout and any sampling in the algorithm
+    classes: Tensor | None = None  # (ways,): each label's number among all classes of the split
 
 
 class ImageBatch(NamedTuple):

@@ -67,6 +67,7 @@ class EpisodeSampler:
         self.shape = shape
         self.sides = sides
         self.seed = seed
+        self.numbers = {one: number for number, one in enumerate(sorted(classes))}
         self.images = _by_class_and_domain(index, contents.splits[split])
         sizes = np.bincount(self.units[contents.splits[split]], minlength=len(self.units))
         self.smallest_first = sizes * len(sizes) + np.arange(len(sizes))  # a rank for each unit, without ties
@@ -108,6 +109,7 @@ class EpisodeSampler:
             support_domains=domains if len(sides.support) > 1 else None,
             number=number,
             seed=draw_seed(rng),
+            classes=torch.tensor([self.numbers[one] for one in classes]),
         )
 
     def _support_ranks(self, rng: np.random.RandomState) -> Iterator[np.ndarray | None]:

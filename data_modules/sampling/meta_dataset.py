@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +96,13 @@ class VariableEpisodes:
             if not is_new.any():
                 raise DataError(f"All queries of an episode of {name} are copies of its support set. Convert it again.")
             queries, labels = queries[is_new], labels[is_new]
-        return Episode(*support, queries, labels, ways=len(draws), number=number, seed=draw_seed(rng))
+        classes = torch.tensor([self._numbers[name, draw.class_id] for draw in draws])
+        return Episode(*support, queries, labels, len(draws), number=number, seed=draw_seed(rng), classes=classes)
+
+    @cached_property
+    def _numbers(self) -> dict[tuple[str, int], int]:
+        classes = ((name, one) for name, source in self.sources.items() for one in source.spec.classes(self.split))
+        return {one: number for number, one in enumerate(classes)}
 
     def _labelled(self, classes: Iterable[Iterable[Image.Image]]) -> tuple[Tensor, Tensor]:
         # Each image is shrunk as soon as it is decoded: a full-size episode would take gigabytes.

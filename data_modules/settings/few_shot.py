@@ -119,13 +119,16 @@ class FewShotDataModule(ImageDataModule):
 
     @property
     def spec(self) -> DataSpec:
-        return DataSpec(
+        spec = DataSpec(
             setting=self.setting,
             classes=self.class_names("train"),
             preprocessing=self.preprocessing.as_dict(),
             sources=[],
             ways=sorted({self.shape.ways, self.train_shape.ways}),
         )
+        if (turns := len({quarter_turns for _, quarter_turns in self.classes["train"]})) > 1:
+            spec["turns"] = turns
+        return spec
 
     def training_batches(self) -> AugmentedBatches:
         return AugmentedBatches(partial(_training_batch, self.sampler("train")), self.augmentation, self.seed)

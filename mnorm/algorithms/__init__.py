@@ -5,6 +5,7 @@ from mnorm.algorithms.cnaps import CNAPs
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.episodic import EpisodicAlgorithm, Prediction
 from mnorm.algorithms.maml import MAML
+from mnorm.algorithms.pretraining import Pretraining
 from mnorm.algorithms.protonet import ProtoNet
 from mnorm.algorithms.site_adaptation import SiteAdaptation
 from mnorm.algorithms.versa import VERSA
@@ -14,6 +15,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "maml": MAML,
     "versa": VERSA,
     "cnaps": CNAPs,
+    "pretraining": Pretraining,
     "domain_generalization": DomainGeneralization,
     "site_adaptation": SiteAdaptation,
 }
@@ -27,6 +29,7 @@ __all__ = [
     "DomainGeneralization",
     "EpisodicAlgorithm",
     "Prediction",
+    "Pretraining",
     "ProtoNet",
     "SiteAdaptation",
 ]

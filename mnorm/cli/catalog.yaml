@@ -42,6 +42,7 @@ algorithms:
   maml: MAML, first or second order.
   versa: VERSA, which infers a distribution over classifiers.
   cnaps: CNAPs, which adapts a frozen ResNet-18 with FiLM layers.
+  pretraining: A classifier of all training classes, as a first stage for those.
   domain_generalization: A classifier trained on source domains, for an unseen domain.
   site_adaptation: Such a classifier, adapted to a site's unlabelled images.
 datasets:

@@ -48,6 +48,7 @@ class RunRecord:
         callbacks: The user's callbacks that may change the training, each with the steps for which it was there.
         ranks: The number of ranks, if it changes the weights.
         pretrained_sha256: The hash of the weights that the run began with.
+        pretrained_on_own_split: Whether those weights had learned from nothing but this run's training classes.
         origin: If this run's folder began with a checkpoint from elsewhere, that checkpoint's hash.
     """
 
@@ -64,6 +65,7 @@ class RunRecord:
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     ranks: int | None = None
     pretrained_sha256: str | None = None
+    pretrained_on_own_split: bool = False
     origin: str | None = None
 
     @classmethod

@@ -14,6 +14,7 @@ from mnorm.errors import ConfigError, Stopped
 from mnorm.runs.checkpoints import SavedCheckpoint, load_weights
 from mnorm.runs.curves import LogHyperparameters, RunLogger
 from mnorm.runs.data_check import suggesting_download
+from mnorm.runs.first_stage import first_stage, refuse_leak, saw_only_training_classes
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.trainer import as_list, build_trainer
 from mnorm.text import show
@@ -28,6 +29,7 @@ class Experiment:
     """
 
     model: Algorithm
+    pretrained_on_own_split = False
 
     def __init__(self, parsed: ParsedConfig, run_dir: Path | None, trains: bool) -> None:
         parsed.check()
@@ -58,6 +60,10 @@ class Experiment:
             self.model = build_model(self.parsed.components.algorithm, spec, self.config, self.parsed.request.plugins)
         if checkpoint is not None:
             load_weights(self.model, checkpoint)
+            self.pretrained_on_own_split = checkpoint.record.pretrained_on_own_split
+        elif not self.data.has_fixed_classes and (earlier := first_stage(self.config.model.get("pretrained"))):
+            refuse_leak(earlier, self.data)
+            self.pretrained_on_own_split = saw_only_training_classes(earlier, self.data)
         self.data.setup(stage)
         self.print(*self.data.describe())
         if self.saw_test_classes:
@@ -68,7 +74,8 @@ class Experiment:
 
     @property
     def saw_test_classes(self) -> bool:
-        return self.data.tests_on_imagenet and self.config.model.get("pretrained") is not None
+        is_from_elsewhere = self.config.model.get("pretrained") is not None and not self.pretrained_on_own_split
+        return self.data.tests_on_imagenet and is_from_elsewhere
 
     @contextmanager
     def logging_to(self, folder: RunFolder, first_step: int | None = None) -> Iterator[RunLogger | None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data_modules.batches import Split
+from mnorm.algorithms import Pretraining
 from mnorm.config.components import seeded_globally
 from mnorm.config.request import ConfigLike, PathLike, Request, as_path
 from mnorm.config.settings import Config
@@ -92,6 +93,9 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None, test
         experiment.print(_gain(result.initial_val_accuracy, result.val_accuracy, result.step))
     path = shlex.quote(str(result.run_dir))
     experiment.print(result, f"The run is in {path}. For its curves: tensorboard --logdir {path}")
+    if issubclass(parsed.components.algorithm, Pretraining):
+        weights, backbone = shlex.quote(str(result.checkpoint)), parsed.config.model["backbone"] or "conv4"
+        experiment.print(f"To start from its weights, add: --model.pretrained {weights} --model.backbone {backbone}")
     return result
 
 

@@ -196,6 +196,7 @@ def open_record(experiment: Experiment, checkpoint: SavedCheckpoint | None) -> R
     if checkpoint is None:
         digest = _pretrained_sha256(experiment.parsed)
         record = RunRecord(config, experiment.data.protocol(), pretrained_sha256=digest)
+        record.pretrained_on_own_split = experiment.pretrained_on_own_split
     else:
         record = _resumed_record(experiment, checkpoint)
 

@@ -5,10 +5,13 @@ import torch
 from torch import nn
 
 from data_modules import DataSpec, Episode, ImageBatch
-from mnorm.algorithms import ALGORITHMS, EpisodicAlgorithm, SiteAdaptation
+from mnorm import algorithms
+from mnorm.algorithms import EpisodicAlgorithm, SiteAdaptation
 from mnorm.norms import NORMS
 from mnorm.testing.networks import as_if_trained, perturbed
 
+# Pretraining trains on no task, and test_pretraining.py has its tests.
+ALGORITHMS = {name: kind for name, kind in algorithms.ALGORITHMS.items() if name != "pretraining"}
 WAYS = 3
 METANORM_FORMS = {
     "anchored": ("metanorm", {"hidden": 4}),

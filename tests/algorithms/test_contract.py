@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from mnorm import ConfigError
-from mnorm.algorithms import ALGORITHMS
 from mnorm.norms import NORMS
 from mnorm.testing.gradients import keeping_buffers, keeping_stopped_moments
 from tests.algorithms.tasks import (
+    ALGORITHMS,
     EPISODIC,
     EVERY_ALGORITHM,
     batch_for,

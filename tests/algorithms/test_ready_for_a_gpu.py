@@ -6,8 +6,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mnorm.algorithms import ALGORITHMS
-from tests.algorithms.tasks import METANORM_FORMS, batch_for, for_training, is_episodic, loss_of, model_for, pairings
+from tests.algorithms.tasks import (
+    ALGORITHMS,
+    METANORM_FORMS,
+    batch_for,
+    for_training,
+    is_episodic,
+    loss_of,
+    model_for,
+    pairings,
+)
 from tests.devices import ON_META, staying_on_the_device
 
 CASES = {f"{algorithm}-{norm}": (algorithm, norm, {}) for algorithm, norm in pairings() if norm != "metanorm"} | {

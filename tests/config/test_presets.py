@@ -15,6 +15,7 @@ from mnorm.config.request import Request
 from tests.command import checkpoint, first_gradients, results
 from tests.data_modules import trees
 
+BASES = {"pretraining.yaml": ["omniglot_maml.yaml"]}  # for a preset that goes after another
 ONE_STEP = "--trainer.max_steps 1 --model.norm_options.hidden 4"
 EPISODES = "--data.val_episodes 1 --data.test_episodes 2 --data.batch_size 1"
 SMALL_IMAGES = "--data.image_size 32"
@@ -73,9 +74,10 @@ def test_every_key_of_a_preset_is_a_setting(mnorm):
     """A preset's unknown keys are left out, so that it serves another algorithm. A user's copy of it is checked."""
     shutil.copytree(PRESETS, "copies")
     for preset in presets():
-        parsed = parse(Request.of(preset, {}, [], []))
+        first = [*BASES.get(preset, [])]
+        parsed = parse(Request.of([*first, preset], {}, [], []))
         parsed.check()
-        assert library.load_config(f"copies/{preset}") == parsed.config
+        assert library.load_config([*first, f"copies/{preset}"]) == parsed.config
 
 
 def test_the_preset_of_the_paper_runs_the_papers_form_in_every_layer():
@@ -90,7 +92,8 @@ def test_a_preset_runs(mnorm, request, resnet_weights, preset):
     flags = [*flags_for(preset, request), ONE_STEP if "metanorm" in settings["model.norm"] else "--trainer.max_steps 1"]
     if "model.pretrained" in settings:
         flags += ["--model.pretrained", resnet_weights]
-    out = mnorm(f"fit --config {preset} --run_dir run", *flags)
+    bases = [f"--config {base}" for base in BASES.get(preset, [])]
+    out = mnorm("fit", *bases, f"--config {preset} --run_dir run", *flags)
     result = results("run")
     _, correct, total, losses = np.loadtxt("run/scores.csv", delimiter=",", skiprows=1).T
     assert (result["n"], result["accuracy"]) == (len(total), pytest.approx(np.mean(correct / total)))
@@ -108,7 +111,7 @@ def test_a_preset_runs(mnorm, request, resnet_weights, preset):
         assert [source["n"] for source in result["sources"].values()] == [2] * 13
         assert f"  cifar100: {result['sources']['cifar100']['accuracy']:.2%}" in out
     else:
-        assert mnorm("test --ckpt_path run/checkpoints/best.ckpt").splitlines()[-1] == out.splitlines()[-2]
+        assert mnorm("test --ckpt_path run/checkpoints/best.ckpt").splitlines()[-1] in out.splitlines()[-3:-1]
 
 
 @pytest.mark.slow

@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from data_modules import GeneratedDomains
 from data_modules.sampling.loading import BatchSlice
-from mnorm.algorithms import ALGORITHMS
-from tests.algorithms.tasks import METANORM_FORMS, batch_for, loss_of, model_for, pairings, smoothed
+from tests.algorithms.tasks import ALGORITHMS, METANORM_FORMS, batch_for, loss_of, model_for, pairings, smoothed
 from tests.command import DOMAINS, FEW_SHOT, checkpoint, results
 from tests.runs.faults import fault
 

@@ -228,6 +228,7 @@ ALGORITHMS = {
     "protonet": FEW_SHOT,
     "maml": f"{FEW_SHOT} --algorithm maml --model.first_order false --model.inner_lr 0.01 --model.test_inner_steps 1",
     "versa": f"{FEW_SHOT} --algorithm versa",
+    "pretraining": f"{FEW_SHOT} --config pretraining.yaml",
     "domains": DOMAINS,
 }
 

@@ -5,9 +5,8 @@ from statistics import fmean
 import pytest
 import torch
 
-from mnorm.algorithms import ALGORITHMS
 from mnorm.norms import NORMS
-from tests.algorithms.tasks import is_refused
+from tests.algorithms.tasks import ALGORITHMS, is_refused
 from tests.command import checkpoint, curve
 
 CHANCE = 1 / 3
