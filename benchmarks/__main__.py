@@ -62,7 +62,8 @@ def _compare(comparisons: list[Comparison], machine: Machine, rounds: int) -> li
 
 def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]) -> str:
     sides = (measured, reference)
-    times = [1000 * median(seconds for sample in side for seconds in sample.seconds) for side in sides]
+    # The best round, since other work on a machine only ever adds time.
+    times = [1000 * min(median(sample.seconds) for sample in side) for side in sides]
     peaks = [median(sample.peak_bytes for sample in side) / 1e6 for side in sides]
     by_round = [median(ours.seconds) / median(theirs.seconds) for ours, theirs in zip(*sides, strict=True)]
     cells = (

@@ -21,21 +21,8 @@ def is_captured() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def mean_over(values: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Averages each example first, which halves the time on a CPU."""
-    if dims == (0, 2, 3):
-        return values.mean((2, 3), keepdim=True).mean(0, keepdim=True)
-    return values.mean(dims, keepdim=True)
-
-
 def mean_and_var(activations: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
     return None if is_captured() else _MeanAndVar.apply(activations, dims)
-
-
-def affine(activations: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if is_captured() or not torch.is_grad_enabled():
-        return torch.addcmul(shift, activations, scale)
-    return _Affine.apply(activations, scale, shift)
 
 
 def affine_and_pool(
@@ -45,7 +32,7 @@ def affine_and_pool(
     # CPU only: checking the signs would make a GPU synchronize.
     can_check_signs = scale.is_cpu and not is_captured() and not _is_under_torch_func()
     if can_check_signs and scale.shape[2:] == shift.shape[2:] == (1, 1) and (scale > 0).all():
-        return affine(max_pool(activations), scale, shift)
+        return torch.addcmul(shift, max_pool(activations), scale)
     return None
 
 
@@ -117,6 +104,13 @@ def _batch_mean_and_var(activations: Tensor) -> tuple[Tensor, Tensor]:
     return mean.view(1, -1, 1, 1), var.view(1, -1, 1, 1)
 
 
+def _mean_over(values: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Averages each example first, which halves the time on a CPU."""
+    if dims == (0, 2, 3):
+        return values.mean((2, 3), keepdim=True).mean(0, keepdim=True)
+    return values.mean(dims, keepdim=True)
+
+
 def _squared_distance(activations: Tensor, centre: Tensor) -> Tensor:
     """(activations − centre)², in one pass."""
     return torch.nn.functional.mse_loss(activations, centre.expand_as(activations), reduction="none")
@@ -130,8 +124,8 @@ class _MeanAndVar(torch.autograd.Function):
         is_large = activations.is_cpu and activations.numel() >= LARGE_MAP and activations.stride(1) == 1
         if dims == (0, 2, 3) and is_large and _takes_batch_norm_kernels(activations):
             return _batch_mean_and_var(activations)
-        mean = mean_over(activations, dims)
-        return mean, mean_over(_squared_distance(activations, mean), dims)
+        mean = _mean_over(activations, dims)
+        return mean, _mean_over(_squared_distance(activations, mean), dims)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
@@ -142,35 +136,7 @@ class _MeanAndVar(torch.autograd.Function):
         activations, mean = context.saved_tensors
         share = mean.numel() / activations.numel()
         slope = 2 * share * var_grad
-        return affine(activations, slope, share * mean_grad - slope * mean), None
-
-
-class _Affine(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(activations: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return torch.addcmul(shift, activations, scale)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
-        context.save_for_backward(*inputs[:2])
-        context.shift_shape = inputs[2].shape
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (activations, scale), needed = context.saved_tensors, context.needs_input_grad
-        is_per_channel = scale.shape == context.shift_shape == (1, activations.shape[1], 1, 1)
-        if is_per_channel and _takes_batch_norm_kernels(gradient) and not torch.is_grad_enabled():
-            # Batch norm in evaluation mode, with mean 0 and variance 1, is this very map. Reuse its fused kernel.
-            zero, one = torch.zeros_like(scale.flatten()), torch.ones_like(scale.flatten())
-            input_grad, *sums = torch.ops.aten.native_batch_norm_backward(
-                gradient, activations, scale.flatten(), zero, one, zero, one, False, 0.0, list(needed)
-            )
-            return input_grad, *(None if total is None else total.view_as(scale) for total in sums)
-        scale_grad = (gradient * activations).sum_to_size(scale.shape) if needed[1] else None
-        shift_grad = gradient.sum_to_size(context.shift_shape) if needed[2] else None
-        return gradient * scale if needed[0] else None, scale_grad, shift_grad
+        return torch.addcmul(share * mean_grad - slope * mean, activations, slope), None
 
 
 class _EluThroughExp(torch.autograd.Function):

@@ -16,7 +16,7 @@ from mnorm.norms.batch import FrozenOrMetaBN, Scope
 from mnorm.norms.context import Context, Role
 from mnorm.norms.domains import Domains
 from mnorm.norms.moments import Moments, batch_moments, gaussian_kl, instance_moments, per_channel, side_by_side
-from mnorm.norms.operations import GRID, cell_means, elu, mean_over
+from mnorm.norms.operations import GRID, cell_means, elu
 
 KLTarget = Literal["inferred", "computed", "meta_target"]
 
@@ -202,7 +202,7 @@ class AnchoredMetaNorm(MetaNorm):
         self._knows_only_tasks |= self.training and self.tracks_statistics and not self.has_tracked
         # One pass gives both the cells and the anchor, which is the set's own moments. μ₀ − centre is zero up to
         # rounding, and is kept because it carries μ₀'s gradient.
-        centre = mean_over(activations.detach(), (0, 2, 3))
+        centre = activations.detach().mean((0, 2, 3), keepdim=True)
         cells = cell_means(activations, centre)
         offset = cells.whole_first.mean(0, keepdim=True)
         var = (cells.whole_second.mean(0, keepdim=True) - offset.square()).clamp(min=0)

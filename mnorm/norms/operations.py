@@ -36,12 +36,6 @@ def with_fast_path(
     return decorate
 
 
-@with_fast_path(kernels.mean_over)
-def mean_over(values: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """The mean over `dims`, which are kept with size 1."""
-    return values.mean(dims, keepdim=True)
-
-
 @with_fast_path(kernels.mean_and_var)
 def mean_and_var(activations: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and biased variance over `dims`, which are kept with size 1."""
@@ -49,16 +43,10 @@ def mean_and_var(activations: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Te
     return mean, (activations - mean).square().mean(dims, keepdim=True)
 
 
-@with_fast_path(kernels.affine)
-def affine(activations: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """activations · scale + shift. Scale and shift broadcast against the activations, (B, C, H, W)."""
-    return torch.addcmul(shift, activations, scale)
-
-
 @with_fast_path(kernels.affine_and_pool)
 def affine_and_pool(activations: Tensor, scale: Tensor, shift: Tensor, max_pool: Pooling) -> Tensor:
-    """`affine`, then max-pooling: (B, C, H, W) -> (B, C, H′, W′)."""
-    return max_pool(affine(activations, scale, shift))
+    """activations · scale + shift, then max-pooling: (B, C, H, W) -> (B, C, H′, W′)."""
+    return max_pool(torch.addcmul(shift, activations, scale))
 
 
 @with_fast_path(kernels.normalize)
@@ -69,7 +57,7 @@ def normalize(
     scale = var.rsqrt() if weight is None else weight * var.rsqrt()
     shift = -mean * scale if bias is None else bias - mean * scale
     if max_pool is None:
-        return affine(activations, scale, shift)
+        return torch.addcmul(shift, activations, scale)
     return affine_and_pool(activations, scale, shift, max_pool)
 
 

@@ -10,7 +10,7 @@ from mnorm.errors import check_count, check_number
 from mnorm.norms.batch import Base, FrozenOrCBN
 from mnorm.norms.context import Context
 from mnorm.norms.moments import Moments, at_least_float32, batch_moments, unbiased_instance_moments
-from mnorm.norms.operations import Pooling, affine
+from mnorm.norms.operations import Pooling
 
 STYLE_EPS = 1e-6  # both papers' own, whatever the layer's ε
 _STAGES = ("layer1", "layer2", "layer3", "layer4")
@@ -57,7 +57,7 @@ class StyleNorm(FrozenOrCBN):
         new = self.draw_style(own)
         scale = torch.where(is_chosen, new.std / own.std, 1)
         shift = torch.where(is_chosen, new.mean - own.mean * scale, 0)
-        return affine(activations, scale, shift).to(maps.dtype)
+        return torch.addcmul(shift, activations, scale).to(maps.dtype)
 
     @classmethod
     def after_conversion(cls, backbone: nn.Module) -> None:

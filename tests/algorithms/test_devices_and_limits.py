@@ -16,7 +16,7 @@ from mnorm.algorithms import ALGORITHMS
 from mnorm.algorithms.base import seeded
 from mnorm.norms import Norm, Role
 from mnorm.norms.domains import Domains
-from mnorm.norms.operations import affine
+from mnorm.norms.operations import normalize
 from mnorm.testing.networks import perturbed
 from tests.algorithms.tasks import EVERY_ALGORITHM, batch_for, episode, is_episodic, loss_of, model_for, spec_for
 from tests.command import DOMAINS, FEW_SHOT, checkpoint
@@ -35,9 +35,9 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize(("device", "is_used"), [("cpu", True), ("meta", False)])
 def test_batch_norms_kernel_is_borrowed_only_on_devices_where_it_is_known_to_be_right(device, is_used):
-    inputs = [torch.ones(size, 3, size, size, device=device, requires_grad=True) for size in (2, 1, 1)]
+    maps, *terms = (torch.ones(size, 3, size, size, device=device) for size in (2, 1, 1, 1, 1))
     with Recorder() as recorder:
-        affine(*inputs).sum().backward()
+        normalize(maps.requires_grad_(), *terms, None).sum().backward()
     assert ("native_batch_norm_backward" in recorder.kernels) == is_used
 
 

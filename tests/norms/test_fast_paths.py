@@ -26,7 +26,6 @@ def test_mean_and_var(dims):
     fast, plain, values = operations.mean_and_var, operations.mean_and_var.__wrapped__, maps(3, 4, 5, 2)
     assert_same_to_second_order(lambda values: fast(values, dims), lambda values: plain(values, dims), values)
     assert_close(plain(values, dims), by_torch(values))
-    assert_close(operations.mean_over(values, dims), operations.mean_over.__wrapped__(values, dims))
 
 
 def test_the_moments_of_a_large_batch():
@@ -51,16 +50,16 @@ def test_normalizing_with_constant_moments(has_weight):
 
 @pytest.mark.parametrize("shape", [(1, 4, 1, 1), (3, 4, 1, 1), (1, 4, 5, 6), (1, 1, 1, 1)])
 @pytest.mark.parametrize("signs", ["positive", "mixed"])
-def test_affine_with_and_without_pooling(shape, signs):
+def test_affine_and_pool(shape, signs):
     def pool(values):
         return max_pool2d(values, 2)
 
     scale = maps(*shape).abs()
     scale[:, 0] *= 1 if signs == "positive" else -1
-    inputs, affine = (maps(3, 4, 5, 6), scale, maps(*shape)), operations.affine
+    inputs = maps(3, 4, 5, 6), scale, maps(*shape)
     assert_same_to_second_order(
-        lambda *inputs: (affine(*inputs), operations.affine_and_pool(*inputs, pool)),
-        lambda *inputs: (affine.__wrapped__(*inputs), pool(affine.__wrapped__(*inputs))),
+        lambda *inputs: [operations.affine_and_pool(*inputs, pool)],
+        lambda values, scale, shift: [pool(values * scale + shift)],
         *inputs,
     )
     assert_close(operations.affine_and_pool.__wrapped__(*inputs, pool), pool(inputs[0] * scale + inputs[2]))
