@@ -39,11 +39,12 @@ class Contestant(NamedTuple):
 def describe(machine: Machine) -> str:
     """The processor, the libraries, and whether float32 is computed as TF32."""
     import torch
+    from torch import backends
 
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
     if machine.device == "cuda":
-        switches = {"convolutions": torch.backends.cudnn, "matrix products": torch.backends.cuda.matmul}
-        tf32 = " and ".join(f"{'on' if own.allow_tf32 else 'off'} for {name}" for name, own in switches.items())
+        switches = {"convolutions": backends.cudnn.allow_tf32, "matrix products": backends.cuda.matmul.allow_tf32}
+        tf32 = " and ".join(f"{'on' if is_on else 'off'} for {name}" for name, is_on in switches.items())
         return f"{torch.cuda.get_device_name()}, float32 with TF32 {tf32}; {libraries}."
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")

@@ -7,7 +7,7 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
-from torch._inductor import metrics
+from torch._inductor import config, metrics
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,7 +38,7 @@ def resnet_kernels(metanorm: bool) -> int:
     """The fused loops that the compiler makes of one step for the CPU, and its calls of library kernels."""
     torch.compiler.reset()
     metrics.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with config.patch(force_disable_caches=True):
         _, modules = run_and_get_code(_resnet_step("cpu", metanorm, 224, replay=True))
     calls = re.findall(r"^ +(?:buf\d+ = )?(?:extern_kernels|torch\.ops)\.", "\n".join(modules), re.MULTILINE)
     return metrics.generated_kernel_count + len(calls)

@@ -54,7 +54,6 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
 
 
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
-_SITE_NORMS = ("metanorm_site", "frozen")
 GROUPS = {
     "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.2")],
     "replay": [
@@ -84,10 +83,11 @@ GROUPS = {
         )
     ],
     "sites": [
-        _against_norm("a step of `folder_sites.yaml`", SITES, *_SITE_NORMS, "≤ 1.15"),
+        _against_norm("a step of `folder_sites.yaml`", SITES, "metanorm_site", "frozen", "≤ 1.15"),
         Comparison(
             "`metanorm_site`, adapted / `frozen`, predicting 64 images",
-            *(Contestant("networks:site_prediction", {"norm": norm, **SHORT_STEPS}) for norm in _SITE_NORMS),
+            Contestant("networks:site_prediction", {"norm": "metanorm_site", **LONG_STEPS}),
+            Contestant("networks:site_prediction", {"norm": "frozen", **LONG_STEPS}),
             "1.0",
         ),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 from mnorm.config.parser import parse
 from mnorm.config.roles import setting
-from mnorm.norms import NORMS
+from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import read_results
 from mnorm.sweeps.definition import read_sweep
@@ -52,4 +52,4 @@ def test_the_sweep_gives_the_recorded_settings(name):
         if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave it this precision
             given.trainer["precision"] = "bf16-mixed"
         changes = given.changes_from(recorded)
-        assert {key: pair for key, pair in changes.items() if matters(key, pair, NORMS[given.norm])} == {}, cell.name
+        assert {key: pair for key, pair in changes.items() if matters(key, pair, CHOICES[given.norm])} == {}, cell.name

@@ -28,9 +28,9 @@ def folded(model: Algorithm, run: Run) -> Algorithm:
     if model.network.transductive:
         return model
     expected, result = run(model), copy.deepcopy(model)
-    for convolution, layer, moments in _foldable(result, run):
+    for convolution, layer, (mean, var) in _foldable(result, run):
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
-            convolution.weight, convolution.bias, *map(torch.flatten, moments), 0.0, layer.weight, layer.bias
+            convolution.weight, convolution.bias, mean.flatten(), var.flatten(), 0.0, layer.weight, layer.bias
         )
         layer.transform = _only_pool  # type: ignore[method-assign]
     return result.requires_grad_(False) if (run(result) - expected).norm() <= TOLERANCE * expected.norm() else model

@@ -39,7 +39,7 @@ def preset_for(dataset: str) -> Path:
     if "." in dataset:
         raise ConfigError(f"To check your own data set, give its settings: --config PRESET --dataset {dataset}.")
     check_choice("The data set", dataset, DATASETS)
-    paths = [path for path in presets().values() if written_settings(path)["dataset"] == dataset]
+    paths = [path for path in presets().values() if written_settings(path).get("dataset") == dataset]
     return max(paths, key=lambda path: "protonet" in path.name)
 
 

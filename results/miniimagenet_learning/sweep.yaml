@@ -9,7 +9,7 @@ grid:
       model: {equal_head: true, inner_steps: 3, test_inner_steps: 3}
     versa:
       config: miniimagenet_versa.yaml
-      model: {filters: 32, lr: 1.0e-3}
+      model: {filters: 32, lr: 1.0e-3, torch_dropout: true}
   model.norm: [metanorm, metabn]
   training:
     trained: {}
