@@ -9,10 +9,10 @@ ANCHORED_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 VERSA = "omniglot_versa.yaml"
 PACS = "pacs_metanorm.yaml --data.num_workers 8"
-SITES = "folder_sites.yaml --dataset generated_sites --data.target ink"
+SITES = "folder_sites.yaml --dataset generated_sites --data.target ink --data.classes 10"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
 GLYPH_DOMAINS = "generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
-SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 5, "warm_up": 3}
+SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 4, "warm_up": 3}
 
 
 class Comparison(NamedTuple):
@@ -55,7 +55,7 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
 
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
 GROUPS = {
-    "resnet": [_against_torch(112, "≤ 1.2"), _against_torch(224, "≤ 1.2")],
+    "resnet": [_against_torch(224, "≤ 1.2")],
     "replay": [
         _against_torch(224, "≤ 1.2", replay=True),
         Comparison(

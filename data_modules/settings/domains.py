@@ -192,6 +192,13 @@ class DomainsDataModule(ImageDataModule):
         absent = {index.domain_names[domain]: self._absent_classes(index.domains == domain) for domain in domains}
         return {domain: names for domain, names in absent.items() if names}
 
+    def _split_note(self) -> str:
+        return (
+            f"Tested on all of {self.target_name}, which is new to this model."
+            if self._trained
+            else super()._split_note()
+        )
+
     def describe(self) -> list[str]:
         counts, spec = self._counts(), self.spec
         sources = f" from {', '.join(spec['sources'])}" if any(spec["sources"]) else ""

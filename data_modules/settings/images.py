@@ -152,8 +152,11 @@ class ImageDataModule(DataModule):
         except TypeError as error:
             raise DataError("The checkpoint's preprocessing is damaged. Copy the file again.") from error
 
+    def _split_note(self) -> str:
+        return f"Split: {self.prepared.split_rule}"
+
     def describe(self) -> list[str]:
-        notes = [f"Split: {self.prepared.split_rule}"]
+        notes = [self._split_note()]
         if self.index.ignored_files:
             notes.append(f"Ignored {len(self.index.ignored_files):,} files that are not images.")
         if self.prepared.skipped:

@@ -59,6 +59,7 @@ def test_a_shipped_model_is_scored_at_a_site_that_it_never_saw(mnorm, labs, ship
     mnorm(test, "--data.site_images 0 --run_dir without")
     adapted, plain = results("with"), results("without")
     assert "12 site images" in output
+    assert "Tested on all of new" in output
     assert [adapted["protocol"][key] for key in ("target", "sources", "site_images")] == ["new", list("abc"), 12]
     assert (adapted["n"], adapted["transductive"], adapted["largest_class_share"]) == (21, False, 14 / 21)
     assert adapted["balanced_accuracy"] == adapted["macro_f1"] == 1
