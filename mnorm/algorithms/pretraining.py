@@ -1,11 +1,10 @@
 """Pretraining for few-shot learning: a cosine classifier of all training classes (Gidaris & Komodakis, CVPR 2018)."""
 
-import math
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, linear, normalize
+from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, Episode
 from mnorm.algorithms.base import Losses, seeded
@@ -14,21 +13,20 @@ from mnorm.errors import ConfigError
 from mnorm.norms import NormFactory, NormLike
 from mnorm.norms.moments import at_least_float32
 
-INITIAL_SCALE = 10
-
 
 class Pretraining(ProtoNet):
     """Trains the backbone to tell all training classes apart, as a start for any few-shot algorithm.
 
     The images of an update's episodes form one batch. Validation and test are those of ProtoNets.
+
+    Args:
+        cosine_scale: A logit is this times the cosine similarity to a class's weights. It is not learned: it would
+            grow, and the features would then serve new classes worse.
     """
 
-    def __init__(self, spec: DataSpec, norm: NormLike = "cbn", **kwargs: Any) -> None:
-        super().__init__(spec, norm=norm, **kwargs)
+    def __init__(self, spec: DataSpec, norm: NormLike = "cbn", cosine_scale: float = 10, **kwargs: Any) -> None:
+        super().__init__(spec, norm=norm, cosine_scale=cosine_scale, **kwargs)
         self.head = nn.Linear(self.num_features, len(spec["classes"]) * spec.get("turns", 1), bias=False)
-        self.head_log_scale = nn.Parameter(torch.tensor(math.log(INITIAL_SCALE)))
-        if self.log_scale is not None:
-            self.log_scale.requires_grad_(False)  # no episode is trained on
 
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: str) -> None:
@@ -56,6 +54,6 @@ class Pretraining(ProtoNet):
         with seeded(batch[0].seed, self.device):
             features = self.network(self.standardize(torch.cat(images)))
         with torch.autocast(self.device.type, enabled=False):
-            cosines = linear(normalize(at_least_float32(features)), normalize(self.head.weight))
-        logits, classes = self.head_log_scale.exp() * cosines, torch.cat(labels)
+            logits = self._similarities(at_least_float32(features), self.head.weight)
+        classes = torch.cat(labels)
         return Losses(cross_entropy(logits, classes), (logits.argmax(1) == classes).float().mean(), {})

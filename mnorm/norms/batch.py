@@ -253,7 +253,8 @@ class FrozenOrMetaBN(StoredNorm):
 
     def anchor(self, activations: Tensor, context: Context) -> Moments:
         """The moments where no support set gives them, with ε: (1, C, 1, 1)."""
-        self.has_tracked |= self.training and self.tracks_statistics
+        if self.training and self.tracks_statistics:
+            self.has_tracked = True  # without reading it, or a compiler would make a second graph
         if self.anchors_on_batch:
             return self.track(activations, context.require_frame().domains).widen(self.eps)
         stored = self.stored_with_eps()

@@ -1,6 +1,8 @@
 # VERSA on Omniglot.
 config: omniglot_versa_short.yaml
-model: {torch_dropout: true}
 grid:
   seed_everything: [0]
-  model.norm: [metanorm, tbn]
+  norm:
+    metanorm: {model.norm: metanorm, model.torch_dropout: true}
+    tbn: {model.norm: tbn, model.torch_dropout: true}
+    metanorm_gated: {model.norm: metanorm_gated}

@@ -90,7 +90,10 @@ def test_the_preset_of_the_paper_runs_the_papers_form_in_every_layer():
 def test_a_preset_runs(mnorm, request, resnet_weights, preset):
     settings = written_settings(presets()[preset])
     flags = [*flags_for(preset, request), ONE_STEP if "metanorm" in settings["model.norm"] else "--trainer.max_steps 1"]
-    if "model.pretrained" in settings:
+    if preset.endswith("_pretrained.yaml"):
+        first = "fit --config miniimagenet_pretraining.yaml --run_dir lightning_logs/pretraining --trainer.max_steps 1"
+        mnorm(first, *flags_for(preset, request))
+    elif settings.get("model.pretrained"):
         flags += ["--model.pretrained", resnet_weights]
     bases = [f"--config {base}" for base in BASES.get(preset, [])]
     out = mnorm("fit", *bases, f"--config {preset} --run_dir run", *flags)

@@ -61,9 +61,11 @@ def test_onnxruntime_gives_the_predictions(mnorm, resnet_weights, algorithm, nor
     flags = [FEW_SHOT if is_episodic(algorithm) else DOMAINS, f"--algorithm {algorithm} --model.norm {norm}"]
     if algorithm == "cnaps" or norm.startswith("ibn"):
         flags += ["--data.image_size 32 --model.lr 1e-5 --model.backbone resnet18 --model.pretrained", resnet_weights]
-    mnorm("fit", *flags, "--run_dir run")
+    has_site = algorithm == "site_adaptation"
+    mnorm("fit", *flags, "--dataset generated_sites --data.site_images 4" * has_site, "--run_dir run")
     folder = trees.tree(Path("support"), classes=3, images=2)
-    assert_onnx_matches(library.Classifier(BEST, folder if is_episodic(algorithm) else None), folder)
+    support, site = folder if is_episodic(algorithm) else None, folder if has_site else None
+    assert_onnx_matches(library.Classifier(BEST, support, site=site), folder)
 
 
 @pytest.mark.slow

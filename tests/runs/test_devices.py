@@ -229,7 +229,8 @@ ALGORITHMS = {
     "maml": f"{FEW_SHOT} --algorithm maml --model.first_order false --model.inner_lr 0.01 --model.test_inner_steps 1",
     "versa": f"{FEW_SHOT} --algorithm versa",
     "pretraining": f"{FEW_SHOT} --config pretraining.yaml",
-    "domains": DOMAINS,
+    # On fewer images and filters, bfloat16 moves the gradient of torch's own batch norm by 20% or more too.
+    "domains": f"{DOMAINS} --data.batch_size 48 --data.images_per_class 20 --model.filters 16",
 }
 
 
