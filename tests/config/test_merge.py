@@ -64,7 +64,7 @@ def test_no_setting_changes_the_norm(preset):
     ("norm", "expected"),
     [
         ("metanorm_gated", (GATED, 0.1, 2e-4)),
-        ("metanorm_direct", (None, 1e-3, None)),
+        ("metanorm_direct", (None, 1e-3, 2e-6)),
         ("metanorm", (None, 1e-3, None)),
         ("instcal", (None, 1e-3, 1e-3)),
         ("frozen", (None, 1e-3, None)),
