@@ -1,6 +1,7 @@
 """Writes the tables of the docs and the README from the records here: python results/write_tables.py
 
 A line such as `<!-- mnorm report results/pacs_112px --baseline frozen -->` gets that command's table below it.
+If the command ends as in `# MetaNorm; cbn`, the table also gets those rows of the paper's.
 One such as `<!-- by_target results/pacs_sites -->` gets the balanced accuracies of `SITE_TABLES` instead.
 """
 
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from mnorm.analysis.comparison import Summary
 from mnorm.reports import figures
 from mnorm.reports.cells import cells_of, over_seeds
+from mnorm.reports.published import published_for
 from mnorm.reports.records import Record, find_records
 from mnorm.reports.selection import RULES, select
 from mnorm.reports.tables import MEAN, Table, build_tables, grouped
@@ -35,7 +37,8 @@ def with_tables(page: str) -> str:
     return SITE_BLOCK.sub(lambda found: _site_block(found[1]), BLOCK.sub(lambda found: _block(found[1]), page))
 
 
-def _block(arguments: str) -> str:
+def _block(line: str) -> str:
+    arguments, _, models = line.partition(" # ")
     parser = argparse.ArgumentParser()
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--baseline")
@@ -46,12 +49,11 @@ def _block(arguments: str) -> str:
     if options.select:
         records, _ = select(records, options.select)
     built = build_tables(records, options.pool_precisions, RULES[options.select].title if options.select else "")
-    tables = [_markdown(table, options.baseline) for table in built]
-    command = f"mnorm report {arguments}"
-    return f"<!-- {command} -->\n" + "\n".join([*tables, f"From `{command}`.\n"])
+    tables = [_laid_out(_measured(table, options.baseline) + _published(table, models)) for table in built]
+    return f"<!-- mnorm report {line} -->\n" + "\n".join([*tables, f"From `mnorm report {arguments}`.\n"])
 
 
-def _markdown(table: Table, baseline_name: str | None) -> str:
+def _measured(table: Table, baseline_name: str | None) -> Rows:
     """Where there is a mean, only it has the interval over seeds and the difference from the baseline."""
     baseline = {name: row for row, name in table.names.items()}[baseline_name] if baseline_name else None
     rows: dict[str, dict[str, str]] = {}
@@ -65,7 +67,21 @@ def _markdown(table: Table, baseline_name: str | None) -> str:
         if cell.difference and _is_headline(table, cell):
             title = f"From {baseline_name}" + ("" if cell.column == MEAN else f", {cell.column}")
             rows[cell.row][title] = _text(cell.difference, "+", with_seeds=True)
-    return _laid_out(list(rows.values()))
+    return list(rows.values())
+
+
+def _published(table: Table, models: str) -> Rows:
+    rows = []
+    for model in filter(None, models.split("; ")):
+        values = {}
+        for column, record in zip(table.runs.column, table.runs.record, strict=True):
+            paper = published_for(record, model)
+            assert paper is not None, f"The paper has no {model} under the protocol of {column}."
+            values[column] = paper.accuracy
+        values |= {MEAN: round(fmean(values.values()), 2)} if table.has_mean else {}
+        name = f"published: {model.replace(' ', ', ')}"
+        rows.append({table.title: name} | {column: f"[{value}]" for column, value in values.items()})
+    return rows
 
 
 def _laid_out(rows: Rows) -> str:

@@ -19,12 +19,14 @@ class Published(NamedTuple):
     source: str
 
 
-def published_for(record: Record) -> Published | None:
+def published_for(record: Record, model: str | None = None) -> Published | None:
+    """The paper's value for the record's own model, or for `model`, a row of published.yaml."""
     config, column = record.result.config, episode_shape(record) or record.protocol.target or ""
     for table in _paper()["tables"]:
         is_about = (table["dataset"], table["algorithm"]) == (config.dataset, config.algorithm)
         if is_about and column in table["columns"] and _has_protocol(record, table):
-            return next(filter(None, (_published(table, row, column) for row in _row_names(record, table))), None)
+            rows = [model] if model else _row_names(record, table)
+            return next(filter(None, (_published(table, row, column) for row in rows)), None)
     return None
 
 
