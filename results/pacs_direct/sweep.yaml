@@ -7,4 +7,5 @@ grid:
   norm:
     frozen: {model.norm: frozen}
     metanorm_direct: {model.norm: metanorm_direct, model.kl_weight: 10, model.hypernet_lr: 2.0e-4}
-    no_kl: {model.norm: metanorm_direct, model.kl_weight: 0, model.hypernet_lr: 2.0e-5}  # it is unstable at 2.0e-4
+    no_kl: {model.norm: metanorm_direct, model.kl_weight: 0, model.hypernet_lr: 2.0e-4}
+    no_kl_slow: {model.norm: metanorm_direct, model.kl_weight: 0, model.hypernet_lr: 2.0e-5}
