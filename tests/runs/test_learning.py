@@ -49,6 +49,9 @@ def test_pairing(mnorm, algorithm, norm):
         return
     if norm.startswith("metanorm"):
         command += " --model.norm_options.hidden 16"
+    if (algorithm, norm) == ("maml", "metanorm_direct"):
+        # It starts unnormalized, so from a random head the loss can stay at chance. Faster hypernetworks can diverge.
+        command += " --model.equal_head true --model.hypernet_lr 3e-5"
     if norm.startswith("ibn") and algorithm != "cnaps":
         command += " --model.backbone test_resnet --data.image_size 32"
     if algorithm == "maml" and norm in WITH_RUNNING_MOMENTS:
