@@ -10,6 +10,8 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from mnorm.analysis.intervals import wilson_interval
+
 UNSURE_BELOW = 0.8  # a calibrated probability
 UNLIKE_SHARE = 0.01  # of the validation images, the least like any class
 TEMPERATURES = (0.05, 20)
@@ -21,6 +23,14 @@ def balanced_accuracy(labels: np.ndarray, correct: np.ndarray) -> float:
     """The mean accuracy of the classes that have images."""
     sizes = np.bincount(labels)
     return float((np.bincount(labels, correct)[sizes > 0] / sizes[sizes > 0]).mean())
+
+
+def balanced_above_chance(labels: np.ndarray, correct: np.ndarray) -> bool:
+    """Whether the balanced accuracy's 95% interval lies above 1 / classes, which is what any guess scores."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    worth = int(len(sizes) ** 2 / (1 / sizes).sum() + 0.5)  # as many images of even classes are as precise (Kish)
+    interval = wilson_interval(worth * balanced_accuracy(labels, correct), worth).interval
+    return interval is not None and interval[0] > 1 / len(sizes)
 
 
 def macro_f1(labels: np.ndarray, predictions: np.ndarray) -> float:
@@ -54,6 +64,10 @@ class Answers(NamedTuple):
     @property
     def balanced_accuracy(self) -> float:
         return balanced_accuracy(self.labels.numpy(), self.correct.numpy())
+
+    @property
+    def balanced_above_chance(self) -> bool:
+        return balanced_above_chance(self.labels.numpy(), self.correct.numpy())
 
     @property
     def macro_f1(self) -> float | None:

@@ -169,6 +169,7 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         split=split,
         chance=episodes.chance() if answers is None else largest_share(answers.labels.tolist()),
         balanced_accuracy=None if answers is None else answers.balanced_accuracy,
+        balanced_above_chance=answers is not None and answers.balanced_above_chance,
         macro_f1=None if answers is None else answers.macro_f1,
         confidence={} if answers is None else answers.confidence(model.calibration),
         cross_entropy=evaluation.cross_entropy,

@@ -54,6 +54,7 @@ class Result:
     interval: tuple[float, float] | None = field(repr=False)
     chance: float | None = field(repr=False, default=None)
     balanced_accuracy: float | None = field(repr=False, default=None)
+    balanced_above_chance: bool = field(repr=False, default=False)
     macro_f1: float | None = field(repr=False, default=None)
     confidence: dict[str, Any] = field(repr=False, default_factory=dict)
     cross_entropy: float = field(repr=False)
@@ -101,6 +102,12 @@ class Result:
         """Why the accuracy should not be taken for that of a working model, if there is a reason."""
         if self.diverged:
             return "diverged"
+        # Training for even classes gives up plain accuracy on purpose, where one class has most of the images.
+        meets_its_aim = self.balanced_above_chance and self.config.model.get("choose_by") == "balanced_accuracy"
+        return None if meets_its_aim else self._beside_chance
+
+    @property
+    def _beside_chance(self) -> str | None:
         if self.chance is None or not self.at_chance:
             return None
         guess = "always naming the largest class" if self.unit == "image" else "chance"
@@ -116,8 +123,9 @@ class Result:
         line = f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(self._facts())}"
         if self.diverged:
             line += f". The run diverged (cross-entropy {self._worst_cross_entropy:,.0f}): lower --model.lr."
-        elif self.failure:
-            line += f". That is {self.failure} (chance is {self.chance:.2%})."
+        elif self.at_chance:
+            line += f". That is {self._beside_chance} (chance is {self.chance:.2%})"
+            line += "." if self.failure else ", but the balanced accuracy is clearly above a guess's."
         by_source = (f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items())
         return "\n".join([*by_source, *self._class_lines(), line])
 

@@ -1,10 +1,11 @@
 """Scores for unbalanced classes, and calibration, against torchmetrics and against data of known temperature."""
 
+import numpy as np
 import pytest
 import torch
 from torchmetrics.functional import classification
 
-from mnorm.analysis.classes import Answers, Calibration
+from mnorm.analysis.classes import Answers, Calibration, balanced_above_chance
 
 
 def answers(logits, labels, features=None):
@@ -28,6 +29,19 @@ def test_the_scores_are_those_of_torchmetrics():
 def test_always_naming_the_largest_class_earns_nothing_and_an_absent_class_does_not_count():
     given = answers(torch.tensor([[0.0, 0, 1]] * 10), torch.tensor([2] * 9 + [0]))
     assert (given.balanced_accuracy, given.macro_f1) == pytest.approx((0.5, 18 / 19 / 2))
+
+
+@pytest.mark.parametrize("sizes", [(25, 25, 25, 25), (206, 88, 33, 21), (300, 4)])
+def test_a_guess_is_seldom_above_chance_and_a_fair_model_mostly_is(sizes):
+    rng, classes = np.random.default_rng(0), len(sizes)
+    labels = np.repeat(np.arange(classes), sizes)
+
+    def share_above(right):
+        return np.mean([balanced_above_chance(labels, rng.random(len(labels)) < right) for _ in range(1000)])
+
+    for guesses in (np.full(classes, 1 / classes), np.array(sizes) / sum(sizes), np.eye(classes)[0]):
+        assert share_above(guesses[labels]) < 0.07  # 0.025 but for rounding to whole images: four are right 1 in 16
+    assert share_above(0.9) > 0.8
 
 
 def test_the_least_confident_answers_are_dropped_first():

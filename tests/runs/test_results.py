@@ -60,6 +60,13 @@ def test_a_model_that_always_names_the_largest_class_says_so(mnorm):
     result = library.evaluate("constant.ckpt", run_dir="constant")
     assert (result.accuracy, result.chance, results("constant")["at_chance"]) == (0.75, 0.75, True)
     assert "no better than always naming the largest class" in str(result)
+    assert result.failure == "no better than always naming the largest class"
+
+    useful = replace(result, balanced_above_chance=True)  # the preset chooses by balanced accuracy
+    assert (useful.failure, useful.at_chance) == (None, True)
+    assert "largest class (chance is 75.00%), but the balanced accuracy is clearly above" in str(useful)
+    by_accuracy = replace(result.config, model=result.config.model | {"choose_by": "accuracy"})
+    assert replace(useful, config=by_accuracy).failure == result.failure
 
     stored = results("constant") | {"format_version": 1}
     Path("constant/results.json").write_text(json.dumps({key: stored[key] for key in stored.keys() - {"chance"}}))
