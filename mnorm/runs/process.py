@@ -141,14 +141,15 @@ def call_in_worker(job: Callable[[], Returned]) -> Returned:
                     (folder / "stop").touch()  # not terminate(), which on Windows kills at once
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(POLL_SECONDS)
-        outcome = pickle.loads((folder / "outcome").read_bytes()) if (folder / "outcome").exists() else None
+        has_outcome = (folder / "outcome").exists()  # None is one too
+        outcome: Any = pickle.loads((folder / "outcome").read_bytes()) if has_outcome else None
     if isinstance(outcome, Stopped):
         raise Stopped(stop.status or outcome.status, outcome.step, outcome.run_dir)
     if stop.status:
         raise Stopped(stop.status)
     if isinstance(outcome, Exception):
         raise outcome
-    if outcome is None:
+    if not has_outcome:
         cause = "It was killed, perhaps for lack of memory" if worker.returncode == -9 else "Its message is above"
         raise RunError(f"The run's process ended with status {worker.returncode}. {cause}.")
     return outcome

@@ -5,11 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 
+from mnorm import RunError
+from mnorm.runs.process import call_in_worker
 from mnorm.sweeps.launchers import LocalLauncher
 from mnorm.sweeps.steps import Note
 from tests.command import FEW_SHOT, assert_same_run, results
@@ -59,6 +62,13 @@ def test_each_local_job_gets_its_share_of_the_machine(monkeypatch, gpus, devices
     launcher = LocalLauncher(Path("logs"), jobs, [devices])
     expected = [{"CUDA_VISIBLE_DEVICES": share, "OMP_NUM_THREADS": threads} for share in shares]
     assert [launcher.share_of(slot) for slot in range(launcher.jobs)] == expected
+
+
+@pytest.mark.slow
+def test_a_worker_that_returns_nothing_has_not_failed_and_one_that_dies_has():
+    assert call_in_worker([].clear) is None
+    with pytest.raises(RunError, match="status 0"):
+        call_in_worker(partial(os._exit, 0))
 
 
 @pytest.mark.slow
