@@ -30,6 +30,7 @@ CURVES = {"train/cross_entropy": "training cross-entropy", "val/accuracy": "vali
 CURVE_POINTS = 60  # a longer curve is averaged down to this many
 WIDTH, HEIGHT = 4.2, 2.9  # of a panel, in inches: legible on a telephone
 PANELS_ACROSS = 2
+FAILED = " (failed)"
 COLOURS = [to_hex(matplotlib.colormaps["tab10"](n)) for n in range(10)]
 COLOURS += [to_hex(matplotlib.colormaps["tab20b"](n)) for n in (0, 4, 8, 12, 16, 2, 6, 10, 14, 18)]
 DASHES = ("solid", "dashed", "dotted")  # matplotlib and CSS both know these names
@@ -80,6 +81,8 @@ class Styles(dict[str, LineStyle]):
     """Gives each name the next free style, so that a row has one colour throughout a report."""
 
     def __missing__(self, name: str) -> LineStyle:
+        if name.endswith(FAILED):
+            return self[name.removesuffix(FAILED)]
         dashes, colour = divmod(len(self), len(COLOURS))
         return self.setdefault(name, LineStyle(COLOURS[colour], DASHES[dashes % len(DASHES)]))
 
@@ -88,7 +91,7 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
     tests = cells[cells.column != MEAN]
     evaluations = tests.drop_duplicates(["row", "evaluation"])
     figures = {
-        "Accuracy, with 95% intervals over episodes or images.": accuracy_panels(table, cells),
+        "Accuracy, with 95% intervals over episodes or images, not over seeds.": accuracy_panels(table, cells),
         "Training curves, as means over seeds.": _curves(evaluations),
         "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table, tests),
         "Accuracy against the shots at test, with 95% intervals.": _by_shots(table, tests),
@@ -109,7 +112,7 @@ def accuracy_panels(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
 
 
 def _name(cell: Cell) -> str:
-    return f"{cell.name} (failed)" if cell.failure else cell.name
+    return cell.name + FAILED if cell.failure else cell.name
 
 
 def _accuracies(cells: dict[int, Cell]) -> Line:
@@ -233,11 +236,13 @@ def as_svg(panels: Sequence[Panel], styles: Styles) -> bytes:
 
 
 def as_pdf(figures: Sequence[tuple[str, Figure]], styles: Styles, creator: str) -> bytes:
-    """A page for each title and figure."""
+    """A page for each figure, under its title and caption."""
     with _styled(), PdfPages(pdf := io.BytesIO(), metadata={"Creator": creator, "CreationDate": None}) as pages:
         for title, figure in figures:
             page = _draw(figure.panels, styles)
-            page.suptitle(_wrapped(title, 12 * int(page.get_figwidth())), fontsize=10)
+            heading = "\n".join(_wrapped(text, 12 * int(page.get_figwidth())) for text in (title, figure.caption))
+            page.suptitle(heading, fontsize=10)
+            page.set_figheight(page.get_figheight() + 0.17 * heading.count("\n"))
             if names := figure.legend:
                 lines = [matplotlib.lines.Line2D([], [], color=styles[n].colour, ls=styles[n].dashes) for n in names]
                 texts = [_wrapped(name, 32) for name in names]

@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -77,9 +77,10 @@ class Record:
 
     @property
     def val_accuracy(self) -> float | None:
-        """The validation accuracy with this record's settings. None for a test that changed some."""
+        """The validation score with this record's settings. None for a test that changed some."""
         if self.result.split == "val":
-            return self.result.accuracy
+            score: float | None = getattr(self.result, self.result.metric)
+            return score
         return None if self.result.trained_with else self.result.val_accuracy
 
     def predictions(self) -> np.ndarray | None:
@@ -124,6 +125,24 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             values = np.array(list(scores.values()))
             records.append(Record(path, result, source, tuple(scores), values, settings, axes, options))
     return records, unfinished
+
+
+def as_validated(records: list[Record]) -> list[Record]:
+    """Each tested run as if it had ended with its validation, if others did so on the same data, as in a search."""
+
+    def data(record: Record) -> str:
+        return json.dumps(record.protocol.test_set("val"), sort_keys=True)
+
+    untested = {data(record): record for record in records if record.result.split == "val" and not record.source}
+
+    def validated(record: Record) -> Record:
+        score, other = record.val_accuracy, untested.get(data(record))
+        if record.result.split == "val" or score is None or other is None:
+            return record
+        result = replace(record.result, split="val", accuracy=score, balanced_accuracy=score)
+        return replace(record, result=result, ids=other.ids, scores=np.full(len(other.ids), score))
+
+    return list(map(validated, records))
 
 
 def _scores_by_source(folder: RunFolder, result: Result) -> dict[str | None, dict[int, float]]:

@@ -15,7 +15,7 @@ from mnorm.config.request import PathLike
 from mnorm.errors import ConfigError, check_choice
 from mnorm.reports import figures, render, selection, sheets
 from mnorm.reports.cells import Row, cells_of, rows_of
-from mnorm.reports.records import find_records
+from mnorm.reports.records import as_validated, find_records
 from mnorm.reports.render import Gallery, Picture, Section
 from mnorm.reports.sheets import Sheet
 from mnorm.reports.tables import MEAN, Table, build_tables
@@ -68,7 +68,7 @@ class Report:
         if self._validation:
             return [sheets.validation_sheet(table, cells)]
         own = [sheets.accuracy_sheet(table, cells, for_paper)]
-        if any(record.settings.get("model.choose_by") == "balanced_accuracy" for record in table.records):
+        if any(record.result.metric == "balanced_accuracy" for record in table.records):
             own.append(sheets.balanced_sheet(table, cells, for_paper))
         if baseline and len(table.names) > 1:
             own.append(sheets.difference_sheet(table, cells, baseline, for_paper))
@@ -156,6 +156,7 @@ def report(
         records, left_out = selection.select(records, select)
     else:
         records = [record for record in records if "fold" not in record.axes] or records
+    records = as_validated(records) if validation else records
     tables = build_tables(records, pool_precisions, selection.RULES[select].title if select else "")
     name = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
     made = Report(_parts(tables, name), validation, select, left_out, unfinished)
@@ -164,7 +165,8 @@ def report(
     if unfinished:
         show(f"Note: {len(unfinished)} unfinished run(s) left out: {truncated_list(unfinished)}", file=sys.stderr)
     if not select and not validation and any("trial" in record.axes for record in records):
-        show("Note: each trial is a row here. For a row per method, give --select source_validation.", file=sys.stderr)
+        advice = "--validation compares all trials, and --select source_validation gives a row per method"
+        show(f"Note: a search tests only its best trials. {advice}.", file=sys.stderr)
     for path in outputs:
         write_output(path, made._as_file(path.suffix.lower()))
         show(f"Wrote {path}")

@@ -10,7 +10,16 @@ import pandas as pd
 from mnorm.analysis.comparison import Summary, difference_margin
 from mnorm.reports.cells import SAW_TEST_CLASSES, TRANSDUCTIVE, Cell, marks, over_seeds, ranks_of
 from mnorm.reports.selection import Rule
-from mnorm.reports.tables import MEAN, PRECISION, Table, grouped, settings_text, short_keys, value_text
+from mnorm.reports.tables import (
+    MEAN,
+    PRECISION,
+    VALIDATION_SPLIT,
+    Table,
+    grouped,
+    settings_text,
+    short_keys,
+    value_text,
+)
 
 MISSING = "–"
 MARKS = {
@@ -128,8 +137,11 @@ def validation_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
         for row in validated.row.unique()
     ]
     legend = ["Each run's accuracy in % on its own validation data: held-out classes, or the source domains."]
+    if any(record.result.metric == "balanced_accuracy" for record in table.records):
+        legend.append("It is the balanced one where that chose the checkpoint.")
     remarks = _run_remarks(table, cells)
-    return Sheet(f"{table.title}: validation", [*header, *columns], rows, len(header), legend, remarks)
+    title = table.title.replace(f", {VALIDATION_SPLIT}", "")
+    return Sheet(f"{title}: validation", [*header, *columns], rows, len(header), legend, remarks)
 
 
 def choice_sheet(table: Table, cells: pd.DataFrame, rule: Rule, notes: list[str]) -> Sheet:
@@ -250,7 +262,8 @@ def _published_texts(table: Table, cells: list[Cell], for_paper: bool) -> list[s
 
 
 def _intervals(table: Table, cells: pd.DataFrame, for_paper: bool) -> str:
-    sizes = " / ".join(f"{n:,}" for n in _sizes(table, cells).values()) if for_paper else "n"
+    counts = [f"{n:,}" for n in _sizes(table, cells).values()] if for_paper else ["n"]
+    sizes = " / ".join(counts if len(set(counts)) > 1 else counts[:1])
     over = f"± the 95% interval over the {sizes} {table.records[0].result.unit}s"
     seeds = sorted({len(summary.by_seed) for summary in cells.accuracy})
     if seeds == [1]:

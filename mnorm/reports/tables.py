@@ -17,6 +17,7 @@ from mnorm.reports.records import COPIES, Record
 
 Key = TypeVar("Key", bound=Hashable)
 MEAN = "Mean"
+VALIDATION_SPLIT = "validation split"
 PRECISION = "trainer.precision"
 CIRCUMSTANCES = (PRECISION, COPIES)  # they come with a run's machine and images, and are no part of a recipe
 NORM_KEYS = ("model.kl_weight", "model.hypernet_lr", "model.norm_options.")
@@ -118,7 +119,7 @@ def _title(records: list[Record]) -> str:
     result, algorithms = records[0].result, {record.result.config.algorithm for record in records}
     data = f"{result.config.dataset} at {result.protocol.preprocessing['size']} px"
     algorithm = result.config.algorithm if len(algorithms) == 1 else ""
-    return _joined([data, algorithm, "" if result.split == "test" else "validation split"])
+    return _joined([data, algorithm, "" if result.split == "test" else VALIDATION_SPLIT])
 
 
 def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:

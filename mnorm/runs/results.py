@@ -84,6 +84,11 @@ class Result:
         return self.steps_trained is not None and self.steps_trained < self.config.max_steps
 
     @property
+    def metric(self) -> str:
+        """The name of the score by which the run chose its checkpoint."""
+        return str(self.config.model.get("choose_by", "accuracy"))
+
+    @property
     def largest_class_share(self) -> float | None:
         return self.chance if self.unit == "image" else None
 
@@ -103,8 +108,7 @@ class Result:
         if self.diverged:
             return "diverged"
         # Training for even classes gives up plain accuracy on purpose, where one class has most of the images.
-        meets_its_aim = self.balanced_above_chance and self.config.model.get("choose_by") == "balanced_accuracy"
-        return None if meets_its_aim else self._beside_chance
+        return None if self.metric == "balanced_accuracy" and self.balanced_above_chance else self._beside_chance
 
     @property
     def _beside_chance(self) -> str | None:

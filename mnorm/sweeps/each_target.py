@@ -133,7 +133,7 @@ def _without_site_images(parsed: ParsedConfig, result: Result, path: Path) -> Re
 def _table(left_out: dict[str, LeftOut]) -> list[str]:
     """In the score that chose the checkpoints, so that the columns can be compared."""
     first = next(iter(left_out.values())).result
-    metric = first.config.model.get("choose_by", "accuracy")
+    metric = first.metric
     scores: dict[str, dict[str, float | None]] = {}
     for target, (result, without) in left_out.items():
         tests = [test for test in (without, result) if test is not None and test.split == "test"]

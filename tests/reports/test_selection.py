@@ -94,6 +94,18 @@ def test_a_further_test_follows_its_runs_choice(mnorm, few_shot_run):
     assert [row.accuracy for row in report(".", select="source_validation").rows] == pytest.approx([0.3, 0.4, 0.2])
 
 
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])
+def test_validation_has_the_tested_trial_beside_the_others_in_the_score_that_chose(mnorm, run, metric):
+    chosen_by = {"config__model__choose_by": metric}
+    run("norm=cbn/trial=0", 31, 24, lr=0.1, **chosen_by)
+    run("norm=cbn/trial=1", None, 16, lr=0.2, balanced_accuracy=0.25, **chosen_by)
+    rows = report(".", validation=True).rows
+    expected = {"cbn, lr=0.1": 0.75, "cbn, lr=0.2": 0.5 if metric == "accuracy" else 0.25}
+    assert {row.name: row.val_accuracy for row in rows} == expected
+    assert len({(row.table, row.column) for row in rows}) == 1
+    assert "96.88" not in mnorm("report . --validation")  # its test
+
+
 def test_the_oracle_is_labelled_in_every_format(mnorm, run):
     run("a", 10, 20, lr=1)
     run("b", 20, 10, lr=2)
