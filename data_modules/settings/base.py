@@ -137,13 +137,18 @@ class DataModule(pl.LightningDataModule):
     def test_for(self, spec: DataSpec, protocol: Protocol) -> None:
         """Says, before any file is looked at, that the data is to test a model that was trained with these."""
 
+    def relative_paths(self) -> list[str]:
+        """How the user knows each item of `contents`."""
+        return self.contents.names
+
     def refuse_seen_images(self, split: Split) -> None:
         """Raises a `DataError` if images that the loaded checkpoint was trained on have since come into this split."""
         if self._seen_by_checkpoint and len(items := self._seen_by_checkpoint.new_in(split, self.contents)):
             use = "were trained on, or validated on," if split == "test" else "were trained on"
+            paths = self.relative_paths()
             raise DataError(
                 f"{self.contents.count(items):,} of the {split} images {use} by this checkpoint, as copies or through "
-                f"their group: {truncated_list((self.contents.names[item] for item in items), 3)}. Give the images as "
+                f"their group: {truncated_list((paths[item] for item in items), 3)}. Give the images as "
                 "they were in training, or take these out."
             )
 

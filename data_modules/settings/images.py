@@ -15,7 +15,7 @@ from data_modules.copies import RULE_VERSION, Contents, find_resaved
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.own_images import OwnImages
 from data_modules.datasets.splits import HeldOut, ImageSplit, choose_domains, is_no_target
-from data_modules.errors import DataError
+from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_range
 from data_modules.protocol import Protocol
 from data_modules.seeding import digest
@@ -157,14 +157,15 @@ class ImageDataModule(DataModule):
 
     def describe(self) -> list[str]:
         notes = [self._split_note()]
-        if self.index.ignored_files:
-            notes.append(f"Ignored {len(self.index.ignored_files):,} files that are not images.")
-        if self.prepared.skipped:
-            notes.append(f"Skipped {len(self.prepared.skipped):,} broken images.")
+        if ignored := self.index.ignored_files:
+            why = "that are not images, or match data.ignore"
+            notes.append(f"Ignored {len(ignored):,} file(s) or folder(s) {why}: {truncated_list(ignored, 3)}.")
+        if skipped := list(map(self.index.location, self.prepared.skipped)):
+            notes.append(f"Skipped {len(skipped):,} broken image(s): {truncated_list(skipped, 3)}.")
         return [*notes, *self.index.notes, *self.preprocessing.describe(), *self._notes_on_copies()]
 
     def inspect(self) -> list[str]:
-        return [*count_table(self.index), *copies_report(self.contents)]
+        return [*count_table(self.index), *copies_report(self.contents, self.relative_paths())]
 
     def _hold_out(self, target: str | None, sources: list[str] | None, may_be_none: bool = False) -> HeldOut:
         index = self.scanned

@@ -28,11 +28,11 @@ def count_table(index: ImageIndex) -> list[str]:
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
-def copies_report(contents: Contents) -> list[str]:
+def copies_report(contents: Contents, paths: list[str]) -> list[str]:
     """The sets of copies and the groups, with the split in which each image is used."""
     units = defaultdict(list)
     used = {number: split for split, numbers in contents.splits.items() for number in numbers.tolist()}
     for number in np.flatnonzero(contents.is_linked).tolist():
-        units[contents.units[number]].append(f"{contents.names[number]} ({used.get(number, 'unused')})")
+        units[contents.units[number]].append(f"{paths[number]} ({used.get(number, 'unused')})")
     lines = first_few(map(truncated_list, units.values()), MAX_UNITS)
     return [f"Groups and sets of copies: {len(units):,}", *(f"  {line}" for line in lines)]

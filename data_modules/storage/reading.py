@@ -104,8 +104,10 @@ def _add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs)
         scan.files = listed_files(labelling, finder, scan.notes)
         names = dict.fromkeys(table.path.relative_to(root) for table in labelling)
         scan.notes.append(f"The labels are those of {truncated_list(names)}.")
-        if unlisted := len({entry.path for _, entry in images} - {file.source for file in scan.files}):
-            scan.notes.append(f"Left out {unlisted:,} images to which no table gives a label.")
+        listed = {file.source for file in scan.files}
+        if unlisted := [entry.name for _, entry in images if entry.path not in listed]:
+            names_shown = truncated_list(unlisted, 3)
+            scan.notes.append(f"Left out {len(unlisted):,} images to which no table gives a label: {names_shown}.")
     else:
         add_tree(root, images, scan, needs)
         labelling = []

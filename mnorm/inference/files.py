@@ -147,7 +147,8 @@ class ImageReader:
         for note in index.notes:
             _note(note)
         if ignored := index.ignored_files:
-            _note(f"Ignored {len(ignored):,} file(s) in {source} that are not images: {truncated_list(ignored, 3)}.")
+            why = "that are not images, or match data.ignore"
+            _note(f"Ignored {len(ignored):,} file(s) in {source} {why}: {truncated_list(ignored, 3)}.")
         return index
 
 

@@ -121,6 +121,17 @@ def test_a_check_counts_images_and_finds_a_planted_copy(mnorm, tmp_path):
     assert "sketch/giraffe/copy.png (test)" in lines[6]
 
 
+def test_a_check_names_files_by_their_real_paths(mnorm):
+    trees.tree(Path("mine"), ["train", "test"], classes=["cat", "dog"], images=8)
+    shutil.copy("mine/train/cat/1.png", "mine/test/cat/copy.png")
+    Path("mine/train/dog/broken.png").write_text("<html>")
+    trees.save(Path("mine/train/dog/plot.png"))
+    flags = "--data.image_size 8 --data.skip_broken true --data.ignore [plot.png]"
+    out = mnorm("data --config folder_classes.yaml --data.root mine", flags)
+    for shown in ("test/cat/copy.png (test)", "data.ignore: train/dog/plot.png.", "mine/train/dog/broken.png."):
+        assert shown in out
+
+
 def test_a_check_fails_on_episodes_that_do_not_fit_and_on_unreadable_files(mnorm, tmp_path):
     root = trees.tree(tmp_path / "mine", classes=20, images=6)
     check = ("data --config folder_fewshot.yaml --data.image_size 8 --data.root", root)
