@@ -59,7 +59,7 @@ class DataSet:
 
     def more_classes_advice(self, index: ImageIndex) -> str:
         """The fix for a few-shot split that has fewer than two classes."""
-        return "Add classes: each split needs two, which takes 7 in all if they are split by seed."
+        return "Add classes. If they are split by seed, five ways take 20 in all, and --data.ways 2 takes 7."
 
     def no_domains_message(self) -> str:
         """The error message for a setting that needs domains, when the images have fewer than two."""

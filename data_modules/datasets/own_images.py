@@ -58,7 +58,7 @@ class OwnImages(DataSet):
     def more_classes_advice(self, index: ImageIndex) -> str:
         advice = super().more_classes_advice(index)
         if set(index.splits) == {"train", "test"}:
-            advice = "Add classes: the test folder needs 2, and the train folder 6, of which a third validate."
+            advice = "Add classes: with --data.ways 2, the test folder needs 2, and the train folder 6."
         return f"{advice} {FEW_CLASSES}"
 
 

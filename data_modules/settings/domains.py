@@ -30,7 +30,7 @@ class DomainsDataModule(ImageDataModule):
 
     Args:
         target: The domain that is held out for the test. Training and validation never see it. With none, all
-            domains are trained on, and the test images are held out within them.
+            domains are trained on, and the test images are held out within them. With all, each takes its turn.
         sources: The domains to train on. By default, all the others.
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.

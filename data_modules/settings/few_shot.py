@@ -28,7 +28,7 @@ class FewShotDataModule(ImageDataModule):
         queries: Query images for each class. With null, as many as `shots`.
         train_ways: Classes in a training episode, if not `ways`.
         train_queries: Query images for each class in training, if not `queries`.
-        batch_size: Episodes per update, over all devices.
+        batch_size: Episodes per update, over all devices. With fixed classes it counts images.
         val_episodes: The number of validation episodes.
         test_episodes: The number of test episodes.
         augment: The augmentation of training images: basic, jitter or styles. By default there is none.

@@ -42,7 +42,7 @@ class Algorithm(pl.LightningModule):
 
     Args:
         spec: The data module's `spec`.
-        norm: A norm's name (`mnorm list` shows them), or a subclass of `Norm`. It changes nothing but the norm.
+        norm: A norm's name (`mnorm list` shows them), or a subclass of `Norm`.
         norm_options: The norm's own options. Every norm also takes `layers`: a number, to give it to only the first
             so many layers, or a name, a pattern or a list of those. The other layers are `frozen` or `metabn`.
         kl_weight: The weight λ of the KL term. At 0 the term is not computed.
