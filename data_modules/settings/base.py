@@ -139,7 +139,7 @@ class DataModule(pl.LightningDataModule):
 
     def relative_paths(self) -> list[str]:
         """How the user knows each item of `contents`."""
-        return self.contents.names
+        return list(self.contents.names)
 
     def refuse_seen_images(self, split: Split) -> None:
         """Raises a `DataError` if images that the loaded checkpoint was trained on have since come into this split."""

@@ -276,10 +276,18 @@ def _draw(panels: Sequence[Panel], styles: Styles) -> matplotlib.figure.Figure:
         axes = part.add_subplot(xlabel=panel.x_label, ylabel=panel.y_label)
         (_draw_lines if panel.y_label else _draw_rows)(axes, panel.lines, styles)
         if panel.is_logarithmic:
-            axes.set_yscale("symlog", linthresh=1e-3)
-            axes.yaxis.set_major_locator(SymmetricalLogLocator(linthresh=1e-3, base=10, subs=[1, 3]))
-            axes.yaxis.set_major_formatter("{x:g}")
+            _make_logarithmic(axes)
     return figure
+
+
+def _make_logarithmic(axes: Axes, linear_below: float = 1e-3) -> None:
+    """Values within a factor of ten stay on a linear axis, which has ticks for them."""
+    span = axes.dataLim.ymax / max(axes.dataLim.ymin, linear_below)
+    if span > 10:
+        axes.set_yscale("symlog", linthresh=linear_below)
+        ticks = SymmetricalLogLocator(linthresh=linear_below, base=10, subs=[1, 3] if span < 1e4 else [1])
+        axes.yaxis.set_major_locator(ticks)
+        axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _height(panel: Panel) -> float:
