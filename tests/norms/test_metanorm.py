@@ -10,6 +10,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 import mnorm
+from mnorm.norms.domains import Domains
 from mnorm.testing.networks import as_if_trained, converted
 from tests.gradients import assert_gradients_match
 from tests.norms import formulas
@@ -94,6 +95,14 @@ def test_example_scope_in_an_episode(name, kl_target):
 def test_a_lone_source_gets_the_kl_even_as_meta_target():
     network, batch, ids = layer_alone("metanorm"), activations(4), torch.zeros(4, dtype=torch.long)
     assert_close(network.domains(batch, ids, 0).kl, example_kl("metanorm", network.backbone, batch, ids, "inferred"))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_one_huge_variance_leaves_the_mean_of_the_rest_exact(autocast):
+    variances = torch.tensor([1e13, 7.0, 130.3, 5.0, 150.1, 9.0]).view(-1, 1, 1, 1)
+    with torch.autocast("cpu", enabled=autocast):
+        rest = Domains(torch.tensor([0, 1, 0, 1, 0, 2]), count=3).mean_of_rest(variances)
+    assert_close(rest.flatten(), torch.tensor([140.2, 5.0, 5e12, 7.0, 5e12, 9.0]))
 
 
 def test_the_kl_is_never_left_out_in_silence():
