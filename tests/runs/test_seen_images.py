@@ -80,7 +80,7 @@ def test_training_images_cannot_be_moved_into_a_held_out_split(mnorm):
     for size in (16, 20):
         message = mnorm.refused("test", BEST, f"--data.image_size {size}")
         assert "2 of the test images were trained on" in message
-        assert "e/test/0.png, e/test/1.png" in message
+        assert "test/e/0.png, test/e/1.png" in message
     trees.swap(root / "test" / "e", root / "val" / "c")
     assert "2 of the val images were trained on" in mnorm.refused("validate", BEST)
 
