@@ -49,7 +49,7 @@ def test_the_sweep_gives_the_recorded_settings(name):
             drawn = search.draw(space, recorded.seed_everything, number, [])
             cell = replace(cell, own=cell.own | drawn)
         given = parse(cell.request(trust=())).config
-        if recorded.seed_everything == 1 and name in ("pacs_224px", "office31"):  # a flag gave it this precision
+        if recorded.seed_everything == 1 and name == "office31":  # a flag gave it this precision
             given.trainer["precision"] = "bf16-mixed"
         changes = given.changes_from(recorded)
         assert {key: pair for key, pair in changes.items() if matters(key, pair, CHOICES[given.norm])} == {}, cell.name

@@ -1,11 +1,10 @@
 # PACS at 224 px, at under a quarter of the preset's length. Give the official lists with --data.lists.
-# Seed 1 ran with --trainer.precision bf16-mixed, and is the only seed of instcal and metanorm_gated_no_kl.
 config: pacs_metanorm.yaml
 model: {average_decay: 0.988}  # averages over about the same share of the run as the preset
 data: {batch_size: 32}
-trainer: {max_steps: 400, val_check_interval: 200}
+trainer: {max_steps: 400, val_check_interval: 200, precision: bf16-mixed}
 grid:
-  seed_everything: [0, 1, 2]
+  seed_everything: [1]
   data.target: [art_painting, cartoon, photo, sketch]
   norm:
     frozen: {model.norm: frozen}
