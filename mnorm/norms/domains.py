@@ -35,10 +35,6 @@ class Domains:
             gets_kl = gets_kl & (is_lone_source | (torch.arange(count, device=ids.device) != meta_target))
         # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
         self._kl_divisor = torch.where(gets_kl[ids], (self.sizes * gets_kl).sum() / self.ranks, torch.inf)
-        others = self.sizes[ids][:, None] - 1
-        itself = torch.eye(len(ids), dtype=torch.bool, device=ids.device)
-        self._is_of_rest = torch.where(itself, others == 0, ids[:, None] == ids)  # (B, B)
-        self._rest_sizes = others.clamp(min=1)
 
     @classmethod
     def one(cls, size: int, device: torch.device) -> "Domains":
@@ -60,13 +56,15 @@ class Domains:
         An example that is alone in its domain gets its own value back.
         """
         # Not the total less the example's own value: beside a far larger one, the others' variances would round to 0.
-        rows = values.flatten(1)
+        rows, others = values.flatten(1), self.sizes[self.ids][:, None] - 1
+        itself = torch.eye(len(self.ids), dtype=torch.bool, device=self.ids.device)
+        is_of_rest = torch.where(itself, others == 0, self.ids[:, None] == self.ids)  # (B, B)
         with torch.autocast(values.device.type, enabled=False):
-            rest = self._is_of_rest.to(values.dtype) @ rows
+            rest = is_of_rest.to(values.dtype) @ rows
         if self.ranks > 1:
             by_rank, rank = joined_over_ranks(self._own_totals(rows)[None]), torch.distributed.get_rank()
             rest = rest + (by_rank[:rank].sum(0) + by_rank[rank + 1 :].sum(0))[self.ids]
-        return (rest / self._rest_sizes).view(values.shape)
+        return (rest / others.clamp(min=1)).view(values.shape)
 
     def means(self, values: Tensor) -> Tensor:
         """(B, C, H, W) -> (domains, C, H, W): the mean over each domain's examples, or zero if it has none."""
