@@ -7,7 +7,7 @@ seed_everything: 0
 model:
   norm: metanorm_site
   pretrained: timm/resnet18.tv_in1k
-  lr: 2.0e-4
+  lr: null  # a rate that suits the network
   head_lr: 1.0e-3
   schedule: one_cycle
   choose_by: balanced_accuracy
@@ -22,7 +22,7 @@ data:
   image_size: 112
   site_images: 32
   even_classes: true
-  augment: crop  # the made sites change the colours
+  augment: zoom  # the made sites change the colours
 trainer:
   max_steps: 200
   val_check_interval: 50

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from mnorm.errors import ConfigError as ConfigError
     from mnorm.errors import RunError as RunError
     from mnorm.errors import Stopped as Stopped
+    from mnorm.inference.adapting import Adapted as Adapted
+    from mnorm.inference.adapting import adapt as adapt
     from mnorm.inference.classifier import Classifier as Classifier
     from mnorm.norms import NormalizedNetwork as NormalizedNetwork
     from mnorm.norms import convert as convert
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _MODULES = {
+    "Adapted": "mnorm.inference.adapting",
     "Classifier": "mnorm.inference.classifier",
     "Config": "mnorm.config.settings",
     "ConfigError": "mnorm.errors",
@@ -33,6 +36,7 @@ _MODULES = {
     "Result": "mnorm.runs.results",
     "RunError": "mnorm.errors",
     "Stopped": "mnorm.errors",
+    "adapt": "mnorm.inference.adapting",
     "convert": "mnorm.norms",
     "evaluate": "mnorm.runs.evaluating",
     "fit": "mnorm.runs.fitting",

@@ -9,6 +9,7 @@ from typing import TextIO
 
 # A terminal would obey these, or reorder the text around them. Tabs and line breaks are harmless.
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -17,6 +18,11 @@ def show(*lines: object, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     text = CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], "\n".join(map(str, lines)))
     print(encodable(text, file), file=file, flush=True)
+
+
+def printable(text: str) -> str:
+    """Writes what a terminal would obey, or a file could not hold, as an escape such as \\x1b."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def encodable(text: str, file: TextIO) -> str:

@@ -8,9 +8,9 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 FLOW = [
     "data_modules",
-    *("mnorm.errors", "mnorm.migrations", "mnorm.text", "mnorm.writing"),
+    *("mnorm.errors", "mnorm.migrations", "mnorm.text", "mnorm.writing", "mnorm.adaptation"),
     *("mnorm.norms", "mnorm.testing", "mnorm.backbones", "mnorm.analysis", "mnorm.algorithms", "mnorm.config"),
-    *("mnorm.runs", "mnorm.inference", "mnorm.sweeps", "mnorm.reports", "mnorm.cli", "mnorm.__main__"),
+    *("mnorm.runs", "mnorm.sweeps", "mnorm.reports", "mnorm.inference", "mnorm.cli", "mnorm.__main__"),
 ]
 SOURCES = [path for folder in ("mnorm", "data_modules") for path in sorted((ROOT / folder).rglob("*.py"))]
 

@@ -37,11 +37,15 @@ class Change(NamedTuple):
 Stages = list[Change | None]  # a step gives every image the same number of stages
 
 
-def crop_and_flip(rng: RandomState, channels: int, size: int) -> Stages:
+def crop_and_flip(rng: RandomState, channels: int, size: int, flip_probability: float = 0.5) -> Stages:
     area, ratio = rng.uniform(*CROP_AREA), math.exp(rng.uniform(*np.log(CROP_RATIO)))
     height, width = (min(size, math.ceil(size * math.sqrt(area * r))) for r in (1 / ratio, ratio))
     top, left = rng.randint(size - height + 1), rng.randint(size - width + 1)
-    return [Change(transforms.crop_and_flip, (top, left, height, width, rng.rand() < 0.5))]
+    return [Change(transforms.crop_and_flip, (top, left, height, width, rng.rand() < flip_probability))]
+
+
+def crop_alone(rng: RandomState, channels: int, size: int) -> Stages:
+    return crop_and_flip(rng, channels, size, flip_probability=0)
 
 
 def sometimes_grey(rng: RandomState, channels: int, size: int) -> Stages:
@@ -75,6 +79,7 @@ STYLES: tuple[Callable[[RandomState, int], Change], ...] = (
 )
 
 AUGMENTATIONS = {
+    "zoom": (crop_alone,),
     "crop": (crop_and_flip,),
     "basic": (crop_and_flip, sometimes_grey),
     "jitter": (crop_and_flip, colour_jitter, sometimes_grey),

@@ -35,7 +35,7 @@ class DomainsDataModule(ImageDataModule):
         batch_size: Images per update, over all domains and devices. By default 16 for each source.
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
         even_classes: Draw each class of a source equally often in training, however many images it has.
-        augment: The augmentation of training images: crop, basic (the same as true), jitter, styles, or false.
+        augment: The augmentation of training images: zoom, crop, basic (the same as true), jitter, styles, or false.
         transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
@@ -165,6 +165,11 @@ class DomainsDataModule(ImageDataModule):
     def training_images(self) -> "BalancedBatches":
         sources = list(self.images_by_domain("train").values())
         return BalancedBatches(self.cache, self.index.labels, sources, self.seed, self.even_classes)
+
+    def source_images(self, count: int) -> torch.Tensor:
+        """(N, C, S, S) uint8: up to `count` training images, without augmentation. Always the same ones."""
+        drawn = random_state(self.eval_seed, "source images").permutation(self.contents.splits["train"])
+        return self.cache[drawn[:count]]
 
     def training_batches(self) -> AugmentedBatches:
         return AugmentedBatches(self.training_images(), self.augmentation, self.seed)

@@ -204,7 +204,7 @@ def values_of(picture: Picture) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How an image becomes a square of 8-bit values. The whole image is stretched to the square.
+    """How an image becomes a square of 8-bit values. By default the whole image is stretched to the square.
 
     Attributes:
         size: The side of the square, in pixels.
@@ -213,6 +213,8 @@ class Preprocessing:
         invert: Whether dark ink on white becomes light on black.
         bit_depth: In images deeper than 8 bits, 2^bit_depth - 1 becomes 255. By default it is 16.
         value_range: Instead of that: for each channel, or once for all, the values that become 0 and 255.
+        shorter_side: If set, the image keeps its shape, its shorter side gets this length, and the centre is cut out.
+        stretched_side: If set, both sides get this length, and the centre is cut out.
     """
 
     size: int
@@ -221,6 +223,8 @@ class Preprocessing:
     invert: bool = False
     bit_depth: int | None = None
     value_range: list[list[float]] | None = None
+    shorter_side: int | None = None
+    stretched_side: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """As runs store it. Fingerprints cover these values, so a field that is not set is left out."""
@@ -248,12 +252,12 @@ class Preprocessing:
                 picture.draft(None, (4 * self.size, 4 * self.size))  # a JPEG can skip detail that would be lost anyway
             if upright or self.resample != "aligned_bilinear":
                 picture = turned_upright(picture)
-        pixels = np.dstack([self._resize(image) for image in self._as_8_bits(picture)])
+        pixels = np.dstack([self._resize(image) for image in self.as_8_bits(picture)])
         if pixels.shape[2] != self.channels:
             raise ValueError(f"it has {pixels.shape[2]} channels, not {self.channels}")
         return 255 - pixels if self.invert else pixels
 
-    def _as_8_bits(self, picture: Picture) -> list[Image.Image]:
+    def as_8_bits(self, picture: Picture) -> list[Image.Image]:
         """One grey or colour image, or a grey one for each of more than three channels."""
         if (values := values_of(picture)) is not None:
             if values.shape[2] == 1 and len(self.value_range or ()) == 3:  # grey among colour
@@ -283,7 +287,13 @@ class Preprocessing:
             planes = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None].float()
             planes = torch.nn.functional.interpolate(planes, square, mode="bilinear", align_corners=True)
             return planes[0].permute(1, 2, 0).round().to(torch.uint8).numpy()
-        return np.array(image.resize(square, Image.Resampling[self.resample.upper()]))
+        if self.shorter_side:
+            width, height = (self.shorter_side * side // min(image.size) for side in image.size)
+        else:
+            width = height = self.stretched_side or self.size
+        resized = np.array(image.resize((width, height), Image.Resampling[self.resample.upper()]))
+        top, left = round((height - self.size) / 2), round((width - self.size) / 2)  # as torchvision rounds
+        return resized[top : top + self.size, left : left + self.size]
 
 
 @contextmanager

@@ -89,7 +89,7 @@ class DatasetReader:
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             found = f"{len(item)} values" if isinstance(item, tuple | list) else _describe(item)
             raise DataError(f"{where} returned {found}. Return (image, label) or (image, label, domain).")
-        image, label = _to_image(item[0], where), _int_or_str(item[1], "label", where)
+        image, label = as_picture(item[0], where), _int_or_str(item[1], "label", where)
         domain = _int_or_str(item[2], "domain", where) if len(item) == 3 else None
         return image, ItemSummary(_content_hash(image), label, domain, values_of(image) is not None)
 
@@ -219,7 +219,8 @@ def _int_or_str(value: Any, what: str, where: str) -> int | str:
     return scalar if isinstance(scalar, str) else int(scalar)
 
 
-def _to_image(value: Any, where: str) -> Picture:
+def as_picture(value: Any, where: str) -> Picture:
+    """A PIL image, a tensor of shape (C, H, W) or an array of shape (H, W, C). Messages say `where` it is from."""
     if isinstance(value, Image.Image) and value.mode != "F":
         value.load()  # a lazily opened file may turn out to be broken
         return value
@@ -233,13 +234,15 @@ def _to_image(value: Any, where: str) -> Picture:
     has_channels = pixels.ndim == 3 and (pixels.shape[2] in CHANNELS or 3 < min(pixels.shape[:2]) > pixels.shape[2])
     if not pixels.size or not (pixels.ndim == 2 or has_channels):
         raise DataError(
-            f"The image of {where} is {_describe(value)}. Return a PIL image, a tensor of shape (C, H, W) or (H, W), "
-            "or a NumPy array of shape (H, W, C) or (H, W)."
+            f"The image of {where} is {_describe(value)}. It must be a PIL image, a tensor of shape (C, H, W) or "
+            "(H, W), or a NumPy array of shape (H, W, C) or (H, W)."
         )
     if pixels.dtype.kind == "f":
         pixels = _to_uint8(pixels, where)
     elif pixels.dtype not in (np.uint8, *DEEP):
-        raise DataError(f"The image of {where} has dtype {pixels.dtype}. Return uint8, uint16, or floats from 0 to 1.")
+        raise DataError(
+            f"The image of {where} has dtype {pixels.dtype}. It must be uint8, uint16, or floats from 0 to 1."
+        )
     if pixels.dtype in DEEP or np.atleast_3d(pixels).shape[2] not in CHANNELS:
         return np.atleast_3d(pixels)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
@@ -250,6 +253,6 @@ def _to_uint8(pixels: np.ndarray, where: str) -> np.ndarray:
     if not (low >= -ROUNDING and high <= 1 + ROUNDING):  # also true for NaN
         raise DataError(
             f"The image of {where} has float values from {low:.3g} to {high:.3g}, outside 0..1. Remove any Normalize "
-            "transform, since the model standardizes its input itself. Return uint8, or floats from 0 to 1."
+            "transform, since the model standardizes its input itself. It must be uint8, or floats from 0 to 1."
         )
     return (pixels.astype(np.float32) * 255).round().astype(np.uint8)

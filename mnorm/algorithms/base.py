@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from data_modules.batches import DataSpec
+from mnorm.adaptation.adapting import MOST_SOURCE_IMAGES
 from mnorm.algorithms.callbacks import CALLBACKS, keeping_own_callbacks
 from mnorm.algorithms.measurements import DEPENDENCE_TOLERANCE
-from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients
+from mnorm.algorithms.new_sites import stored_source
+from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients, fine_tuning_rate
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.analysis.classes import Answers, Calibration
 from mnorm.backbones.dropout import Dropout
@@ -26,6 +28,7 @@ from mnorm.norms import Norm, NormalizedNetwork, NormFactory, NormLike, convert
 from mnorm.norms.registry import UnknownNameError
 
 CALIBRATION_KEY = "calibration"  # in a checkpoint. It is no part of the state dict, which gets averaged
+SOURCE_KEY = "source"  # likewise
 
 
 class Losses(NamedTuple):
@@ -50,7 +53,8 @@ class Algorithm(pl.LightningModule):
             class or function that returns one. By default, the architecture that `pretrained` implies.
         pretrained: timm/<name>, torchvision for its ImageNet weights, a file, or null for a random start.
         filters: The number of channels in each layer of the conv networks, at most 2048.
-        lr: The learning rate. Under a schedule, its peak.
+        lr: The learning rate. Under a schedule, its peak. With null it suits the pretrained network: 2e-4 for one with
+            batch norm, and 2e-5 for others, such as a ViT or a ConvNeXt.
         head_lr: The learning rate of all layers after the backbone. By default `lr`.
         hypernet_lr: The learning rate of the weights with which a norm chooses its moments, such as hypernetworks. By
             default `lr`, or a tenth of it under MAML.
@@ -87,7 +91,7 @@ class Algorithm(pl.LightningModule):
         backbone: BackboneLike | None = None,
         pretrained: str | None = None,
         filters: int = 64,
-        lr: float = 1e-3,
+        lr: float | None = 1e-3,
         head_lr: float | None = None,
         hypernet_lr: float | None = None,
         weight_decay: float = 0.0,
@@ -102,21 +106,9 @@ class Algorithm(pl.LightningModule):
         super().__init__()
         self.norm = NormFactory(norm, **(norm_options or {}))
         self.check_pairing(self.norm, spec["setting"])
-        check_number("model.lr", lr)  # here, since the other learning rates default to multiples of it
         check_number("model.kl_weight", kl_weight)
         check_count("model.filters", filters)
         check_limit("model.filters", filters, "filters")
-        self.optimization = Optimization(
-            lr=lr,
-            head_lr=lr if head_lr is None else head_lr,
-            hypernet_lr=lr * self.hypernet_lr_share if hypernet_lr is None else hypernet_lr,
-            weight_decay=weight_decay,
-            schedule=schedule,
-            halve_every=halve_every,
-            optimizer=optimizer,
-            momentum=momentum,
-            average_decay=average_decay,
-        )
         self.spec = spec
         self.kl_weight = kl_weight
         self.architecture = choose_architecture(backbone, pretrained, self.default_backbone)
@@ -128,6 +120,20 @@ class Algorithm(pl.LightningModule):
         channels, size = spec["preprocessing"]["channels"], spec["preprocessing"]["size"]
         source = self.architecture if backbone is None else backbone
         built = create_backbone(source, pretrained, channels, size, filters, self.norm.kind.replaces_layers)
+        if lr is None:
+            lr = fine_tuning_rate(built.network)
+        check_number("model.lr", lr)  # here, since the other learning rates default to multiples of it
+        self.optimization = Optimization(
+            lr=lr,
+            head_lr=lr if head_lr is None else head_lr,
+            hypernet_lr=lr * self.hypernet_lr_share if hypernet_lr is None else hypernet_lr,
+            weight_decay=weight_decay,
+            schedule=schedule,
+            halve_every=halve_every,
+            optimizer=optimizer,
+            momentum=momentum,
+            average_decay=average_decay,
+        )
         for layer in built.network.modules():
             if isinstance(layer, Dropout):
                 layer.by_torch = torch_dropout
@@ -143,6 +149,7 @@ class Algorithm(pl.LightningModule):
         self.dependence = 0.0  # the largest `query_dependence` found in it
         self.answers: Answers | None = None  # with fixed classes: what it gave for each image
         self.calibration: Calibration | None = None  # with fixed classes: from the latest validation of the training
+        self.source: dict[str, Any] | None = None  # with fixed classes: what a checkpoint holds for adapting to a site
 
     def _convert(self, backbone: nn.Module) -> NormalizedNetwork:
         """`backbone` with the norm, sized for the data's images and source domains, and in training mode."""
@@ -178,6 +185,11 @@ class Algorithm(pl.LightningModule):
     def transductive(self) -> bool:
         """Whether, in the latest test, an image's logits depended on the other test images."""
         return self.dependence > DEPENDENCE_TOLERANCE
+
+    @property
+    def adapts_itself(self) -> bool:
+        """Whether the model has `at_site`, by which its norm adapts to a site's unlabelled images."""
+        return False
 
     @property
     def validation_score(self) -> float:
@@ -254,12 +266,20 @@ class Algorithm(pl.LightningModule):
         checkpoint[CHECKPOINT_FORMAT_KEY] = FORMAT
         if self.calibration is not None:
             checkpoint[CALIBRATION_KEY] = self.calibration._asdict()
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if hasattr(data, "source_images") and self.trainer.state.fn == "fit" and self.trainer.is_global_zero:
+            images = data.source_images(MOST_SOURCE_IMAGES).to(self.device, self.dtype) / 255
+            self.source = stored_source(self, checkpoint["state_dict"], images)
+        if self.source is not None:
+            checkpoint[SOURCE_KEY] = self.source
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(migrate_checkpoint(checkpoint))
-        self.load_calibration(checkpoint)
+        self.load_measurements(checkpoint)
 
-    def load_calibration(self, checkpoint: dict[str, Any]) -> None:
+    def load_measurements(self, checkpoint: dict[str, Any]) -> None:
+        """Loads what a checkpoint holds about its weights, beside the weights themselves."""
+        self.source = checkpoint.get(SOURCE_KEY)
         self.calibration = Calibration(**checkpoint[CALIBRATION_KEY]) if CALIBRATION_KEY in checkpoint else None
 
     @classmethod

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from data_modules.batches import DataSpec, ImageBatch
 from data_modules.sampling.loading import BatchSlice
+from mnorm.adaptation.heads import logistic_regression
 from mnorm.algorithms.base import Algorithm, Losses, seeded
 from mnorm.algorithms.cuda_graphs import KeepGraphsValid, replayed
 from mnorm.algorithms.measurements import dependence_on_others
@@ -111,18 +112,6 @@ class DomainGeneralization(Algorithm):
         with self.head.register_forward_pre_hook(lambda _, inputs: features.append(at_least_float32(inputs[0]))):
             yield features
 
-    def adapt_head(self, features: Tensor, labels: Tensor) -> None:
-        """Moves the head toward labelled examples, (N, D) and (N,). The classes without any keep their weights."""
-        classes, places = labels.cpu().unique(return_inverse=True)
-        temperature = 1 if self.calibration is None else self.calibration.temperature
-        logits = (self.head(features).detach().cpu().double() / temperature)[:, classes]
-        with torch.enable_grad():
-            changes = logistic_regression(features.cpu().double(), places, len(classes), logits)
-        for weights, change in zip((self.head.weight, self.head.bias), changes, strict=True):
-            weights.data[classes] += temperature * change.to(weights)
-        if self.calibration is not None:
-            self.calibration = self.calibration.with_examples(features.cpu(), labels.cpu())
-
     def losses(self, batch: ImageBatch) -> Losses:
         # A tensor, since a CUDA graph would keep the number with which it was recorded.
         meta_target = None if batch.meta_target is None else batch.labels.new_full((), batch.meta_target)
@@ -211,25 +200,3 @@ class StartFromLinearProbe(pl.Callback):
         weight, bias = logistic_regression(torch.cat(features), torch.cat(labels), model.head.out_features)
         weight, bias = weight.to(model.head.weight.dtype), bias.to(model.head.bias.dtype)  # MPS has no float64
         model.head.load_state_dict(trainer.strategy.broadcast({"weight": weight, "bias": bias}))
-
-
-def logistic_regression(
-    features: Tensor, labels: Tensor, classes: int, logits: Tensor | float = 0
-) -> tuple[Tensor, Tensor]:
-    """(N, D) and (N,) -> the W, (classes, D), and b, (classes,), that minimize Σ cross-entropy + (‖W‖² + ‖b‖²) / 2.
-
-    The penalty on b keeps it finite for a class that has no image. W·x + b is added to the `logits` of an earlier head.
-    """
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        penalty = (weight.square().sum() + bias.square().sum()) / 2
-        value = cross_entropy(features @ weight.T + bias + logits, labels) + penalty / len(labels)
-        value.backward()
-        return value
-
-    optimizer.step(loss)
-    return weight.detach(), bias.detach()

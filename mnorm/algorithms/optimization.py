@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms import norm_layers
+from mnorm.norms.originals import is_batch_norm
 
 Schedule = Literal["constant", "halving", "one_cycle"]
 OptimizerName = Literal["adamw", "sgd"]
@@ -68,6 +69,12 @@ class Optimization:
             optimizer, lambda step: self.factor(step, model.trainer.max_steps)
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def fine_tuning_rate(backbone: nn.Module) -> float:
+    """A learning rate for pretrained weights under AdamW. At a ResNet's rate, DINOv2 forgets all that it knew."""
+    has_batch_norm = any(is_batch_norm(layer) for layer in backbone.modules())
+    return 2e-4 if has_batch_norm else 2e-5
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, limit: float | None, algorithm: str | None) -> None:

@@ -1,16 +1,18 @@
 """A classifier with fixed classes that adapts to a site's unlabelled images: MetaNorm's Eq. 5 with a fixed head."""
 
 from collections import defaultdict
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from data_modules.batches import ImageBatch
+from mnorm.adaptation.outputs import private_copy
 from mnorm.algorithms.base import Losses, seeded
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.measurements import dependence_on_others
+from mnorm.algorithms.new_sites import adapt_algorithm
 from mnorm.errors import ConfigError
 from mnorm.norms import Norm, NormalizedNetwork, Output, joint_calls, norm_layers
 from mnorm.norms.moments import at_least_float32
@@ -21,35 +23,50 @@ UNADAPTED_SHARE = 1 / 3  # of each episode's images, for a norm that works both 
 class SiteAdaptation(DomainGeneralization):
     """A linear classifier on a backbone whose norm takes a site's unlabelled images as its support set.
 
-    A norm that takes no support set is trained on the same images, as one batch, and never runs the site images.
+    A norm that takes no support set is trained on the same images, as one batch. In a test, every model is adapted
+    as `mnorm.adapt` does it, which may leave the model as it is.
+
+    Attributes:
+        site: The moments that `at_site` has fixed, if any.
     """
 
     settings: ClassVar[tuple[str, ...]] = ("sites",)
+    site: Output | None = None
 
     @property
-    def adapts(self) -> bool:
+    def adapts_itself(self) -> bool:
         return any(layer.adapts for layer in norm_layers(self.network).values())
 
     def _differs_by_rank(self, layer: nn.Module) -> bool:
         """From scratch, each rank's own episodes can move the running statistics."""
-        return super()._differs_by_rank(layer) or (isinstance(layer, Norm) and layer.tracks_statistics and self.adapts)
+        return super()._differs_by_rank(layer) or (
+            isinstance(layer, Norm) and layer.tracks_statistics and self.adapts_itself
+        )
 
     def adapt(self, site_images: Tensor | None) -> Output | None:
         """(N, C, H, W), uint8 or floats from 0 to 1 -> the site's moments, for `forward`. None if there are none."""
-        if site_images is not None and len(site_images) and self.adapts:
+        if site_images is not None and len(site_images) and self.adapts_itself:
             return NormalizedNetwork.support(self.network, self.standardize(site_images), with_kl=self.kl_weight > 0)
-        if self.norm.kind.needs_support:
+        if self.norm.kind.needs_support and self.site is None:
             raise ConfigError(
                 f"The norm {self.norm.name} cannot work without site images. Give some: --data.site_images 32 in a "
                 "run, and --site FOLDER to predict or export."
             )
         return None
 
+    @torch.no_grad()
+    def at_site(self, site_images: Tensor) -> Self:
+        """A copy in evaluation mode, which normalizes all images with this site's moments."""
+        copied: Any = private_copy(self)
+        copied.site = copied.adapt(site_images.to(self.device))._replace(features=None)
+        return copied
+
     def forward(self, images: Tensor, site: Output | None = None) -> Tensor:
         """(B, C, H, W), and what `adapt` returned -> logits (B, classes)."""
         return at_least_float32(self.head(self._embed(images, site)))
 
     def _embed(self, images: Tensor, site: Output | None) -> Tensor:
+        site = site or self.site
         return self.network(self.standardize(images)) if site is None else self._query(images, site).features
 
     def _query(self, images: Tensor, site: Output) -> Output:
@@ -61,6 +78,13 @@ class SiteAdaptation(DomainGeneralization):
     def logits(self, batch: ImageBatch) -> Tensor:
         return self(batch.images, self.adapt(batch.site_images))
 
+    def test_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
+        """Scores the model that `predict --site` would make of the batch's site images."""
+        if self.source is None or batch.site_images is None or not len(batch.site_images):
+            return self.validation_step(batch, batch_index)
+        adapted: Any = adapt_algorithm(self, batch.site_images.to(self.dtype) / 255).model
+        return adapted.validation_step(batch._replace(site_images=None), batch_index)
+
     def query_dependence(self, batch: ImageBatch) -> float:
         site = self.adapt(batch.site_images)
         return dependence_on_others(lambda images: self(images, site), batch.images)
@@ -68,7 +92,7 @@ class SiteAdaptation(DomainGeneralization):
     def losses(self, batch: list[ImageBatch]) -> Losses:  # type: ignore[override]
         """The first images of each episode go without its site images, and the rest with them."""
         size = len(batch[0].labels)
-        cut = 0 if self.norm.kind.needs_support else round(UNADAPTED_SHARE * size) if self.adapts else size
+        cut = 0 if self.norm.kind.needs_support else round(UNADAPTED_SHARE * size) if self.adapts_itself else size
         calls: list[tuple[list[Output], Tensor]] = []  # each with the labels of its last output
         if cut > 0:
             calls.append(([self._unadapted(batch, cut)], torch.cat([episode.labels[:cut] for episode in batch])))

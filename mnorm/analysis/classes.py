@@ -10,9 +10,9 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from mnorm.adaptation.labelling import UNSURE_BELOW
 from mnorm.analysis.intervals import wilson_interval
 
-UNSURE_BELOW = 0.8  # a calibrated probability
 UNLIKE_SHARE = 0.01  # of the validation images, the least like any class
 TEMPERATURES = (0.05, 20)
 CALIBRATION_BINS = 15
@@ -28,8 +28,10 @@ def balanced_accuracy(labels: np.ndarray, correct: np.ndarray) -> float:
 def balanced_above_chance(labels: np.ndarray, correct: np.ndarray) -> bool:
     """Whether the balanced accuracy's 95% interval lies above 1 / classes, which is what any guess scores."""
     sizes = np.unique(labels, return_counts=True)[1]
-    worth = int(len(sizes) ** 2 / (1 / sizes).sum() + 0.5)  # as many images of even classes are as precise (Kish)
-    interval = wilson_interval(worth * balanced_accuracy(labels, correct), worth).interval
+    effective_sample_size = int(len(sizes) ** 2 / (1 / sizes).sum() + 0.5)  # Kish's
+    interval = wilson_interval(
+        effective_sample_size * balanced_accuracy(labels, correct), effective_sample_size
+    ).interval
     return interval is not None and interval[0] > 1 / len(sizes)
 
 
@@ -127,8 +129,13 @@ class Calibration(NamedTuple):
         temperature = _best_temperature(answers.logits.double(), answers.labels)
         if answers.features is None:
             return cls(temperature)
-        features, labels = normalize(answers.features.float()), answers.labels
-        sums = features.new_zeros(answers.logits.shape[1], features.shape[1]).index_add(0, labels, features)
+        return cls.of_features(answers.features, answers.labels, answers.logits.shape[1], temperature)
+
+    @classmethod
+    def of_features(cls, features: Tensor, labels: Tensor, classes: int, temperature: float = 1) -> "Calibration":
+        """From the features, (N, D), and labels, (N,), of ordinary images."""
+        features = normalize(features.float())
+        sums = features.new_zeros(classes, features.shape[1]).index_add(0, labels, features)
         # A new image has no part in its class's mean, so here too each is left out of it.
         to_own = (features * normalize(sums[labels] - features)).sum(1, keepdim=True)
         likeness = (features @ normalize(sums).T).scatter(1, labels[:, None], to_own).amax(1)
@@ -141,15 +148,23 @@ class Calibration(NamedTuple):
         sums = torch.zeros_like(self.class_means).index_add(0, labels, normalize(features.float()))
         return self._replace(class_means=normalize(self.class_means + normalize(sums)))
 
+    def unlikeness(self, probabilities: Tensor, features: Tensor) -> Tensor:
+        """(B, classes) and (B, D) -> (B,): the cosine distance from the nearest class's mean, where 1 is the limit.
+
+        It is 0 for an image whose likeliest class has no mean.
+        """
+        assert self.class_means is not None
+        means = self.class_means.to(features.device)
+        likeness = (normalize(features.float()) @ means.T).amax(1)
+        has_mean = means.abs().amax(1).sign()[probabilities.argmax(1)]
+        return has_mean * (1 - likeness) / max(1 - self.least_likeness, 1e-6)
+
     def doubts(self, probabilities: Tensor, features: Tensor | None) -> list[str]:
         """(B, classes) and (B, D) -> for each image "unlike" any class, or else "unsure", or else ""."""
-        best = probabilities.cpu().max(1)
-        is_unlike = torch.zeros(len(probabilities), dtype=torch.bool)
+        doubts = np.where(probabilities.amax(1).cpu() < UNSURE_BELOW, "unsure", "")
         if features is not None and self.class_means is not None:
-            means = self.class_means.cpu()
-            likeness = (normalize(features.cpu().float()) @ means.T).amax(1)
-            is_unlike = (likeness < self.least_likeness) & means[best.indices].any(1)
-        return np.where(is_unlike, "unlike", np.where(best.values < UNSURE_BELOW, "unsure", "")).tolist()
+            doubts = np.where(self.unlikeness(probabilities, features).cpu() > 1, "unlike", doubts)
+        return list(doubts.tolist())
 
 
 def _best_temperature(logits: Tensor, labels: Tensor) -> float:

@@ -30,9 +30,9 @@ def student_interval(values: Sequence[float]) -> Estimate:
     return Estimate(mean, n, (mean - half_width, mean + half_width))
 
 
-def wilson_interval(correct: float, n: int) -> Estimate:
+def wilson_interval(correct: float, n: float) -> Estimate:
     """Wilson's interval for a binomial proportion, which stays sensible at 0% and 100%."""
     z, share = NormalDist().inv_cdf(0.975), correct / n
     centre = (correct + z**2 / 2) / (n + z**2)
     half_width = z * math.sqrt(n * share * (1 - share) + z**2 / 4) / (n + z**2)
-    return Estimate(share, n, (max(centre - half_width, 0.0), min(centre + half_width, 1.0)))
+    return Estimate(share, round(n), (max(centre - half_width, 0.0), min(centre + half_width, 1.0)))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.backbones.convnet import DESIGNS, ConvNet
-from mnorm.backbones.pretrained import RGB, TIMM_PREFIX, load_pretrained
+from mnorm.backbones.pretrained import RGB, load_pretrained, weights_to_load
+from mnorm.backbones.weights import TIMM_PREFIX, architecture_of
 from mnorm.errors import ConfigError, first_line
 from mnorm.norms.originals import is_batch_norm
 from mnorm.norms.registry import UnknownNameError
@@ -69,9 +70,7 @@ def choose_architecture(backbone: BackboneLike | None, pretrained: str | None, d
         return backbone_name(backbone)
     if pretrained is None:
         return default
-    if pretrained.startswith(TIMM_PREFIX):
-        return pretrained.removeprefix(TIMM_PREFIX).partition(".")[0]
-    return "resnet18"
+    return architecture_of(pretrained) or "resnet18"
 
 
 def create_backbone(
@@ -97,11 +96,13 @@ def create_backbone(
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
         backbone = _timm_backbone(source, pretrained, channels, image_size, needs_batch_norm)
-    if pretrained is not None:
-        options = size_options(source, image_size) if isinstance(source, str) and source not in DESIGNS else {}
-        weights = load_pretrained(backbone.network, backbone_name(source), pretrained, options)
-        return backbone._replace(norm_weights=weights)
-    return backbone
+    name = backbone_name(source)
+    options = size_options(name, image_size) if isinstance(source, str) and source not in DESIGNS else {}
+    weights = weights_to_load(pretrained, name, options)
+    if weights is None:
+        return backbone
+    norm_weights = load_pretrained(backbone.network, weights.tensors, name, str(pretrained))
+    return backbone._replace(norm_weights=norm_weights)
 
 
 def size_options(architecture: str, image_size: int) -> dict[str, Any]:

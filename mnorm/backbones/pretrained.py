@@ -1,22 +1,18 @@
-"""Pretrained weights, from a timm name, from torchvision or from a file."""
+"""Fits pretrained weights into a network, under whatever prefix they were saved."""
 
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mnorm.errors import ConfigError, first_line
-from mnorm.migrations import migrate_counts
+from mnorm.backbones.weights import TORCHVISION, Weights, read_weights, timm_address
+from mnorm.errors import ConfigError
 
-TIMM_PREFIX = "timm/"
-TORCHVISION = "torchvision"
 RGB = 3
-MAX_NESTING = 3  # of the dicts around a state dict
 MOMENTUM_COPIES = ("encoder_k.", "momentum_encoder.")  # MoCo's second encoder, which is only an aid in training
 
 _checkpoint_follows = ContextVar("checkpoint_follows", default=False)
@@ -33,29 +29,22 @@ def weights_from_checkpoint() -> Iterator[None]:
 
 
 def is_file(pretrained: str) -> bool:
-    return pretrained != TORCHVISION and not pretrained.startswith(TIMM_PREFIX)
+    return pretrained != TORCHVISION and timm_address(pretrained) is None
 
 
-def load_pretrained(
-    backbone: nn.Module, architecture: str, pretrained: str, timm_options: Any = None
-) -> dict[str, Tensor]:
-    """Loads every weight of `backbone`, or raises ConfigError. The source's classifier weights are ignored.
+def weights_to_load(pretrained: str | None, architecture: str, timm_options: Mapping[str, Any]) -> Weights | None:
+    """None for a random start, and where a checkpoint follows."""
+    if pretrained is None or _checkpoint_follows.get():
+        return None
+    return read_weights(pretrained, architecture, timm_options)
 
-    Returns what else the source has in its norm layers, as a checkpoint of mnorm may. Given an image size in
-    `timm_options`, timm resamples a position embedding to it.
+
+def load_pretrained(backbone: nn.Module, tensors: dict[str, Tensor], architecture: str, name: str) -> dict[str, Tensor]:
+    """Loads every weight of `backbone`, or raises ConfigError.
+
+    Returns what else the source has in its norm layers, as a checkpoint of mnorm may.
     """
-    if _checkpoint_follows.get():
-        return {}
-    try:
-        content = _fetch(architecture, pretrained, timm_options or {})
-    except Exception as error:  # hubs, torch and safetensors each raise their own types
-        raise ConfigError(
-            f"The pretrained weights {pretrained!r} could not be loaded ({first_line(error)}). Set "
-            "--model.pretrained to a timm name such as timm/resnet18.a1_in1k, to torchvision, to a file of "
-            "weights, or to null for a random start."
-        ) from error
-
-    wanted, weights = backbone.state_dict(), find_weights(content, backbone, architecture, pretrained)
+    wanted, weights = backbone.state_dict(), find_weights(tensors, backbone, architecture, name)
     backbone.load_state_dict({key: weights.get(key, value) for key, value in wanted.items()})
     layers = tuple(key.removesuffix("running_mean") for key in weights if key.endswith(".running_mean"))
     extra = {key: value for key, value in weights.items() if key.startswith(layers) and key not in wanted}
@@ -79,36 +68,15 @@ def load_norm_weights(network: nn.Module, weights: dict[str, Tensor] | None, pre
         network.load_state_dict(own)
 
 
-def _fetch(architecture: str, pretrained: str, timm_options: dict[str, Any]) -> dict[str, Any]:
-    import timm  # slow to import, and only pretrained runs need it
-
-    if pretrained == TORCHVISION:
-        from torchvision.models import get_model_weights, list_models
-
-        if "." in architecture:  # a user's backbone, which may be a function such as torchvision.models.resnet50
-            name = architecture.rpartition(".")[2]
-            architecture = name if name in list_models() else "resnet18"
-        return dict(get_model_weights(architecture)["IMAGENET1K_V1"].get_state_dict(check_hash=True))
-    if pretrained.startswith(TIMM_PREFIX):
-        source: Any = timm.create_model(pretrained.removeprefix(TIMM_PREFIX), pretrained=True, **timm_options)
-        return dict(source.state_dict())
-    path = Path(pretrained).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError("no such file")
-    weights = dict(timm.models.load_state_dict(str(path), weights_only=True))
-    migrate_counts(weights)
-    return weights
-
-
-def find_weights(content: Mapping[str, Any], backbone: nn.Module, architecture: str, source: str) -> dict[str, Tensor]:
-    """The tensors under the prefix at which `content` holds all of the backbone's, without that prefix."""
-    tensors = _flattened(content, MAX_NESTING)
+def find_weights(tensors: dict[str, Tensor], backbone: nn.Module, architecture: str, source: str) -> dict[str, Tensor]:
+    """The tensors under the prefix at which all of the backbone's are found, without that prefix."""
     wanted = {key: value for key, value in backbone.state_dict().items() if not key.endswith("num_batches_tracked")}
     first = next(iter(wanted), "")
     prefixes = ["", *(key.removesuffix(first) for key in tensors if key.endswith(f".{first}"))]
     groups = {p: {key.removeprefix(p): value for key, value in tensors.items() if key.startswith(p)} for p in prefixes}
     for weights in groups.values():
         _widen_stem(weights, wanted)
+        _resample_positions(weights, backbone)
     mismatched = {prefix: _mismatched(weights, wanted, backbone) for prefix, weights in groups.items()}
 
     fitting = [prefix for prefix in prefixes if not mismatched[prefix]]
@@ -138,15 +106,17 @@ def _widen_stem(weights: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
         weights[stem] = adapt_input_conv(wanted[stem].shape[1], weights[stem])
 
 
-def _flattened(content: Mapping[str, Any], nesting: int) -> dict[str, Tensor]:
-    """{"a": {"b": tensor}} -> {"a.b": tensor}. All that is not a tensor is left out."""
-    tensors = {}
-    for key, value in content.items():
-        if isinstance(value, Tensor):
-            tensors[str(key)] = value
-        elif isinstance(value, Mapping) and nesting:
-            tensors |= {f"{key}.{inner}": tensor for inner, tensor in _flattened(value, nesting - 1).items()}
-    return tensors
+def _resample_positions(weights: dict[str, Tensor], backbone: Any) -> None:
+    """Fits a ViT's position embedding to another image size, as timm does for weights that it loads by name."""
+    given, wanted = weights.get("pos_embed"), getattr(backbone, "pos_embed", None)
+    if given is None or wanted is None or not hasattr(backbone, "num_prefix_tokens") or given.shape == wanted.shape:
+        return
+    if given.ndim == 3 and given.shape[2] == wanted.shape[2]:
+        from timm.layers import resample_abs_pos_embed
+
+        grid = backbone.patch_embed.grid_size
+        other_tokens = wanted.shape[1] - grid[0] * grid[1]
+        weights["pos_embed"] = resample_abs_pos_embed(given, list(grid), num_prefix_tokens=other_tokens)
 
 
 def _mismatched(weights: dict[str, Tensor], wanted: dict[str, Tensor], backbone: nn.Module) -> list[str]:

@@ -75,6 +75,21 @@ def run_report(options: Namespace, flags: list[str]) -> None:
     )
 
 
+def run_adapt(options: Namespace, flags: list[str]) -> None:
+    from mnorm.config.plugins import Plugins
+    from mnorm.inference.models import load_model
+    from mnorm.inference.site_folder import SiteFolder
+
+    folder = SiteFolder(options.output, has_labels=options.labelled is not None)
+    folder.check([options.model, options.site, options.source, options.labelled])
+    overrides = {key: getattr(options, key) for key in ("image_size", "crop", "mean", "std")}
+    model = load_model(options.model, Plugins(options.trust), options.architecture, overrides)
+    arguments = {key: getattr(options, key) for key in ("device", "site", "source", "labelled")}
+    with _warnings_as_notes():
+        classifier = mnorm.Classifier(model.with_classes(options.classes), **arguments, data=_data_settings(flags))
+        show(*folder.write(classifier, options.site, options.skip_broken))
+
+
 def run_predict(options: Namespace, flags: list[str]) -> None:
     from data_modules.errors import truncated_list
     from mnorm.inference.files import check_predictions_path, write_predictions
@@ -101,6 +116,9 @@ def run_export(options: Namespace, flags: list[str]) -> None:
     with _warnings_as_notes():
         classifier = _classifier(options, flags, "cpu")
     classifier.export(options.output)
+    if options.output.suffix.lower() == ".ckpt":
+        show(f"Wrote {options.output}. It predicts, tests and adapts as the original does, but cannot resume training.")
+        return
     classes = truncated_list(classifier.classes)
     show(f"Wrote {options.output}, for the classes {classes}. Its outputs match the classifier's.")
 
@@ -120,8 +138,7 @@ def run_list(options: Namespace, flags: list[str]) -> None:
     show(listing(options.topic))
 
 
-def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Classifier":
-    """Without a checkpoint, it also prints what the examples say of each other."""
+def _data_settings(flags: list[str]) -> dict[str, Any]:
     from mnorm.config.request import read_flags
 
     data: dict[str, Any] = {}
@@ -131,10 +148,16 @@ def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Cla
             data.setdefault(name, {})[entry] = value
         else:
             data[name] = read_value(value, key) if isinstance(value, str) else value
-    arguments = {key: getattr(options, key) for key in ("ckpt_path", "support", "pretrained", "image_size", "trust")}
-    classifier = mnorm.Classifier(**arguments, site=options.site, device=device, data=data)
-    if classifier.site_images:
-        show(f"Adapted to {classifier.site_images:,} image(s) of the site.")
+    return data
+
+
+def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Classifier":
+    """It also prints what became of a site, and without a checkpoint what the examples say of each other."""
+    keys = ("ckpt_path", "support", "site", "source", "pretrained", "architecture", "image_size", "trust")
+    arguments = {key: getattr(options, key) for key in keys}
+    classifier = mnorm.Classifier(**arguments, device=device, data=_data_settings(flags))
+    if classifier.adapted is not None:
+        show(f"Looked at {len(classifier.adapted.site_sample.images):,} image(s) of the site. {classifier.adapted}")
     if classifier.leave_one_out is not None:
         accuracy, (low, high), n, doubtful = classifier.leave_one_out
         show(

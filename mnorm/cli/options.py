@@ -16,8 +16,9 @@ SUMMARIES = {
     "validate": "score a checkpoint on the validation split",
     "sweep": "run a grid of experiments, or resume one",
     "report": "turn runs into tables and figures",
+    "adapt": "adapt a trained classifier to a new site, from a few unlabelled images",
     "predict": "label images, by a few examples or by a checkpoint",
-    "export": "write a classifier as ONNX or torch.export",
+    "export": "write a classifier as ONNX or torch.export, or a checkpoint to share",
     "data": "download a data set, or check a copy of it",
     "list": "show where to start, or all presets, sweeps, norms or data sets",
 }
@@ -79,7 +80,7 @@ def parse(command: str, args: list[str]) -> tuple[argparse.Namespace, list[str]]
     # The settings that were given are declared, or the value of one could be taken for a file.
     given = dict.fromkeys(arg[2:].partition("=")[0] for arg in args if arg.startswith("--"))
     keys = [key for key in given if key and key not in SWEEP_OPTIONS] if command == "sweep" else []
-    if command in ("predict", "export"):
+    if command in ("adapt", "predict", "export"):
         keys = [key for key in given if key.startswith("data.")]
     for key in keys:
         parser.add_argument(f"--{key}", dest=key, help=argparse.SUPPRESS)
@@ -112,7 +113,9 @@ def _fit(parser: Parser) -> None:
     _add_config_options(parser, "a preset (see `mnorm list`) or a YAML file")
     parser.add_argument("--run_dir", type=_path, metavar="DIR", help="the run's folder; a run in it is resumed")
     parser.add_argument("--ckpt_path", type=_path, metavar="FILE", help="a checkpoint to resume from")
-    parser.add_argument("--test", type=str.lower, choices=("true", "false"), default="true", help="false ends untested")
+    parser.add_argument(
+        "--test", type=str.lower, choices=("true", "false"), default="true", help="false: skip the test"
+    )
 
 
 def _evaluate(parser: Parser) -> None:
@@ -165,17 +168,48 @@ def _report(parser: Parser) -> None:
     parser.add_argument("--pool_precisions", action="store_true", help="pool seeds that ran in different precisions")
 
 
-def _add_classifier_options(parser: Parser, output_help: str) -> None:
+def _add_site_options(parser: Parser, is_required: bool) -> None:
     parser.epilog = (
         "Files are read as for training, and take the same flags: --data.subfolders,\n"
         "--data.split_names, --data.columns, --data.ignore, --data.literal,\n"
         "--data.bit_depth and --data.value_range."
     )
+    site = "unlabelled images of a new site, for the model to adapt to"
+    parser.add_argument("--site", metavar="PATH", required=is_required, help=site)
+    source = "images like those it was trained on; a checkpoint of mnorm needs none"
+    parser.add_argument("--source", metavar="PATH", help=source)
+
+
+def _adapt(parser: Parser) -> None:
+    parser.usage = "mnorm adapt MODEL --site PATH [--source PATH] --output DIR [OPTIONS]"
+    model = "a checkpoint of mnorm, a timm name or folder, hf-hub:<repository>, or a file of weights"
+    parser.add_argument("model", metavar="MODEL", help=model)
+    _add_site_options(parser, is_required=True)
+    output = "a folder for model.onnx, report.html, labels.csv and to_label.csv"
+    parser.add_argument("--output", type=_path, required=True, metavar="DIR", help=output)
+    parser.add_argument("--labelled", metavar="PATH", help="to_label.csv, with its labels filled in")
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="the names of the model's outputs, in order")
+    parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
+    parser.add_argument("--skip_broken", action="store_true", help="leave out images that cannot be read")
+    add = parser.add_argument_group("for a file of weights").add_argument
+    add("--architecture", metavar="NAME", help="a network of timm's or torchvision's, or mine.MyNetwork")
+    add("--image_size", type=int, metavar="N", help="the side of its input, to which a whole image is resized")
+    add(
+        "--crop", type=float, metavar="SHARE", help="cut out the centre instead: 0.875 for Resize(256), CenterCrop(224)"
+    )
+    add("--mean", type=float, nargs="+", metavar="X", help="of each channel; by default the architecture's")
+    add("--std", type=float, nargs="+", metavar="X", help="likewise")
+
+
+def _add_classifier_options(parser: Parser, output_help: str) -> None:
     examples = "examples: a folder or archive of <class>/<image>, or a table"
     parser.add_argument("--support", metavar="PATH", help=examples)
-    parser.add_argument("--site", metavar="PATH", help="unlabelled images of a new site, for the model to adapt to")
+    _add_site_options(parser, is_required=False)
     parser.add_argument("--ckpt_path", metavar="FILE", help="a trained model; without one, the examples are enough")
     parser.add_argument("--pretrained", metavar="NAME", help="without a checkpoint: timm/<name>; by default DINOv2")
+    parser.add_argument(
+        "--architecture", metavar="NAME", help="the network of a --pretrained file; by default resnet18"
+    )
     parser.add_argument("--image_size", type=int, metavar="N", help="without a checkpoint: the side of its input")
     parser.add_argument("--output", type=_path, required=True, metavar="FILE", help=output_help)
 
@@ -195,8 +229,9 @@ OPTIONS: dict[str, Callable[[Parser], object]] = {
     "validate": _evaluate,
     "sweep": _sweep,
     "report": _report,
+    "adapt": _adapt,
     "predict": _predict,
-    "export": lambda parser: _add_classifier_options(parser, "a .onnx file, or .pt2 for torch.export"),
+    "export": lambda parser: _add_classifier_options(parser, "a .onnx file, .pt2 for torch.export, or .ckpt to share"),
     "data": _data,
     "list": lambda parser: parser.add_argument("topic", nargs="?", choices=TOPICS, help="describe every one of these"),
 }

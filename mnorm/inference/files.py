@@ -27,11 +27,14 @@ from mnorm.writing import check_output, write_output
 
 HEADER = re.compile(rb"path,label,probability(,label_\d+,probability_\d+)*(,doubt)?\r\n")
 SCALE_KEYS = ("bit_depth", "value_range")
-MOST_SITE_IMAGES = 128  # they go through the network together, and more change the moments little
+UNKNOWN_SCALE = (
+    "has more than 8 bits, and this model does not know which value is white. Give the camera's, such as "
+    "--data.bit_depth 12 or --data.value_range '[0, 4095]'."
+)
 
 
-class Labelled(NamedTuple("Labelled", [("path", Path), ("label", str), ("probability", float)])):
-    """An image, a class, and that class's probability.
+class Labelled(NamedTuple("Labelled", [("path", Any), ("label", str), ("probability", float)])):
+    """An image's path, a class, and that class's probability. An image that was given in memory has no path: None.
 
     Attributes:
         doubt: From a calibrated model: "unlike" if the image is unlike any class, "unsure" if no class is likely
@@ -61,6 +64,17 @@ class Examples(NamedTuple):
     classes: list[str]
 
 
+class Files(NamedTuple):
+    """Image files: their paths as the user wrote them, their index, and how to read them."""
+
+    paths: list[Path]
+    index: ImageIndex
+    preprocessing: Preprocessing
+
+    def only(self, numbers: Sequence[int]) -> "Files":
+        return Files([self.paths[number] for number in numbers], self.index.only(numbers), self.preprocessing)
+
+
 class ImageReader:
     """Reads images as one classifier takes them.
 
@@ -83,7 +97,7 @@ class ImageReader:
         index = self._index(support, "classes")
         usable = [number for number, split in enumerate(index.splits) if split in ("", "train")]
         if held_out := len(index.splits) - len(usable):
-            _note(f"Left out {held_out:,} image(s) of {support} that are marked for validation or test.")
+            note(f"Left out {held_out:,} image(s) of {support} that are marked for validation or test.")
         if len(set(index.labels[usable])) < 2:
             raise ConfigError(f"{support} has examples of fewer than two classes. Add those of another class.")
         index = index.only(sorted(usable, key=lambda number: index.labels[number]))
@@ -96,23 +110,38 @@ class ImageReader:
         hashes = pixel_hashes(images)
         kept = np.sort(np.unique(np.column_stack([hashes, index.labels]), axis=0, return_index=True)[1])
         if copies := len(images) - len(kept):
-            _note(f"Left out {copies:,} example(s) that are copies of others in their class.")
+            note(f"Left out {copies:,} example(s) that are copies of others in their class.")
         all_units = find_units(hashes, index.groups, find_resaved(images, hashes[:, 0]))
         labels, units = (torch.from_numpy(values[kept]) for values in (index.labels, all_units))
         return Examples(images[kept], labels, units, [_as_given(support, index, n) for n in kept], index.class_names)
 
-    def unlabelled(self, paths: Iterable[str | Path]) -> tuple[list[Path], ImageIndex, Preprocessing]:
-        """The images at or below `paths`, each once: their paths, their index, and how to read them."""
+    def listed(self, paths: Iterable[str | Path]) -> "Files":
+        """The images at or below `paths`, each once. No label is read."""
         found: dict[str, tuple[Path, str]] = {}
         for path in paths:
             index = self._index(path, "images")
             for number, source in enumerate(index.sources):
                 found.setdefault(source, (_as_given(path, index, number), index.stamp))
-        if not found:
-            raise ConfigError("There is nothing to label. Give image files, or folders of them.")
-        # One index of them all, so that the scale does not depend on how the paths were given. Names fix its order.
+        # One index of them all, in which the names fix the order.
         files = [ImageFile("", "", f"{n:09}", source, stamp) for n, (source, (_, stamp)) in enumerate(found.items())]
-        return [path for path, _ in found.values()], *self._fitted(ImageIndex.of(files, index.open), trained=True)
+        return Files([path for path, _ in found.values()], ImageIndex.of(files, index.open), self.preprocessing)
+
+    def labelled(self, source: str | Path) -> "Files":
+        """The images that a table or class folders give a label."""
+        index = self._index(source, "classes")
+        paths = [_as_given(source, index, number) for number in range(len(index.sources))]
+        return self.on_known_scale(Files(paths, index, self.preprocessing))
+
+    def on_their_scale(self, files: "Files") -> "Files":
+        """Images deeper than 8 bits get the model's scale, or if it has none, the one that suits them."""
+        return Files(files.paths, *self._fitted(files.index, trained=True))
+
+    def on_known_scale(self, files: "Files") -> "Files":
+        """For images to label. A scale that came from them would make each label depend on the other images."""
+        files = self.on_their_scale(files)
+        if files.preprocessing != self.preprocessing:
+            raise DataError(f"One of the images, among them {files.paths[0]}, {UNKNOWN_SCALE}")
+        return files
 
     def _fitted(self, index: ImageIndex, trained: bool) -> tuple[ImageIndex, Preprocessing]:
         """A model that was trained on images as a viewer shows them gets these the same way."""
@@ -122,33 +151,18 @@ class ImageReader:
         advice = "This model reads images as it did in training. If those were others, give --data.literal false."
         try:
             if (own := fit()).scale()[1].max() < self.preprocessing.scale()[1].max() / 3:
-                _note(f"These images hold values up to {own.scale()[1].max():g}, and are read as dark. {advice}")
+                note(f"These images hold values up to {own.scale()[1].max():g}, and are read as dark. {advice}")
         except DataError as error:
-            _note(f"{error} {advice}")
+            note(f"{error} {advice}")
         return replace(index, open=open_picture), self.preprocessing
-
-    def site_images(self, site: str | Path) -> Tensor:
-        """(N, C, S, S) uint8: the images at or below `site`, or a seeded draw of them. Broken ones are passed over."""
-        _, index, preprocessing = self.unlabelled([site])
-        images = []
-        for number in np.random.RandomState(0).permutation(len(index.names)):
-            try:
-                images.append(read_image(index, number, preprocessing))
-            except BrokenImage as error:
-                _note(f"{error} It is not among the site images.")
-            if len(images) == MOST_SITE_IMAGES:
-                break
-        if not images:
-            raise ConfigError(f"None of the images in {site} could be read. Give another --site.")
-        return torch.stack(images)
 
     def _index(self, source: str | Path, needs: Needs) -> ImageIndex:
         index = read_images(source, self.cache_dir, self.options, needs)
-        for note in index.notes:
-            _note(note)
+        for text in index.notes:
+            note(text)
         if ignored := index.ignored_files:
             why = "that are not images, or match data.ignore"
-            _note(f"Ignored {len(ignored):,} file(s) in {source} {why}: {truncated_list(ignored, 3)}.")
+            note(f"Ignored {len(ignored):,} file(s) in {source} {why}: {truncated_list(ignored, 3)}.")
         return index
 
 
@@ -180,7 +194,7 @@ def _as_given(given: object, index: ImageIndex, number: int) -> Path:
     return location
 
 
-def _note(text: str) -> None:
+def note(text: str) -> None:
     warnings.warn(text, stacklevel=4)
 
 
@@ -190,15 +204,18 @@ def check_predictions_path(path: Path, inputs: Iterable[object] = ()) -> None:
     check_output(path, HEADER.match, inputs)
 
 
+def path_in_table(image: Path, table: Path) -> str:
+    """A relative path must hold both from here and from the table's folder, so elsewhere it is absolute."""
+    return path_text(image if absolute(table).parent == Path.cwd() else image.absolute())
+
+
 def write_predictions(path: Path, rows: Sequence[Labelled]) -> None:
-    """A relative path must hold both from here and from the table's folder, so elsewhere the paths are absolute."""
     if not rows:
         raise ConfigError("None of the images could be read. Give others.")
-    is_here = path.parent.resolve() == Path().resolve()
     lines = []
-    for (image, doubt), own in groupby(rows, lambda row: (row.path, row.doubt)):
-        ranked = [value for row in own for value in (row.label, round(row.probability, 6))]
-        lines.append([path_text(image if is_here else image.absolute()), *ranked, *([] if doubt is None else [doubt])])
+    for (image, doubt), of_image in groupby(rows, lambda row: (row.path, row.doubt)):
+        ranked = [value for row in of_image for value in (row.label, round(row.probability, 6))]
+        lines.append([path_in_table(image, path), *ranked, *([] if doubt is None else [doubt])])
     runners_up = [f"{name}_{rank}" for rank in range(2, len(ranked) // 2 + 1) for name in ("label", "probability")]
     header = ["path", "label", "probability", *runners_up, *([] if doubt is None else ["doubt"])]
     write_output(path, as_csv(header, lines).encode(errors="surrogateescape"))

@@ -52,10 +52,10 @@ class NearestMean(nn.Module):
 
     means: Tensor
 
-    def __init__(self, pretrained: str, image_size: int, channels: int = 3) -> None:
+    def __init__(self, pretrained: str, image_size: int, channels: int = 3, architecture: str | None = None) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
-            architecture = choose_architecture(None, pretrained, "")
+            architecture = choose_architecture(architecture, pretrained, "")
             built = create_backbone(architecture, pretrained, channels, image_size, filters=0)
         self.standardize, self.network = built.standardize, built.network
         self.register_buffer("means", torch.empty(0))

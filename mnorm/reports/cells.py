@@ -10,7 +10,8 @@ from mnorm.analysis import comparison
 from mnorm.analysis.comparison import BySeed, Summary
 from mnorm.reports.published import Published, published_for
 from mnorm.reports.records import Record
-from mnorm.reports.tables import MEAN, Table, grouped, printable, settings_text
+from mnorm.reports.tables import MEAN, Table, grouped, settings_text
+from mnorm.text import printable
 
 TRANSDUCTIVE, SAW_TEST_CLASSES = "†", "‡"
 

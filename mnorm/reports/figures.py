@@ -23,8 +23,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mnorm.reports.cells import Cell
 from mnorm.reports.records import Record
-from mnorm.reports.tables import MEAN, Table, label, printable
+from mnorm.reports.tables import MEAN, Table, label
 from mnorm.runs.mistakes import confusion_figure
+from mnorm.text import printable
 
 CURVES = {"train/cross_entropy": "training cross-entropy", "val/accuracy": "validation accuracy"}
 CURVE_POINTS = 60  # a longer curve is averaged down to this many

@@ -1,12 +1,10 @@
 """Lays sheets out for the terminal, Markdown, LaTeX and HTML. In each, users' names stay text."""
 
-import base64
 import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jinja2
 import rich.box
 import rich.console
 import rich.table
@@ -14,8 +12,8 @@ from rich.text import Text
 
 from mnorm.reports.figures import LineStyle
 from mnorm.reports.sheets import VERDICTS, Entry, Sheet
-from mnorm.reports.tables import printable
-from mnorm.text import encodable
+from mnorm.reports.templates import render
+from mnorm.text import encodable, printable
 
 LATEX = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
@@ -110,16 +108,7 @@ def as_latex(sheets: Sequence[Sheet]) -> str:
 
 def as_html(sections: Sequence[Section], is_page: bool) -> str:
     """A whole page with its pictures inside, or only the part that a notebook shows."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mnorm.reports", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    return environment.get_template("report.html.j2").render(sections=sections, verdicts=VERDICTS, is_page=is_page)
+    return render("report.html.j2", sections=sections, verdicts=VERDICTS, is_page=is_page)
 
 
 def _texts(row: list[Entry], escape: Callable[[str], str], bold: str) -> list[str]:

@@ -4,7 +4,6 @@ Runs share a cell only if they differ in nothing but their seed.
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import pandas as pd
 
 from mnorm.norms import CHOICES
 from mnorm.reports.records import COPIES, Record
+from mnorm.text import printable
 
 Key = TypeVar("Key", bound=Hashable)
 MEAN = "Mean"
@@ -21,7 +21,6 @@ VALIDATION_SPLIT = "validation split"
 PRECISION = "trainer.precision"
 CIRCUMSTANCES = (PRECISION, COPIES)  # they come with a run's machine and images, and are no part of a recipe
 NORM_KEYS = ("model.kl_weight", "model.hypernet_lr", "model.norm_options.")
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -72,11 +71,6 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
 def differing_keys(records: Sequence[Record]) -> list[str]:
     keys = sorted({key for record in records for key in record.settings} - {"model.norm"})
     return [key for key in keys if len(_values(records, key)) > 1]
-
-
-def printable(text: str) -> str:
-    """Writes what a terminal would obey, or a file could not hold, as an escape such as \\x1b."""
-    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def value_text(value: Any) -> str:

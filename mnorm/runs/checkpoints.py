@@ -137,7 +137,7 @@ def load_weights(model: Algorithm, checkpoint: SavedCheckpoint) -> None:
             f"The weights in {checkpoint.path} do not fit the network for these settings. Keep the data.image_size "
             "and data.ways of its training, and the layers of any plug-in as they were."
         ) from error
-    model.load_calibration(checkpoint.content)
+    model.load_measurements(checkpoint.content)
 
 
 def write_checkpoint(content: dict[str, Any], *paths: Path) -> None:

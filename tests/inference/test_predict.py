@@ -144,7 +144,10 @@ def test_a_model_that_was_trained_on_unscaled_pixels_gets_them_unless_told_other
     with pytest.warns(UserWarning, match=r"data\.literal"):
         bright, dark, as_trained = library.Classifier(best).predict("8.png", "dark.png", "12.png")
     assert as_trained.probability == pytest.approx(dark.probability, abs=1e-6)
-    mnorm(f"predict --ckpt_path {best} --output out.csv --data.literal false 12.png")
+    assert "--data.bit_depth" in mnorm.refused(
+        f"predict --ckpt_path {best} --output out.csv --data.literal false 12.png"
+    )
+    mnorm(f"predict --ckpt_path {best} --output out.csv --data.literal false --data.bit_depth 12 12.png")
     assert float(written()[0]["probability"]) == pytest.approx(bright.probability, abs=1e-6)
     assert abs(bright.probability - dark.probability) > 1e-5
 

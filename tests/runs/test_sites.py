@@ -102,7 +102,9 @@ def test_any_model_with_fixed_classes_can_be_tested_at_a_new_site(mnorm, labs):
 
 def test_predict_and_export_adapt_once_to_the_site(mnorm, labs, shipped, monkeypatch):
     new = labs / "others/new"
-    assert "21 image(s) of the site" in mnorm(f"predict --ckpt_path {shipped} --site {new} --output labels.csv {new}")
+    assert "21 image(s) of the site. The model was adapted" in mnorm(
+        f"predict --ckpt_path {shipped} --site {new} --output labels.csv {new}"
+    )
     rows = table("labels.csv")
     assert all(row["label"] == Path(row["path"]).parent.name for row in rows)
     assert accuracy(api.Classifier(shipped).predict(new)) < 0.8
@@ -140,28 +142,42 @@ def test_the_checkpoint_carries_the_calibration_to_results_and_predictions(mnorm
     assert results("run")["confidence"]["temperature"] == temperature != 1
     image = labs / "labs/a/dark/0.png"
     Image.fromarray(np.full((16, 16, 3), (255, 0, 255), np.uint8)).save("magenta.png")
-    mnorm(f"predict --ckpt_path {shipped} --top_k 2 --output labels.csv {image} magenta.png")
-    ordinary, foreign = table("labels.csv")
-    assert (ordinary["doubt"], foreign["doubt"]) == ("", "unlike")
+    mnorm(f"predict --ckpt_path {shipped} --top_k 2 --output labels.csv {image} {labs}/labs magenta.png")
+    ordinary, *others, foreign = table("labels.csv")
+    assert foreign["doubt"] == "unlike"
+    assert np.mean([row["doubt"] == "" for row in others]) > 0.7  # the limit comes from six validation images
     logits = SiteAdaptation.load_from_checkpoint(shipped).eval()(
         torch.tensor(np.array(Image.open(image))).permute(2, 0, 1)[None]
     )
     assert float(ordinary["probability"]) == pytest.approx((logits / temperature).softmax(1).max().item(), abs=1e-5)
 
 
-def test_a_site_is_refused_where_it_would_change_nothing_and_asked_for_where_it_is_needed(mnorm, labs):
-    new, fit = labs / "others/new", f"fit {SITES} --data.root {labs}/labs --data.target c --trainer.max_steps 1"
-    for norm, flag in {"frozen": f"--site {new}", "metabn": ""}.items():
-        mnorm(fit, f"--model.norm {norm} --run_dir {norm}")
-        assert "--site" in mnorm.refused(
-            f"predict --ckpt_path {norm}/checkpoints/best.ckpt {flag} --output a.csv {new}"
-        )
+@pytest.mark.parametrize("norm", ["frozen", "metanorm_site", "tasknorm_i"])
+def test_every_norm_passes_the_same_check_in_a_test_and_at_prediction(mnorm, labs, norm):
+    mnorm.trained(
+        f"{SITES} {LEARNS} --data.root {labs}/labs --data.target none"
+        + f" --model.norm {norm}" * (norm != "metanorm_site")
+    )
+    best, new = "run/checkpoints/best.ckpt", labs / "others/new"
+    assert accuracy(api.Classifier(best, site=new).predict(new)) == 1
+    assert api.evaluate(best, data={"root": str(labs / "others"), "target": "new", "site_images": 12}).accuracy == 1
+
+    at_home, black = api.Classifier(best, site=labs / "labs"), api.Classifier(best, site=torch.zeros(8, 3, 16, 16))
+    assert (at_home.site_images, black.site_images) == (0, 0)
+    assert black.predict(labs / "labs") == at_home.predict(labs / "labs")
+    assert accuracy(black.predict(labs / "labs")) == 1
+    if norm == "tasknorm_i":
+        assert "--site" in mnorm.refused(f"predict --ckpt_path {best} --output a.csv {new}")
     assert "--ckpt_path" in mnorm.refused(f"predict --support {new} --site {new} --output a.csv {new}")
-    # A norm that does not adapt scores the same with any number of site images.
-    mnorm("test --ckpt_path frozen/checkpoints/best.ckpt --data.site_images 0 --run_dir none")
-    assert [row["correct"] for row in table("none/scores.csv")] == [
-        row["correct"] for row in table("frozen/scores.csv")
-    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backbone", "rate"), [("test_vit", 2e-5), ("test_convnext", 2e-5), ("test_resnet", 2e-4)])
+def test_the_preset_gives_each_kind_of_network_its_rate(mnorm, labs, backbone, rate):
+    flags = f"--model.backbone {backbone} --model.norm native --data.image_size 32 --model.schedule constant"
+    mnorm(f"fit {SITES} {flags} --data.root {labs}/labs --data.target c --run_dir run")
+    assert curve("run", "lr/backbone")[-1][1] == pytest.approx(rate)
+    assert api.adapt("run/checkpoints/best.ckpt", labs / "others/new").shift > 1
 
 
 def test_the_best_checkpoint_is_chosen_by_balanced_accuracy(mnorm):

@@ -1,0 +1,1 @@
+"""What `mnorm.adapt` gains on trained networks at real sites, beside AdaBN and Tent."""
