@@ -57,7 +57,9 @@ def _compare(comparisons: list[Comparison], machine: Machine, rounds: int) -> li
             samples[name].append(measure(contestant, machine))
     for row in comparisons:
         print(_row(row, samples[repr(row.measured)], samples[repr(row.reference)]), flush=True)
-    return [_waiting_share(own) for name, own in samples.items() if contestants[name].function == "ours:training"]
+    return [
+        _waiting_share(timings) for name, timings in samples.items() if contestants[name].function == "ours:training"
+    ]
 
 
 def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]) -> str:

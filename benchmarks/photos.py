@@ -32,9 +32,9 @@ def main() -> None:
     for folder in options.folders:
         examples = ImageReader(Preprocessing(options.image_size), {}).examples(folder, trained=False)
         classes = [torch.where(examples.labels == label)[0].tolist() for label in range(len(examples.classes))]
-        chosen = [random.Random(0).sample(own, options.per_class) for own in classes]
+        chosen = [random.Random(0).sample(of_class, options.per_class) for of_class in classes]
         started = time.process_time()
-        features = torch.stack([model.features(examples.images[own]) for own in chosen])
+        features = torch.stack([model.features(examples.images[of_class]) for of_class in chosen])
         milliseconds = 1000 * (time.process_time() - started) / features.shape[:2].numel()
         print(f"| {folder} | {' | '.join(_figures(features))} | {milliseconds:.0f} |", flush=True)
 
@@ -45,7 +45,7 @@ def _figures(features: Tensor) -> list[str]:
     labels, truths = (torch.arange(classes).repeat_interleave(count) for count in (SHOTS, images - SHOTS))
     generator, units, rows = torch.Generator().manual_seed(0), torch.arange(len(labels)), []
     for draw in range(DRAWS):
-        shuffled = torch.stack([own[torch.randperm(images, generator=generator)] for own in features])
+        shuffled = torch.stack([of_class[torch.randperm(images, generator=generator)] for of_class in features])
         examples, queries = shuffled[:, :SHOTS].flatten(0, 1), shuffled[:, SHOTS:].flatten(0, 1)
         cosines = queries @ normalize(nearest_mean.class_sums(examples, labels)).T
         estimate = (nearest_mean.leave_one_out(examples, labels, units).argmax(1) == labels).float().mean()

@@ -1,17 +1,19 @@
 # Your own <site>/<class>/<image> folders, for a new site of which a few unlabelled images are at hand.
 # Set --data.root and --data.target: a site to leave out, all for each in turn, or none for the model to ship.
-# On a CPU with bfloat16 units, add: --trainer.precision bf16-mixed
+# It trains DINOv2. With --model.norm frozen it trains a ResNet-18, which is faster and scores less.
 algorithm: site_adaptation
 dataset: folder_sites
 seed_everything: 0
 model:
-  norm: metanorm_site
-  pretrained: timm/resnet18.tv_in1k
+  norm: native
+  pretrained: timm/resnet18.tv_in1k  # for the norms that take the place of batch norm
   lr: null  # a rate that suits the network
   head_lr: 1.0e-3
   schedule: one_cycle
   choose_by: balanced_accuracy
 by_norm:
+  native:
+    pretrained: timm/vit_small_patch14_dinov2.lvd142m
   metanorm_site:
     norm_options: {layers: 10}  # the stem and stages 1 and 2
     kl_weight: 0.1

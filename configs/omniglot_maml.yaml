@@ -2,7 +2,7 @@
 # It has not been run at this length. omniglot_maml_tuned.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
-# These settings do not train metanorm_direct: see docs/metanorm.md.
+# One first-order step does not train metanorm_direct from scratch. For it add: --model.first_order false --model.equal_head true
 algorithm: maml
 dataset: omniglot
 seed_everything: 0

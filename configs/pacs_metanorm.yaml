@@ -14,7 +14,6 @@ by_norm:
     norm_options: {layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
     kl_weight: 0.1
     hypernet_lr: 2.0e-4  # a higher rate can diverge
-  metanorm_direct: {lr: 1.0e-4, hypernet_lr: 2.0e-6}  # it diverges at the others' rates
   instcal: {hypernet_lr: 1.0e-3}
 data:
   root: data

@@ -5,8 +5,6 @@ model:  # at this size and length, no other recipe did better on held-out source
   lr: 1.0e-3
   schedule: one_cycle
   average_decay: null
-by_norm:
-  metanorm_direct: {lr: 1.0e-4}
 data:
   image_size: 112
   augment: true

@@ -1,8 +1,8 @@
 """Keeps the copies of an image, and the images of a group, on one side of every comparison.
 
-A unit is a set of images that are linked by equal bytes, equal decoded pixels, being saved again or resized, or a
-group. Splits, episodes and estimates of accuracy all take units whole. Images are known by their content, so their
-names do not matter.
+A duplicate group is a set of images that are linked by equal bytes, equal decoded pixels, being saved again or
+resized, or a group such as a patient. Splits, episodes and estimates of accuracy all take duplicate groups whole.
+Images are known by their content, so their names do not matter.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ RULE_VERSION = 1  # part of the key under which the pairs of `find_resaved` are 
 LEVEL = 256  # one of an image's 256 levels. Pixels are compared in integers, so that all machines find the same copies
 SMALLEST = 32  # pixels on a side. Smaller images show too little to tell a copy from a similar image
 NEAR = 5 * LEVEL  # the most distance between the 3×3 thumbnails of copies
-CROWD = 8  # an image with so many others about as near as its nearest is a fixed camera's, and no copy
+CROWD = 8  # eight close neighbours suggest a fixed camera, and not copies
 AT_ONCE = 32  # images
 
 
@@ -46,44 +46,67 @@ def find_resaved(images: ImageCache | Tensor, hashes: np.ndarray) -> list[list[i
     numbers = np.sort(np.unique(hashes, return_index=True)[1])
     if images[numbers[:1]].shape[-1] < SMALLEST:
         return []
-    thumbnails = [_grey(_cells(images[part].numpy(), 3)) for part in _batches(numbers)]
-    pairs = numbers[_near_pairs(np.concatenate(thumbnails).reshape(len(numbers), -1) // LEVEL)]
-    return [
-        pair
-        for part in _batches(pairs)
-        for pair in part[_are_alike(images[part[:, 0]].numpy(), images[part[:, 1]].numpy())].tolist()
-    ]
+    thumbnails = np.concatenate([_grey(_cells(images[part].numpy(), side=3)) for part in _batches(numbers)])
+    points = thumbnails.reshape(len(numbers), -1) // LEVEL
+    candidates = numbers[_near_pairs(points)]
+
+    copies = []
+    for pairs in _batches(candidates):
+        first, second = images[pairs[:, 0]].numpy(), images[pairs[:, 1]].numpy()
+        side = min(max(first.shape[-1] // 4, 16), 32)  # of the grid on which they are compared
+        are_copies = _share_their_noise(first, second, side) & _agree_in_every_cell(first, second, side)
+        copies += pairs[are_copies].tolist()
+    return copies
 
 
 def _near_pairs(points: np.ndarray) -> np.ndarray:
     """(N, D) -> (P, 2): the points that are `NEAR`, and three times nearer than a `CROWD` of others."""
     tree = KDTree(points)
+
     # An exact search is slow within a crowd. A rough one overestimates the crowd's distance, and so loses no pair.
-    rough = tree.query(points, [CROWD + 1], eps=8, distance_upper_bound=3 * NEAR)[0][:, 0]
-    own = np.flatnonzero(tree.query_ball_point(points, np.minimum(NEAR, rough / 3), return_length=True) > 1)
-    distances, nearest = tree.query(points[own], CROWD + 1, distance_upper_bound=3 * NEAR)
-    row, rank = np.nonzero((distances < np.minimum(NEAR, distances[:, -1:] / 3)) & (nearest != own[:, None]))
-    return np.unique(np.sort(np.column_stack([own[row], nearest[row, rank]])), axis=0)
+    rough_distances, _ = tree.query(points, [CROWD + 1], eps=8, distance_upper_bound=3 * NEAR)
+    rough_radius = np.minimum(NEAR, rough_distances[:, 0] / 3)
+    has_neighbour = tree.query_ball_point(points, rough_radius, return_length=True) > 1  # each finds itself
+    searched = np.flatnonzero(has_neighbour)
+
+    distances, neighbours = tree.query(points[searched], CROWD + 1, distance_upper_bound=3 * NEAR)
+    radius = np.minimum(NEAR, distances[:, -1:] / 3)
+    is_pair = (distances < radius) & (neighbours != searched[:, None])
+    row, rank = np.nonzero(is_pair)
+    pairs = np.column_stack([searched[row], neighbours[row, rank]])
+    return np.unique(np.sort(pairs), axis=0)
 
 
-def _are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(B, C, S, S) twice -> (B,) whether they agree in every small cell, and have no sensor noise of their own."""
-    side = min(max(first.shape[-1] // 4, 16), 32)
-    one, other = (_grey(images) for images in (first, second))
-    # The noise of two shots adds up in their difference. That of a copy cancels, or is smoothed away.
-    steps = (np.diff(grey, append=grey[..., -1:]) for grey in (one, other, one - other))
-    grains = [np.median(_cells(step**2, side), (1, 2, 3)) for step in steps]
-    alike = 2 * grains[2] <= 3 * np.maximum(*grains[:2]) + LEVEL**3
-    colours = np.stack([_cells(first, side), _cells(second, side)])
+def _share_their_noise(first: np.ndarray, second: np.ndarray, side: int) -> np.ndarray:
+    """(B, C, S, S) twice -> (B,). The noise of two shots adds up in their difference, and that of a copy cancels."""
+
+    def grain(grey: np.ndarray) -> np.ndarray:
+        steps = np.diff(grey, append=grey[..., -1:])  # from each pixel to the next
+        return np.asarray(np.median(_cells(steps**2, side), axis=(1, 2, 3)))
+
+    one, other = _grey(first), _grey(second)
+    larger_grain = np.maximum(grain(one), grain(other))
+    return np.asarray(2 * grain(one - other) <= 3 * larger_grain + LEVEL**3)
+
+
+def _agree_in_every_cell(first: np.ndarray, second: np.ndarray, side: int) -> np.ndarray:
+    """(B, C, S, S) twice -> (B,)."""
+    colours = np.stack([_cells(first, side), _cells(second, side)])  # (2, B, C, side, side)
     greys = _grey(colours)
-    ink = abs(greys - np.median(greys, (3, 4), keepdims=True)).sum((2, 3, 4))
-    alike &= (50 * ink > side**2 * np.ptp(greys, axis=(2, 3, 4))).all(0)  # a dot or two can agree by chance
+
+    # Two images with only a dot or two on a blank ground can agree by chance.
+    ground = np.median(greys, axis=(3, 4), keepdims=True)
+    ink = abs(greys - ground).sum((2, 3, 4))
+    shows_enough = 50 * ink > side**2 * np.ptp(greys, axis=(2, 3, 4))
+    agree = shows_enough.all(0)
+
     for cells, percent in ((greys, 2), (colours, 6)):  # JPEG keeps colour less well than brightness
         contrast = np.ptp(cells, axis=(3, 4), keepdims=True)
         edges = morphological_gradient(cells, (1, 1, 1, 3, 3))  # blur and ringing are strongest there
-        allowed = percent * (contrast + 5 * edges).max(2, keepdims=True).min(0)
-        alike &= (100 * abs(cells[0] - cells[1]) < allowed).all((1, 2, 3))
-    return np.asarray(alike)
+        scale = (contrast + 5 * edges).max(2, keepdims=True).min(0)
+        difference = abs(cells[0] - cells[1])
+        agree &= (100 * difference < percent * scale).all((1, 2, 3))
+    return np.asarray(agree)
 
 
 def _cells(images: np.ndarray, side: int) -> np.ndarray:
@@ -105,16 +128,16 @@ def _batches(items: np.ndarray) -> list[np.ndarray]:
     return [items[start : start + AT_ONCE] for start in range(0, len(items), AT_ONCE)]
 
 
-def find_units(hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[Sequence[int]] = ()) -> np.ndarray:
-    """(N, K) hashes, N groups with "" for none, and further links -> (N,) numbers below N, equal within a unit."""
-    first: dict[tuple[int, object], int] = {}  # the first image with each hash or group
-    links: list[Sequence[int]] = [
-        (image, first.setdefault((kind, key), image))
-        for kind, keys in enumerate([*hashes.T.tolist(), groups])
-        for image, key in enumerate(keys)
-        if key != ""
-    ]
-    links += pairs
+def find_duplicate_groups(
+    hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[Sequence[int]] = ()
+) -> np.ndarray:
+    """(N, K) hashes, N groups with "" for none, and further links -> (N,) numbers that name the duplicate groups."""
+    links = list(pairs)
+    for keys in [*hashes.T.tolist(), groups]:
+        first_with_key: dict[object, int] = {}
+        for image, key in enumerate(keys):
+            if key != "":
+                links.append((image, first_with_key.setdefault(key, image)))
     ends = np.array(links, np.int32).reshape(-1, 2).T  # scipy 1.11 takes no wider indices
     graph = coo_array((np.ones(len(links)), ends), shape=(len(hashes), len(hashes)))
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)
@@ -127,31 +150,33 @@ class Contents:
     Attributes:
         hashes: (N, K) int64. The first depends on no decoder.
         sizes: (N,) images in each item.
-        units: (N,) from `find_units`.
+        duplicate_groups: (N,) from `find_duplicate_groups`.
         assigned: The items that the folders, the lists or the seed put into each split.
     """
 
     names: Sequence[str]
     hashes: np.ndarray
     sizes: np.ndarray
-    units: np.ndarray
+    duplicate_groups: np.ndarray
     assigned: Mapping[Split, np.ndarray]
 
     @cached_property
     def is_linked(self) -> np.ndarray:
-        """(N,) whether an item's unit has other items."""
-        return np.bincount(self.units)[self.units] > 1
+        """(N,) whether an item's duplicate group has other items."""
+        return np.bincount(self.duplicate_groups)[self.duplicate_groups] > 1
 
     @cached_property
     def splits(self) -> dict[Split, np.ndarray]:
-        """The items in use. A unit in several splits stays only in the last of them, so the test set is whole."""
-        last = np.zeros(len(self.units), int)
+        """The items in use. A duplicate group in several splits stays only in the last, so the test set is whole."""
+        last = np.zeros(len(self.duplicate_groups), int)
         for place, split in enumerate(SPLITS):
-            last[self.units[self.assigned[split]]] = place
-        return {
-            split: (items := self.assigned[split])[~self.is_linked[items] | (last[self.units[items]] == place)]
-            for place, split in enumerate(SPLITS)
-        }
+            last[self.duplicate_groups[self.assigned[split]]] = place
+        in_use = {}
+        for place, split in enumerate(SPLITS):
+            items = self.assigned[split]
+            is_in_last = last[self.duplicate_groups[items]] == place
+            in_use[split] = items[is_in_last | ~self.is_linked[items]]
+        return in_use
 
     def count(self, items: np.ndarray) -> int:
         return int(self.sizes[items].sum())
@@ -168,12 +193,12 @@ class Contents:
 
     def fingerprint(self) -> str:
         parts = [digest(self.hashes[self.splits[split], 0].tolist()) for split in SPLITS]
-        return digest([*parts, digest(self.units.tolist())] if self.linked() else parts)[:16]
+        return digest([*parts, digest(self.duplicate_groups.tolist())] if self.linked() else parts)[:16]
 
     def among(self, items: np.ndarray, *known: np.ndarray) -> np.ndarray:
-        """Those of `items` whose unit has one of the `known` hashes."""
+        """Those of `items` whose duplicate group has one of the `known` hashes."""
         is_known = np.isin(self.hashes, np.concatenate(known, axis=None)).any(1)
-        return items[np.isin(self.units[items], self.units[is_known])]
+        return items[np.isin(self.duplicate_groups[items], self.duplicate_groups[is_known])]
 
 
 class SeenImages(NamedTuple):

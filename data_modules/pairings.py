@@ -53,10 +53,12 @@ def pairing(
             def given(names: Collection[str]) -> Arguments:
                 return {name: bound.arguments[name] for name in names}
 
-            own = given(of_data_set) | {name: kind(**given(_parameters(kind))) for name, kind in bundles.items()}
+            data_set_arguments = given(of_data_set) | {
+                name: kind(**given(_parameters(kind))) for name, kind in bundles.items()
+            }
             if needs is not None:
-                own["needs"] = needs(bound.arguments) if callable(needs) else needs
-            settings[0].__init__(self, **given(of_setting) | {"data_set": data_set(**own)})
+                data_set_arguments["needs"] = needs(bound.arguments) if callable(needs) else needs
+            settings[0].__init__(self, **given(of_setting) | {"data_set": data_set(**data_set_arguments)})
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign, assignment]

@@ -7,7 +7,7 @@ from data_modules.batches import Split
 
 _REMARKS = (  # they do not decide what is scored
     *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out", "redrawn"),
-    *("test_images_trained_on", "queries_copied_from_sources", "pretraining_saw_test_classes"),
+    *("test_images_trained_on", "pretraining_saw_test_classes"),
 )
 
 
@@ -31,7 +31,6 @@ class Protocol:
         copies_left_out: For each split, those of them that left it because a later split has a copy or their group.
         redrawn: The splits whose episodes would be others if copies and groups were not kept apart.
         test_images_trained_on: The test images that were trained or validated on. The default settings leave none.
-        queries_copied_from_sources: The test queries with a copy that the support set could draw. Likewise.
         pretraining_saw_test_classes: Set by a run, which knows the pretrained weights.
     """
 
@@ -63,7 +62,6 @@ class Protocol:
     copies_left_out: dict[str, int] | None = None
     redrawn: list[str] | None = None
     test_images_trained_on: int | None = None
-    queries_copied_from_sources: int | None = None
     pretraining_saw_test_classes: bool | None = None
 
     def as_dict(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def _sections(section: str, noun: str, classes: Mapping[str, type]) -> Iterator[
 
 def _norm_options() -> Iterator[str]:
     with_options = {name: kind for name, kind in NORMS.items() if option_names(kind)}
-    rows = [[*row, _names(users)] for users, own in _rows_by_users(with_options).items() for row in own]
+    rows = [[*row, _names(users)] for users, of_users in _rows_by_users(with_options).items() for row in of_users]
     yield "## `model.norm_options`\n"
     yield _table(["Option", "Default", "Meaning", "Norms"], rows)
 

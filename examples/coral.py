@@ -31,7 +31,7 @@ class CORAL(DomainGeneralization):
     def feature_penalty(self, features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
         """(B, D), (B,) and (B,) -> a scalar."""
         by_domain = [features[domains == domain] for domain in domains.unique()]
-        moments = [(own.mean(0), own.T.cov()) for own in by_domain]
+        moments = [(of_domain.mean(0), of_domain.T.cov()) for of_domain in by_domain]
         distances = [
             (mean - other_mean).square().mean() + (covariance - other_covariance).square().mean()
             for (mean, covariance), (other_mean, other_covariance) in combinations(moments, 2)

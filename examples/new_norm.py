@@ -28,8 +28,10 @@ class MixNorm(Norm):
     def moments(self, activations: Tensor, context: Context) -> Moments:
         """(B, C, H, W) -> a mean and a variance of shape (B, C, 1, 1)."""
         support = context.support if context.role is Role.QUERY else context.keep(batch_moments(activations))
-        own, share = instance_moments(activations), self.logit.sigmoid()
-        return Moments(share * support.mean + (1 - share) * own.mean, share * support.var + (1 - share) * own.var)
+        instance, share = instance_moments(activations), self.logit.sigmoid()
+        return Moments(
+            share * support.mean + (1 - share) * instance.mean, share * support.var + (1 - share) * instance.var
+        )
 
 
 if __name__ == "__main__":

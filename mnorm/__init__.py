@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mnorm.sweeps.each_target import fit_each_target as fit_each_target
     from mnorm.sweeps.running import sweep as sweep
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "Adapted": "mnorm.inference.adapting",

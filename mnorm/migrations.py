@@ -1,106 +1,126 @@
-"""Brings stored files from format 1 to 2 when they are read. No other module knows of earlier formats."""
+"""Brings stored files to the current format when they are read. No other module knows of earlier formats."""
 
-import copy
-import json
-import os
 import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import yaml
-
 from mnorm.errors import ConfigError
 
-FORMAT = 2  # of configs, sweeps, checkpoints, results and exports
+FORMAT = 3  # of configs, sweeps, checkpoints, results and exports
 CHECKPOINT_FORMAT_KEY = "mnorm_format_version"
+STATE_KEYS = {"state_dict", "unaveraged_state_dict", "current_model_state"}  # of a checkpoint
 
 Stored = dict[str, Any]
 
 
-def is_format_1(what: object, version: Any) -> bool:
+def _checked(what: object, version: Any) -> int:
     if type(version) is not int or not 1 <= version <= FORMAT:
         raise ConfigError(f"{what} has format version {version!r}, and this mnorm reads up to {FORMAT}. Upgrade it.")
-    return version == 1
+    return version
 
 
 def migrate_checkpoint(checkpoint: Stored, what: object = "The checkpoint") -> Stored:
-    if not is_format_1(what, checkpoint.get(CHECKPOINT_FORMAT_KEY)):
+    """The parameters keep their order, so the optimizer's state fits as it is."""
+    version = _checked(what, checkpoint.get(CHECKPOINT_FORMAT_KEY))
+    if version == FORMAT:
         return checkpoint
-    checkpoint = migrate_weights(checkpoint)
+    if version == 1:
+        _weights_to_format_2(checkpoint)
+    for key in checkpoint.keys() & STATE_KEYS:
+        _move_into_forms(checkpoint[key])
+    _model_to_format_3(checkpoint.get("hyper_parameters", {}))
     if record := checkpoint.get("mnorm_run"):  # a user's own Trainer writes none
-        migrate_record(checkpoint)
-        _migrate_run(record["config"], record["protocol"])
+        record["callbacks"] = record.get("callbacks") or []  # the first release did not record them
+        _migrate_run(record["config"], record["protocol"], version)
     return checkpoint | {CHECKPOINT_FORMAT_KEY: FORMAT}
 
 
 def migrate_results(results: Stored, what: object) -> Stored:
-    if is_format_1(what, results["format_version"]):
-        migrate_scores(results)
-        _migrate_run(results["config"], results["protocol"])
+    version = _checked(what, results["format_version"])
+    if version == 1:
+        _scores_to_format_2(results)
+    _migrate_run(results["config"], results["protocol"], version)
     return results | {"format_version": FORMAT}
 
 
 def migrate_config(config: Stored, what: object) -> Stored:
-    """A config or a sweep. One that was written by hand may name no format, and then may be of either."""
-    if is_format_1(what, config.pop("format_version", 1)):
+    """A config or a sweep. Those that mnorm wrote name their format. One that names none is read as today's."""
+    version = _checked(what, config.pop("format_version", FORMAT))
+    if version == 1:
         _name_the_form(config)
-        for axis in config["grid"].values() if isinstance(config.get("grid"), dict) else ():
-            for option in axis.values() if isinstance(axis, dict) else ():
-                if isinstance(option, dict):
-                    _name_the_form(option)
+    if version < 3:
+        _settings_to_format_3(config)
     return config
 
 
 def migrate_run_config(config: Stored, what: object) -> Stored:
     """The config.yaml of a started run, which also keeps its own way to read and split the data."""
-    if is_format_1(what, config.pop("format_version", 1)):
-        _migrate_run(config, None)
+    _migrate_run(config, None, _checked(what, config.pop("format_version", 1)))
     return config
 
 
-def _migrate_run(config: Stored, protocol: Stored | None) -> None:
-    _name_the_form(config)
-    migrate_model(config["model"], config["data"].get("batch_size"))
-    migrate_data(config, protocol)
+def _migrate_run(config: Stored, protocol: Stored | None, version: int) -> None:
+    if version == 1:
+        _name_the_form(config)
+        _model_to_format_2(config["model"])
+        _data_to_format_2(config, protocol)
+    if version < 3:
+        _settings_to_format_3(config)
 
 
 def _name_the_form(config: Stored) -> None:
-    """Format 1 chose MetaNorm's gated form by an option, and MetaNorm for one's own episodes by a preset."""
-    for key in ("extends", "config"):
-        if isinstance(name := config.get(key), str) and re.fullmatch(r"folder_fewshot\w*_cosine(\.yaml)?", name):
-            config[key] = name.replace("_cosine", "")
-            _put(config, "model.norm", _take(config, "model.norm") or "metanorm")
-    is_metanorm = _take(copy.deepcopy(config), "model.norm") in (None, "metanorm")  # a plug-in's options are its own
-    if is_metanorm and (gated := _take(config, "model.norm_options.gated")) is not None:
-        _take(config, "model.norm")
-        _put(config, "model.norm", "metanorm_gated" if gated else "metanorm")
+    """Format 1 chose MetaNorm's gated form by an option. A plug-in's options are its own."""
+    model = config.get("model") or {}
+    if model.get("norm") == "metanorm" and (model.get("norm_options") or {}).pop("gated", False):
+        model["norm"] = "metanorm_gated"
 
 
-def _take(settings: Stored, key: str) -> Any:
-    """Removes a dotted key, however it is nested, and returns its value."""
-    for name, value in settings.items():
-        if name == key:
-            return settings.pop(name)
-        is_above = key.startswith(f"{name}.") and isinstance(value, dict)
-        if is_above and (found := _take(value, key.removeprefix(f"{name}."))) is not None:
-            return found
-    return None
+def _settings_to_format_3(config: Stored) -> None:
+    _model_to_format_3(config.get("model") or {})
+    (config.get("data") or {}).pop("upright", None)
 
 
-def _put(settings: Stored, key: str, value: Any) -> None:
-    section, name = key.split(".")
-    if isinstance(settings.get(section), dict):
-        settings[section] = {name: value} | settings[section]
-    else:
-        settings[key] = value
+def _model_to_format_3(model: Stored) -> None:
+    """Two switches are gone that only repeated earlier training. The paper's form was read per position."""
+    model.pop("torch_dropout", None)
+    if str(model.get("norm")).startswith("metanorm") and model.get("norm_options"):
+        model["norm_options"] = {name: value for name, value in model["norm_options"].items() if name != "lagged"}
+    if model.get("norm") == "metanorm_direct":
+        model["norm_options"] = (model.get("norm_options") or {}) | {"per_position": True}
 
 
-# A run's record and results
+# In formats 1 and 2, a MetaNorm layer held its hypernetworks itself. Each pattern gives its key in the layer's form.
+_IN_FORMS = re.compile(r"hypernetwork\.(gate|first\.\w+|last\.\w+)|((?:f_mu|f_sigma|hypernetwork)\..+|gate|source_\w+)")
+
+_MARKS_OF_FORMS = ("f_sigma.second.weight", "hypernetwork.gate", "source_batches")
+
+
+def _move_into_forms(state: Stored) -> None:
+    """Changes the keys of a state dict in place. They say themselves whether they need it."""
+    for layer in [key.removesuffix("running_var") for key in state if str(key).endswith("running_var")]:
+        keys = [key for key in state if str(key).startswith(layer)]
+        if not any(f"{layer}{name}" in state for name in _MARKS_OF_FORMS):  # a plug-in's keys are its own
+            continue
+        for found in filter(None, (_IN_FORMS.fullmatch(key.removeprefix(layer)) for key in keys)):
+            state[f"{layer}form.{found[1] or found[2]}"] = state.pop(layer + found[0])
+        # The paper's form had as many outputs as inputs. The pooled form has 16 inputs and one output.
+        if f"{layer}f_mu.last.weight" in keys:
+            first, last = (state[f"{layer}form.f_mu.{name}.weight"] for name in ("first", "last"))
+            if first.shape[1] == last.shape[0]:
+                state[f"{layer}form.per_position"] = first.new_ones(())
+
+
+def migrate_state(state: Stored) -> None:
+    """A state dict of any format, from a file that may not say which. Changes it in place."""
+    _migrate_counts(state)
+    _move_into_forms(state)
+
+
+# Results
 
 # In format 1, several ranks gave the weights of one only with these norms.
 RANK_INDEPENDENT_NORMS = (
@@ -118,13 +138,7 @@ RANK_INDEPENDENT_NORMS = (
 )
 
 
-def migrate_record(checkpoint: Stored) -> None:
-    """Changes the checkpoint's `mnorm_run` in place, but for its config and protocol."""
-    record = checkpoint["mnorm_run"]
-    record["callbacks"] = record.get("callbacks") or []  # the first release did not record them
-
-
-def migrate_scores(results: Stored) -> None:
+def _scores_to_format_2(results: Stored) -> None:
     """Changes the contents of results.json in place, but for its config and protocol."""
     ways, model = results["protocol"].get("ways"), results["config"]["model"]
     results["chance"] = 1 / ways if ways else None
@@ -138,14 +152,12 @@ def migrate_scores(results: Stored) -> None:
 IGNORED_BY_FIRST_RELEASE = ("*.jpe", "*.mpo", "*.heif", "*.hif", "*.jp2", "*.pbm", "*.pnm")
 
 
-def migrate_data(config: Stored, protocol: Stored | None) -> None:
+def _data_to_format_2(config: Stored, protocol: Stored | None) -> None:
     """Changes a run's config in place. A run's config.yaml comes without a protocol."""
     data = config.get("data")
     if not isinstance(data, dict) or "eval_seed" not in data:  # a user's data module may take none of these
         return
     data["keep_apart"] = False
-    if "train_max_ways" in data:  # Meta-Dataset
-        data["upright"] = True
     is_torch_dataset = "dataset_options" in data or not data.keys() & {"root", "images_per_class"}
     if "split_folders" in data or is_torch_dataset:
         data["literal"] = True
@@ -162,16 +174,13 @@ _WRAPPED = "backbone."  # format 1 kept a converted network inside a wrapper, un
 _WITHOUT_A_FLAG = ("metanorm_direct", "mixstyle", "dsu", "instcal", "iabn")  # these had no buffer `from_scratch`
 
 
-def migrate_weights(checkpoint: Stored) -> Stored:
-    """A checkpoint of format 1 -> one whose state dicts and `hyper_parameters` are of format 2.
-
-    The parameters are in the same order, so the optimizer's state fits as it is.
-    """
+def _weights_to_format_2(checkpoint: Stored) -> None:
+    """Changes the state dicts and `hyper_parameters` in place."""
     arguments = checkpoint.get("hyper_parameters", {})
     options = dict(arguments.get("norm_options") or {})
     if arguments.get("norm") == "metanorm" and options.pop("gated", False):
         arguments["norm"] = "metanorm_gated"
-    for key in checkpoint.keys() & {"state_dict", "unaveraged_state_dict", "current_model_state"}:
+    for key in checkpoint.keys() & STATE_KEYS:
         state = checkpoint[key]
         state.pop("all_batch_norms_converted", None)
         for prefix in ("network.", "set_encoder."):
@@ -180,28 +189,12 @@ def migrate_weights(checkpoint: Stored) -> Stored:
             _add_flags(state)
     if arguments:
         arguments["norm_options"] = options
-        migrate_model(arguments, episodes=None)
-    return checkpoint
+        _model_to_format_2(arguments)
 
 
-def migrate_model(model: Stored, episodes: int | None) -> None:
-    """Gives a started run's `model` settings, in place, the options under which it trains as it did.
-
-    Args:
-        episodes: The run's batch size, if that is known.
-    """
+def _model_to_format_2(model: Stored) -> None:
+    """Gives a started run's `model` settings, in place, the options under which its weights load."""
     options = dict(model.get("norm_options") or {})
-    # From scratch, MetaNorm trained with its running moments. A single task's support set is treated as it was.
-    in_tasks = "query_mode" in model and options.get("scope") != "example"
-    has_changed = {
-        "metanorm": not in_tasks,
-        "metanorm_direct": not in_tasks,
-        "metanorm_gated": not in_tasks or episodes != 1,
-    }
-    if has_changed.get(model.get("norm", "")) and model.get("pretrained") is None:
-        model["norm_options"] = options = options | {"lagged": True}
-    if model.get("backbone") in ("conv4_versa", "conv5_versa"):
-        model["torch_dropout"] = True
     # The first release, which had no `average_decay`, converted only BatchNorm2d. These networks have no other kind.
     architecture = model.get("backbone") or str(model.get("pretrained")).partition("timm/")[2] or "conv4"
     if "average_decay" not in model and not architecture.startswith(("conv4", "conv5", "resnet")):
@@ -211,16 +204,18 @@ def migrate_model(model: Stored, episodes: int | None) -> None:
 
 
 def migrate_network_state(state: Stored, prefix: str, own_keys: Collection[str]) -> bool:
-    """Changes the keys under `prefix` in place, if a converted network saved them in format 1. Says whether it did.
+    """Changes the keys under `prefix` in place, if a converted network saved them in an earlier format.
 
-    A user's own loop saves no format number, and a network may have a child named `backbone`, so the keys decide.
+    Says whether that was format 1. A user's own loop saves no format number, and a network may have a child named
+    `backbone`, so the keys decide.
     """
     keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
     fit_unwrapped = sum(key.startswith(_WRAPPED) and key.removeprefix(_WRAPPED) in own_keys for key in keys)
-    if fit_unwrapped <= sum(key in own_keys for key in keys):
-        return False
-    _unwrap(state, prefix)
-    return True
+    is_wrapped = fit_unwrapped > sum(key in own_keys for key in keys)
+    if is_wrapped:
+        _unwrap(state, prefix)
+    _move_into_forms(state)
+    return is_wrapped
 
 
 def _unwrap(state: Stored, prefix: str) -> None:
@@ -229,10 +224,10 @@ def _unwrap(state: Stored, prefix: str) -> None:
         dot = "" if table is state else "."
         moved = {key + dot: table.pop(key) for key in list(table) if (key + dot).startswith(inner)}
         table.update({(prefix + key.removeprefix(inner)).removesuffix(dot): value for key, value in moved.items()})
-    migrate_counts(state)
+    _migrate_counts(state)
 
 
-def migrate_counts(state: Stored) -> None:
+def _migrate_counts(state: Stored) -> None:
     """In format 1, a layer that began from scratch saved its count of n batches as −1 − n. Changes it in place."""
     for key, count in list(state.items()):
         if str(key).endswith("num_batches_tracked") and count.ndim == 0 and count < 0:
@@ -249,7 +244,7 @@ def _add_flags(state: Stored) -> None:
 
 
 def read_pickled_networks(path: str | Path) -> Any:
-    """What `torch.save` wrote, with each whole converted network of format 1 replaced by its state dict.
+    """What `torch.save` wrote, with each whole converted network of an earlier release replaced by its state dict.
 
     Convert the original network again, and load that state dict. No class that the file names is imported.
     """
@@ -290,74 +285,3 @@ def _as_state_dicts(value: Any) -> Any:
     if isinstance(value, dict) and not isinstance(value, _Inert):
         return {key: _as_state_dicts(inner) for key, inner in value.items()}
     return [_as_state_dicts(inner) for inner in value] if isinstance(value, list | tuple) else value
-
-
-# A sweep that was begun in format 1, where `metanorm` meant the preset's own form
-
-GATED_PRESETS = re.compile(
-    r"(pacs_metanorm(_short)?|officehome_metanorm|folder_domains|generated_fewshot|miniimagenet_protonet_(short|tuned))"
-    r"\.yaml"
-)
-
-
-def stored_models(sweep_dir: Path, remember: bool) -> dict[str, Stored]:
-    """The `model` settings of each cell that was started in format 1. Resuming one rewrites its config.yaml."""
-    memory = sweep_dir / ".format_1.json"
-    with suppress(OSError, ValueError):
-        return dict(json.loads(memory.read_bytes()))
-    models = {}
-    for path in sorted(sweep_dir.glob("*/config.yaml")):
-        with suppress(OSError, yaml.YAMLError, KeyError):  # its own cell reports a damaged file
-            if (text := path.read_bytes()).startswith(b"format_version: 1"):
-                models[path.parent.name] = yaml.safe_load(text)["model"]
-    if models and remember:
-        with suppress(OSError):
-            (partial := memory.with_suffix(f".{os.getpid()}")).write_text(json.dumps(models))
-            partial.replace(memory)
-    return models
-
-
-def migrate_cell(
-    name: str,
-    settings: Stored,
-    files: list[tuple[str | None, Stored]],
-    models: dict[str, Stored],
-    siblings: dict[str, Stored],
-    sweep_file: Path,
-) -> tuple[str, Stored]:
-    """The folder that the cell had, and the settings that it needs to be the run that it was.
-
-    Args:
-        files: The cell's config and its bases, the base first: each one's name if it is a preset, and its settings.
-        models: From `stored_models`.
-        siblings: By folder, the settings of the started cells that have the same config.
-    """
-    if not models or settings.get("model.norm") not in ("metanorm", "metanorm_gated"):
-        return name, {}
-    # The first release had no gated form, nor this key. A file that names the option has chosen its forms itself.
-    was_gated = any("average_decay" in model for model in models.values()) and _was_gated(files)
-    was_gated &= not re.search(rb"\bgated\W*:\s*(false|no|off)\b", sweep_file.read_bytes(), re.IGNORECASE)
-    if was_gated:
-        name = name.replace("metanorm_gated", "metanorm")  # as the shipped sweeps called it
-    if name in models:
-        was_gated = bool((models[name].get("norm_options") or {}).get("gated"))
-    changes = {"model.norm": "metanorm_gated"} if was_gated else {}
-    # A preset's settings for MetaNorm reached every norm, so any started cell shows them.
-    for key in ("kl_weight", "hypernet_lr"):
-        shown = [models[other][key] for other, own in siblings.items() if other in models and f"model.{key}" not in own]
-        if shown and name not in models and f"model.{key}" not in settings:
-            changes[f"model.{key}"] = shown[0]
-    return name, changes
-
-
-def _was_gated(files: list[tuple[str | None, Stored]]) -> bool:
-    """A file's norm_options replaced those of its base."""
-    is_gated = False
-    for preset, settings in files:
-        if preset is not None:
-            is_gated = bool(GATED_PRESETS.fullmatch(preset))
-        elif any(key.startswith("model.norm") for key in settings):
-            has_options = any(key.startswith("model.norm_options") for key in settings)
-            norm = settings.get("model.norm", "metanorm")
-            is_gated = norm == "metanorm_gated" or (is_gated and norm == "metanorm" and not has_options)
-    return is_gated

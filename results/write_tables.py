@@ -2,22 +2,19 @@
 
 A line such as `<!-- mnorm report results/pacs_112px --baseline frozen -->` gets that command's table below it.
 If the command ends as in `# MetaNorm; cbn`, the table also gets those rows of the paper's.
-One such as `<!-- by_target results/pacs_sites -->` gets the balanced accuracies of `SITE_TABLES` instead.
+One such as `<!-- by_target results/white_cells -->` gets the balanced accuracy at each target instead, and one such
+as `<!-- adapting by_method -->` gets that table of `ADAPTING_TABLES`, from adapting.csv.
 """
 
 import argparse
-import io
-import math
 import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import matplotlib
-from matplotlib.figure import Figure
+import pandas as pd
 
 from mnorm.analysis.comparison import Summary
-from mnorm.reports import figures
 from mnorm.reports.cells import cells_of, over_seeds
 from mnorm.reports.published import published_for
 from mnorm.reports.records import Record, find_records
@@ -27,14 +24,22 @@ from mnorm.reports.tables import MEAN, Table, build_tables, grouped
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "sweeps.md", ROOT / "README.md"]
 BLOCK = re.compile(r"^<!-- mnorm report (.*) -->\n(?:\|(?:.*\n)*?From `mnorm report .*\n)?", re.MULTILINE)
-SITE_BLOCK = re.compile(r"^<!-- ((?:by_site_images|by_target|confidence) .*) -->\n(?:\|.*\n)*", re.MULTILINE)
-FIGURE = ROOT / "docs" / "site_images.svg"
-CONTROL = "frozen"
+SITE_BLOCK = re.compile(r"^<!-- by_target (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
+ADAPTING_BLOCK = re.compile(r"^<!-- adapting (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
+GIVEN = {
+    "32": "32 images of the site",
+    "4": "4 images of the site",
+    "one class": "Up to 16 of one class",
+    "source": "32 images of the source",
+    "something else": "32 images of something else",
+}
 Rows = list[dict[str, str]]
 
 
 def with_tables(page: str) -> str:
-    return SITE_BLOCK.sub(lambda found: _site_block(found[1]), BLOCK.sub(lambda found: _block(found[1]), page))
+    page = BLOCK.sub(lambda found: _block(found[1]), page)
+    page = SITE_BLOCK.sub(lambda found: _site_block(found[1]), page)
+    return ADAPTING_BLOCK.sub(lambda found: _adapting_block(found[1]), page)
 
 
 def _block(line: str) -> str:
@@ -99,67 +104,17 @@ def _text(summary: Summary, sign: str, with_seeds: bool) -> str:
     return f"{100 * summary.mean:{sign}.2f} ± {100 * (summary.ci95 or 0):.2f}{seeds}"
 
 
-def _site_block(arguments: str) -> str:
-    """The arguments are a kind of table, a folder, and optionally the methods to show."""
-    kind, folder, *names = arguments.split()
-    methods = _methods(folder)
-    return f"<!-- {arguments} -->\n" + _laid_out(SITE_TABLES[kind]({name: methods[name] for name in names or methods}))
-
-
-def _methods(folder: str) -> dict[str, list[Record]]:
-    """By their names in the sweep, the control first. The records of each go from the fewest site images."""
+def _site_block(folder: str) -> str:
+    """A row for each norm of a sweep and number of site images, with the balanced accuracy at each target."""
     records, _ = find_records([ROOT / folder])
-    records.sort(key=lambda run: (bool(run.protocol.site_of_one_class), run.protocol.site_images, run.protocol.target))
-    by_name = grouped(records, lambda run: run.axes["norm"])
-    return {name: by_name[name] for name in sorted(by_name, key=lambda name: (name != CONTROL, name))}
-
-
-def _by_site_images(methods: dict[str, list[Record]]) -> Rows:
-    """A method that never runs the site images is tested with only one number of them."""
-    columns = grouped(max(methods.values(), key=len), lambda run: run.protocol.site_text)
+    records.sort(key=lambda run: (run.axes["norm"], run.protocol.site_images, run.protocol.target))
     rows = []
-    for name, runs in methods.items():
-        tests = grouped(runs, lambda run: run.protocol.site_text)
-        tests = dict.fromkeys(columns, runs) if len(tests) == 1 else tests
-        row = {"Balanced accuracy": name, "Seeds": str(len(_summary(_with_32(runs)).by_seed))}
-        row |= {c: _balanced(tests[c]) if c in tests else "–" for c in columns}
-        rows.append(row | {f"From {CONTROL}, with 32": _gain(_with_32(runs), methods[CONTROL])})
-    return rows
-
-
-def _by_target(methods: dict[str, list[Record]]) -> Rows:
-    rows = []
-    for name, runs in methods.items():
-        for text, own in grouped(runs, lambda run: run.protocol.site_text).items():
-            by_target = grouped(own, lambda run: str(run.protocol.target))
-            row = {"Balanced accuracy": name if name == CONTROL else f"{name}, {text}"}
-            row |= {target: _balanced(of_target) for target, of_target in by_target.items()}
-            row |= {"Mean": _balanced(own)} if len(by_target) > 1 else {}
-            rows.append(row | {f"From {CONTROL}": _gain(own, methods[CONTROL])})
-    return rows
-
-
-def _confidence(methods: dict[str, list[Record]]) -> Rows:
-    rows = []
-    for name, runs in methods.items():
-        for target, own in grouped(_with_32(runs), lambda run: run.protocol.target).items():
-            entries = [run.result.confidence for run in own]
-            columns = {
-                "Accuracy": [run.result.accuracy for run in own],
-                "Mean confidence": [entry["mean"] for entry in entries],
-                "Calibration error": [entry["calibration_error"] for entry in entries],
-                "Accuracy of the more confident half": [entry["accuracy_by_coverage"]["50%"] for entry in entries],
-                "Unsure": [entry["unsure"] for entry in entries],
-                "Unlike": [entry["unlike"] for entry in entries],
-            }
-            rows.append(
-                {"In %": f"{name}, {target}"} | {c: f"{100 * fmean(values):.0f}" for c, values in columns.items()}
-            )
-    return rows
-
-
-def _with_32(runs: list[Record]) -> list[Record]:
-    return [run for run in runs if run.protocol.site_images == 32]
+    for (name, site_text), runs in grouped(records, lambda run: (run.axes["norm"], run.protocol.site_text)).items():
+        row = {"Balanced accuracy": f"{name}, {site_text}", "Seeds": str(len(_summary(runs).by_seed))}
+        by_target = grouped(runs, lambda run: str(run.protocol.target))
+        row |= {target: _balanced(of_target) for target, of_target in by_target.items()}
+        rows.append(row | {"Mean": _balanced(runs)})
+    return f"<!-- by_target {folder} -->\n" + _laid_out(rows)
 
 
 def _summary(runs: list[Record]) -> Summary:
@@ -170,40 +125,59 @@ def _summary(runs: list[Record]) -> Summary:
     return summary
 
 
-def _over_seeds_text(summary: Summary, sign: str = "") -> str:
-    return f"{100 * summary.mean:{sign}.1f}" + (f" (± {100 * summary.seed_ci95:.1f})" if summary.seed_ci95 else "")
+def _over_seeds_text(summary: Summary) -> str:
+    return f"{100 * summary.mean:.1f}" + (f" (± {100 * summary.seed_ci95:.1f})" if summary.seed_ci95 else "")
 
 
 def _balanced(runs: list[Record]) -> str:
     return _over_seeds_text(_summary(runs))
 
 
-def _gain(runs: list[Record], control: list[Record]) -> str:
-    own, other = _summary(runs).by_seed, _summary(control).by_seed
-    gains = {seed: own[seed] - other[seed] for seed in own}
-    return _over_seeds_text(Summary(fmean(gains.values()), None, gains), "+") if own != other else ""
+def _adapting_block(kind: str) -> str:
+    rows = pd.read_csv(ROOT / "results" / "adapting.csv", dtype={"given": str})
+    rows["gain"] = rows.after - rows.before
+    return f"<!-- adapting {kind} -->\n" + _laid_out(ADAPTING_TABLES[kind](rows))
 
 
-def site_figure() -> bytes:
-    """Without intervals, which the table beside it has."""
-    counts, lines = [0, 4, 32], {}
-    for name, runs in _methods("results/white_cells").items():
-        tests = grouped([run for run in runs if not run.protocol.site_of_one_class], lambda r: r.protocol.site_images)
-        tests = dict.fromkeys(counts, runs) if len(tests) == 1 else tests
-        lines[name] = [100 * _summary(tests[count]).mean if count in tests else math.nan for count in counts]
-    styles, figure = figures.Styles(), Figure(figsize=(6.4, 3.4), layout="constrained")
-    with matplotlib.rc_context(figures.STYLE):
-        axes = figure.add_subplot(xlabel="unlabelled site images", ylabel="balanced accuracy, %")
-        for name, values in lines.items():
-            axes.plot(list(map(str, counts)), values, marker="o", markersize=4, color=styles[name].colour, label=name)
-        figure.legend(loc="outside right center", frameon=False)
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
-    return svg.getvalue()
+def _gains(rows: pd.DataFrame) -> dict[str, str]:
+    return {"Pairs": str(len(rows)), "Mean gain": f"{rows.gain.mean():+.1f}", "Worst": f"{rows.gain.min():+.1f}"}
 
 
-SITE_TABLES = {"by_site_images": _by_site_images, "by_target": _by_target, "confidence": _confidence}
+def _by_method(rows: pd.DataFrame) -> Rows:
+    """With 32 site images. Each baseline has the one of its settings with the best mean over all pairs."""
+    rows = rows[rows.given == "32"]
+    means = rows.groupby("method").gain.mean()
+    adabn, tent = (means[means.index.str.startswith(name)].idxmax() for name in ("AdaBN", "Tent"))
+    has_batch_norm = rows.network.isin(rows[rows.method == adabn].network)
+    table = []
+    for networks, of_networks in (("Batch norm", rows[has_batch_norm]), ("LayerNorm", rows[~has_batch_norm])):
+        for method in ("mnorm", "mnorm without source", adabn, tent):
+            if len(of_method := of_networks[of_networks.method == method]):
+                held_out = of_method[~of_method.chose_defaults]
+                row = {"Networks": networks, "Method": method} | _gains(of_method)
+                table.append(row | {"Mean gain, held-out pairs": f"{held_out.gain.mean():+.1f}"})
+    return table
+
+
+def _by_data(rows: pd.DataFrame) -> Rows:
+    rows = rows[(rows.given == "32") & (rows.method == "mnorm")]
+    data_sets = rows.network.str.partition(" on ")[2].str.partition("/")[0]
+    return [
+        {"Data": name, "Before": f"{pairs.before.mean():.1f}", "After": f"{pairs.after.mean():.1f}"} | _gains(pairs)
+        for name, pairs in [*rows.groupby(data_sets, sort=False), ("All", rows)]
+    ]
+
+
+def _by_given(rows: pd.DataFrame) -> Rows:
+    rows = rows[rows.method == "mnorm"]
+    return [
+        {"Given": GIVEN[given]} | _gains(pairs) | {"Left alone": str((pairs.verdict != "ADAPTED").sum())}
+        for given, pairs in rows.groupby("given", sort=False)
+    ]
+
+
+ADAPTING_TABLES = {"by_method": _by_method, "by_data": _by_data, "by_given": _by_given}
 
 if __name__ == "__main__":
-    FIGURE.write_bytes(site_figure())
     for path in PAGES:
         path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -22,7 +22,7 @@ FEW_SHOT_DOMAINS = f"--config {{configs}}/fewshot_domains.yaml {_SMALL} {_EPISOD
 DOMAINS = f"--config {{configs}}/domains.yaml {_SMALL} --data.classes 3 --data.images_per_class 7 --data.batch_size 12"
 SITES = (
     f"--config folder_sites.yaml {_SMALL} --model.pretrained null --model.backbone conv4 --data.batch_size 12 "
-    "--data.episode_size 6 --data.site_images 4"
+    "--data.episode_size 6 --data.site_images 4 --model.norm metanorm_site"
 )
 
 

@@ -24,7 +24,8 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # a test that calls seed_everything leaves its seed there
     torch.manual_seed(0)
 
 

@@ -6,8 +6,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from torchvision.transforms import ToTensor
 
 from mnorm.norms import NORMS
+from tests.adaptation import sites
 from tests.command import assert_example_runs
 from tests.data_modules import trees
 
@@ -37,7 +39,23 @@ def test_python_runs():
     codes = [code for name, page in PAGES.items() if name not in WALKS for code in blocks(page, "python")]
     assert len(codes) >= 3
     for code in codes:
-        assert_example_runs(code)
+        if "mnorm.adapt(" not in code:  # which needs a model
+            assert_example_runs(code)
+
+
+def two_labs():
+    sites.save_folder("old_lab", *sites.stripes(30, seed=1))
+    images, labels = sites.stripes(33, seed=2)
+    sites.save_folder("new_lab", sites.foggy(images), labels)
+    return sites.foggy(images), labels
+
+
+@pytest.mark.usefixtures("mnorm")
+@pytest.mark.parametrize("page", ["README.md", "adapting.md"])
+def test_the_lines_that_adapt_a_model(page):
+    site, names = two_labs(), {"model": sites.trained(), "transform": ToTensor()}
+    exec(blocks(PAGES[page], "python")[0], names)
+    assert sites.accuracy(names["result"].model, *site) > sites.accuracy(sites.trained(), *site) + 0.3
 
 
 def test_the_walk_through_a_run(mnorm):
@@ -98,7 +116,7 @@ def test_the_readme_on_real_images(mnorm, real_data, resnet_weights):
     small = "--trainer.max_steps 1 --data.image_size 32 --trainer.limit_val_batches 1 --trainer.limit_test_batches 1"
     flags = {"fit": [small, "--model.pretrained", resnet_weights]}
     for command in commands(PAGES["README.md"]):
-        if Path("--download") not in command:  # which has its own tests, against a local server
+        if Path("--download") not in command and command[0].name != "adapt":  # these have their own tests
             mnorm(*command, *flags.get(command[0].name, []))
     assert "difference from frozen" in Path("report.html").read_text()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mnorm.config.parser import parse
-from mnorm.config.roles import setting
+from mnorm.config.roles import rules_for
 from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import read_results
@@ -33,8 +33,8 @@ def test_every_set_of_records_is_shown():
 
 def matters(key, values, norm):
     acts = {"model.kl_weight": norm.has_kl, "model.hypernet_lr": norm.hypernet_parts}.get(key, True)
-    is_default = all(value in (None, *setting(key).same_as_unset) for value in values)
-    return acts and not is_default and not setting(key).shown_by_protocol
+    is_default = all(value in (None, *rules_for(key).same_as_unset) for value in values)
+    return acts and not is_default and not rules_for(key).shown_by_protocol
 
 
 @pytest.mark.parametrize("name", SETS)
@@ -45,9 +45,9 @@ def test_the_sweep_gives_the_recorded_settings(name):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.relative_to(RECORDS / name).parts[0]]
         if search := sweep.search:
             number = int(path.parent.name.removeprefix("trial="))
-            space = search.space_for(recorded.algorithm, recorded.norm, cell.own)
+            space = search.space_for(recorded.algorithm, recorded.norm, cell.fixed)
             drawn = search.draw(space, recorded.seed_everything, number, [])
-            cell = replace(cell, own=cell.own | drawn)
+            cell = replace(cell, fixed=cell.fixed | drawn)
         given = parse(cell.request(trust=())).config
         if recorded.seed_everything == 1 and name == "office31":  # a flag gave it this precision
             given.trainer["precision"] = "bf16-mixed"

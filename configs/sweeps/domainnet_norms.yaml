@@ -13,6 +13,7 @@ grid:
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
-    metanorm_direct: {model.norm: metanorm_direct, model.norm_options.scope: example}
+    metanorm_direct_support: {model.norm: metanorm_direct, model.norm_options.scope: support}  # Algorithm 3
+    metanorm_direct: {model.norm: metanorm_direct, model.norm_options.scope: example}  # Eq. 11
     metanorm_support: {model.norm: metanorm, model.norm_options.scope: support}
     metanorm_example: {model.norm: metanorm, model.norm_options.scope: example}

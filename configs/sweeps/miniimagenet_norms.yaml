@@ -16,6 +16,8 @@ grid:
     tbn: {model.norm: tbn, tests: {model.query_mode: [example, class]}}
     none: {model.norm: none}
     cbn: {model.norm: cbn}
+    ln: {model.norm: ln}
+    in: {model.norm: in}
     rn: {model.norm: rn}
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}

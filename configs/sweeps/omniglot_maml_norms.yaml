@@ -1,4 +1,4 @@
-# The norms under first-order MAML on Omniglot (Table 13 of the MetaNorm paper).
+# The norms under first-order MAML on Omniglot (Table 13 of the MetaNorm paper, and TaskNorm's MAML table).
 config: omniglot_maml.yaml
 grid:
   seed_everything: [0, 1, 2]
@@ -11,10 +11,13 @@ grid:
     tbn: {model.norm: tbn, tests: {model.query_mode: [example, class]}}
     none: {model.norm: none}
     cbn: {model.norm: cbn}
+    ln: {model.norm: ln}
+    in: {model.norm: in}
     rn: {model.norm: rn}
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
-    metanorm_direct: {model.norm: metanorm_direct}
+    # One first-order step does not train this form from scratch: see docs/metanorm.md.
+    metanorm_direct: {model.norm: metanorm_direct, model.first_order: false, model.equal_head: true}
     metanorm: {model.norm: metanorm}
     metanorm_no_kl: {model.norm: metanorm, model.kl_weight: 0}

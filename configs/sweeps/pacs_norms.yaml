@@ -12,6 +12,7 @@ grid:
     sn: {model.norm: sn}
     dson: {model.norm: dson}
     metanorm_direct: {model.norm: metanorm_direct}
+    metanorm_direct_ground_truth: {model.norm: metanorm_direct, model.norm_options.kl_target: meta_target}
     metanorm_gated: {model.norm: metanorm_gated}
     metanorm_gated_no_kl: {model.norm: metanorm_gated, model.kl_weight: 0}
     metanorm_gated_ground_truth: {model.norm: metanorm_gated, model.norm_options.kl_target: meta_target}

@@ -7,5 +7,6 @@ grid:
     protonet: {config: miniimagenet_protonet.yaml}
     maml: {config: miniimagenet_maml.yaml}
     versa: {config: miniimagenet_versa.yaml}
+  data.shots: [1, 5]
   model.norm: [tbn, metanorm_direct, metanorm]
   data.train_queries: [5, 10, 15, 20, 25, 30, 35]

@@ -13,6 +13,7 @@ from data_modules.datasets.splits import (
 from data_modules.errors import DataError
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.index import ImageIndex
+from data_modules.storage.stored_index import StoredIndex
 
 
 class DataSet:
@@ -22,11 +23,13 @@ class DataSet:
         title: The data set's name in messages.
         tests_on_imagenet: Whether the test classes are ImageNet classes, which pretrained weights have usually seen.
         downloadable: What `download` fetches, worded to follow "To download". Empty if it cannot.
+        stored: What a started run made of the files. Only a user's own images need it: a benchmark's layout is fixed.
     """
 
     title = "The data set"
     tests_on_imagenet = False
     downloadable = ""
+    stored: StoredIndex | None = None
 
     def scan(self, cache_dir: Path) -> ImageIndex:
         """Lists the images, or raises a `DataError` that says how to get them. Archives unpack into `cache_dir`."""

@@ -64,8 +64,8 @@ class NamedDomainsDataSet(DataSet):
             )
         scan = FolderScan()
         for domain in self.domain_names:
-            own = child(folder, domain) or folder
-            add_tree(own, list(scan.walk(own)), scan, domain=domain)
+            domain_folder = child(folder, domain) or folder
+            add_tree(domain_folder, list(scan.walk(domain_folder)), scan, domain=domain)
         return scan.index()
 
     def _scan_parquet(self, files: list[Path], cache_dir: Path) -> ImageIndex:

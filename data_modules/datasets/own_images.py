@@ -46,7 +46,7 @@ class OwnImages(DataSet):
         self.source, self.needs, self.options, self.value_range = source, needs, options, value_range
 
     def scan(self, cache_dir: Path) -> ImageIndex:
-        return read_images(self.source, cache_dir, self.options, self.needs)
+        return read_images(self.source, cache_dir, self.options, self.needs, self.stored)
 
     def fit_pixels(
         self, preprocessing: Preprocessing, index: ImageIndex, cache_dir: Path, trained: bool = False

@@ -185,8 +185,8 @@ def in_domain_split(index: ImageIndex, sources: list[int], seed: int, keeps_mark
         raise DataError(f"All images of {names} are marked as held out. Add training images. Or {POOL}")
 
     for drawn in _draw(index, cells.values(), CLASS_SHARE, missing, seed):
-        for split, own in drawn.items():
-            images.setdefault(split, []).extend(own)
+        for split, members in drawn.items():
+            images.setdefault(split, []).extend(members)
     if not all(images.values()):
         raise DataError(
             "A class needs 3 images that are not copies of each other, nor of one group, so that one can validate "
@@ -213,7 +213,11 @@ def _draw(
         for number in cell:
             groups[index.groups[number] or number].append(number)
         # A group is ordered by one of its names, so a large one is no likelier to come first than a small one.
-        names = {own[0]: normalize_path(index.names[own[0]]) for key, own in groups.items() if key not in split_of}
+        names = {
+            members[0]: normalize_path(index.names[members[0]])
+            for key, members in groups.items()
+            if key not in split_of
+        }
         free = [index.groups[number] or number for number in shuffled(names, seed)]
         drawn: dict[Split, list[int]] = {split: [] for split in (*held_out, "train")}
         for key in groups.keys() & split_of.keys():
@@ -229,7 +233,7 @@ def _draw(
         for key in free:
             split_of[key] = "train"
             drawn["train"] += groups[key]
-        yield {split: sorted(own) for split, own in drawn.items()}
+        yield {split: sorted(members) for split, members in drawn.items()}
 
 
 def _filling(sizes: dict[str | int, int], count: int, wanted: int) -> list[str | int]:

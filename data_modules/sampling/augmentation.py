@@ -149,8 +149,8 @@ class Unaugmented(NamedTuple):
         images = torch.cat(sets)
         for change, rows, value_bits in self.changes:
             images[rows] = change(images[rows], value_bits.view(torch.float32))
-        for own, changed in zip(sets, images.split([len(own) for own in sets]), strict=True):
-            own.copy_(changed)
+        for image_set, changed in zip(sets, images.split([len(image_set) for image_set in sets]), strict=True):
+            image_set.copy_(changed)
         return self.batch
 
 
@@ -165,7 +165,7 @@ class AugmentedBatches:
     def __call__(self, part: BatchSlice) -> Batch:
         batch = self.draw(part)
         if self.augmentation.name or self.augmentation.transform is not None:
-            images = (image for own in _image_sets(batch) for image in own)
+            images = (image for image_set in _image_sets(batch) for image in image_set)
             for image, place in zip(images, self._places(batch, part), strict=True):
                 image.copy_(self.augmentation.apply(image, random_state(*place)))
         return batch

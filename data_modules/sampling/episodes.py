@@ -38,7 +38,7 @@ class Sides(NamedTuple):
 
     def masks(self, domains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(N,) images' domains -> which of them can be support images, and which queries."""
-        support, query = (np.isin(domains, own) | (ALL_DOMAINS in own) for own in (self.support, [self.query]))
+        support, query = (np.isin(domains, side) | (ALL_DOMAINS in side) for side in (self.support, [self.query]))
         return support, query
 
 
@@ -62,21 +62,21 @@ class EpisodeSampler:
         seed: int,
     ) -> None:
         self.cache = cache
-        self.units = contents.units
+        self.duplicate_groups = contents.duplicate_groups
         self.split = split
         self.shape = shape
         self.sides = sides
         self.seed = seed
         self.numbers = {one: number for number, one in enumerate(sorted(classes))}
         self.images = _by_class_and_domain(index, contents.splits[split])
-        sizes = np.bincount(self.units[contents.splits[split]], minlength=len(self.units))
+        sizes = np.bincount(self.duplicate_groups[contents.splits[split]], minlength=len(self.duplicate_groups))
         self.smallest_first = sizes * len(sizes) + np.arange(len(sizes))  # a rank for each unit, without ties
 
         self.classes: list[list[TaskClass]] = []
         self.left_out: dict[str, str] = {}
         self.shortage: str | None = None
-        for own in sides:
-            too_small = self._too_small(index, sorted({label for label, _ in classes}), own)
+        for side in sides:
+            too_small = self._too_small(index, sorted({label for label, _ in classes}), side)
             reasons = {index.class_names[label]: reason for label, reason in sorted(too_small.items())}
             self.left_out |= reasons
             self.classes.append(eligible := [one for one in classes if one.label not in too_small])
@@ -98,7 +98,7 @@ class EpisodeSampler:
 
         for rank in self._support_ranks(rng):
             support, queries = self._take(pools, sides, rank)
-            if all(len(own) == count for own in queries):
+            if all(len(of_class) == count for of_class in queries):
                 break
 
         domains = torch.from_numpy(np.tile(np.arange(len(sides.support)).repeat(shots), ways))
@@ -115,22 +115,25 @@ class EpisodeSampler:
     def _support_ranks(self, rng: np.random.RandomState) -> Iterator[np.ndarray | None]:
         """The ways to pick the support images. The next is tried if one leaves too few images for the queries."""
         yield None  # as they were drawn
-        yield rng.permutation(len(self.units))  # unit by unit, which uses up fewer units
+        yield rng.permutation(len(self.duplicate_groups))  # group by group, which uses up fewer groups
         yield self.smallest_first  # `_too_small` has checked that this leaves enough
 
     def _take(self, pools: Pools, sides: Sides, rank: np.ndarray | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Each class's support images, by the `rank` of their units, and its queries, which share no unit with any."""
-        in_support = np.zeros((4, len(self.units)), bool)  # by quarter turns, since a rotated image is no copy
+        """Each class's support images, by the `rank` of their groups, and its queries, from other groups."""
+        # By quarter turns, since a rotated image is no copy.
+        in_support = np.zeros((4, len(self.duplicate_groups)), bool)
         support, queries = [], []
         for (_, turns), images in pools.items():
             ordered = (images[domain] for domain in sides.support)
             if rank is not None:
-                ordered = (own[np.argsort(rank[self.units[own]], kind="stable")] for own in ordered)
-            support.append(np.concatenate([own[: self.shape.shots] for own in ordered]))
-            in_support[turns, self.units[support[-1]]] = True
+                ordered = (
+                    of_class[np.argsort(rank[self.duplicate_groups[of_class]], kind="stable")] for of_class in ordered
+                )
+            support.append(np.concatenate([of_class[: self.shape.shots] for of_class in ordered]))
+            in_support[turns, self.duplicate_groups[support[-1]]] = True
         for (_, turns), images in pools.items():
-            own = images[sides.query]
-            queries.append(own[~in_support[turns, self.units[own]]][: self.shape.queries])
+            of_class = images[sides.query]
+            queries.append(of_class[~in_support[turns, self.duplicate_groups[of_class]]][: self.shape.queries])
         return support, queries
 
     def _too_small(self, index: ImageIndex, labels: list[int], sides: Sides) -> dict[int, str]:

@@ -1,5 +1,7 @@
 """The base of all data modules: it serves numbered batches to ranks and loader workers."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from data_modules.batches import DataSpec, Split
-from data_modules.copies import Contents, SeenImages, find_units
+from data_modules.copies import Contents, SeenImages, find_duplicate_groups
 from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_limit, check_range
 from data_modules.protocol import Protocol
@@ -26,6 +28,7 @@ from data_modules.sampling.loading import (
 )
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import cache_folder
+from data_modules.storage.stored_index import StoredIndex
 
 
 class DataModule(pl.LightningDataModule):
@@ -34,7 +37,7 @@ class DataModule(pl.LightningDataModule):
     Args:
         image_size: The side of the square images, in pixels.
         num_workers: Loader processes for each device. They affect only the speed.
-        seed: The seed of the training batches.
+        seed: The seed of the training batches. By default that of `seed_everything`, or else 0.
         eval_seed: The seed of the validation and test episodes. Runs that share it are scored on the same episodes.
         cache_dir: Where decoded images are kept. By default $MNORM_CACHE_DIR, or the user's cache folder.
         keep_apart: Keep the copies of an image, and the images of a group, on one side of each split and episode.
@@ -58,7 +61,7 @@ class DataModule(pl.LightningDataModule):
         self,
         image_size: int,
         num_workers: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
         eval_seed: int = 0,
         cache_dir: str | None = None,
         keep_apart: bool = True,
@@ -69,7 +72,7 @@ class DataModule(pl.LightningDataModule):
         self.keep_apart = keep_apart
         self.image_size = image_size
         self.num_workers = num_workers
-        self.seed = seed
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.eval_seed = eval_seed
         self.cache_dir = cache_folder(cache_dir)
 
@@ -134,7 +137,14 @@ class DataModule(pl.LightningDataModule):
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError("The checkpoint's list of its training images is damaged. Copy the file again.") from error
 
-    def test_for(self, spec: DataSpec, protocol: Protocol) -> None:
+    def stored_index(self) -> StoredIndex | None:
+        """What a run is to store of its images, if they are a user's own files."""
+        return None
+
+    def obey(self, stored: StoredIndex) -> None:
+        """Says, before any file is looked at, how a run read and split them. That holds while they are the same."""
+
+    def use_checkpoint_classes(self, spec: DataSpec, protocol: Protocol) -> None:
         """Says, before any file is looked at, that the data is to test a model that was trained with these."""
 
     def relative_paths(self) -> list[str]:
@@ -152,8 +162,10 @@ class DataModule(pl.LightningDataModule):
                 "they were in training, or take these out."
             )
 
-    def _units(self, hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[list[int]] = ()) -> np.ndarray:
-        return find_units(hashes, groups, pairs) if self.keep_apart else np.arange(len(hashes))
+    def _duplicate_groups(
+        self, hashes: np.ndarray, groups: Sequence[str] = (), pairs: Sequence[list[int]] = ()
+    ) -> np.ndarray:
+        return find_duplicate_groups(hashes, groups, pairs) if self.keep_apart else np.arange(len(hashes))
 
     @cached_property
     def _seen(self) -> SeenImages:
@@ -203,9 +215,13 @@ class DataModule(pl.LightningDataModule):
         )
 
     def train_dataloader(self) -> DataLoader[Any]:
-        """The batches from the trainer's current step to its last, as one long epoch."""
+        """The batches from the trainer's current step to its last, as one long epoch. Without one they never end."""
         trainer = self.trainer
-        if trainer is None or trainer.max_steps < 0:
+        if trainer is None:
+            self.check_shares(ranks=1, passes=1)
+            stream = TrainingStream(self.training_batches(), range(sys.maxsize), self.update_size, 0, ranks=1, passes=1)
+            return self._loader(stream)
+        if trainer.max_steps < 0:
             raise DataError("Training is counted in updates, not epochs: give the Trainer max_steps.")
         ranks, passes = trainer.world_size, trainer.accumulate_grad_batches
         self.check_shares(ranks, passes)

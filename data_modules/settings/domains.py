@@ -63,7 +63,7 @@ class DomainsDataModule(ImageDataModule):
         self.augmentation = Augmentation(augment, transform)
         self.even_classes = even_classes
 
-    def test_for(self, spec: DataSpec, protocol: Protocol) -> None:
+    def use_checkpoint_classes(self, spec: DataSpec, protocol: Protocol) -> None:
         """A target that the run did not split off is tested alone. The hashes of its images show that it is unseen."""
         index, (name, named_sources) = self.scanned, self.named_domains
         if self._seen_by_checkpoint is None or name is None or is_no_target(name, index.domain_names):
@@ -80,7 +80,7 @@ class DomainsDataModule(ImageDataModule):
         has_sources = others >= set(spec["sources"]) if named_sources else others == set(spec["sources"])
         if has_sources and protocol.target is not None:
             return
-        found = [find_name(own, spec["classes"]) for own in index.class_names]
+        found = [find_name(class_name, spec["classes"]) for class_name in index.class_names]
         labels = np.array([-1 if label is None else label for label in found])[index.labels]
         if len(unknown := np.unique(index.labels[(labels < 0) & (index.domains == target)])):
             raise DataError(
@@ -119,8 +119,8 @@ class DomainsDataModule(ImageDataModule):
         (target, sources), images = self.domains, self.contents.splits[split]
         domains = {len(sources): target} if split == "test" and target != NO_TARGET else dict(enumerate(sources))
         found = {place: images[self.index.domains[images] == domain] for place, domain in domains.items()}
-        for place, own in found.items():
-            if not len(own):
+        for place, matches in found.items():
+            if not len(matches):
                 name = self.index.domain_names[domains[place]]
                 subject = f"The domain {name}" if name else "The data"
                 raise self._shortage(f"{subject} has no images left for the {split} split.", "Add other images.")
@@ -211,7 +211,10 @@ class DomainsDataModule(ImageDataModule):
             f"{self.title}: {len(spec['classes'])} classes; {counts['train']:,} training and {counts['val']:,} "
             f"validation images{sources}; {counts['test']:,} test images from {self.target_name or 'the same data'}",
             *super().describe(),
-            *(f"{name} has no images of: {truncated_list(own)}" for name, own in self._absent_by_domain().items()),
+            *(
+                f"{name} has no images of: {truncated_list(absent)}"
+                for name, absent in self._absent_by_domain().items()
+            ),
         ]
         of_sources = np.flatnonzero(np.isin(self.index.domains, self.domains.sources))
         if unused := len(np.setdiff1d(of_sources, np.concatenate(list(self.contents.assigned.values())))):
@@ -249,7 +252,9 @@ class BalancedBatches:
         self.sources = sources
         self.seed = seed
         self.even_classes = even_classes
-        self.by_class = [[own[labels[own] == label] for label in np.unique(labels[own])] for own in sources]
+        self.by_class = [
+            [of_source[labels[of_source] == label] for label in np.unique(labels[of_source])] for of_source in sources
+        ]
         self._orders: dict[tuple[object, ...], tuple[int, np.ndarray]] = {}  # each pool's current epoch and its order
 
     def image(self, source: int, position: int) -> int:

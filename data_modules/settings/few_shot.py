@@ -163,9 +163,14 @@ class FewShotDataModule(ImageDataModule):
     def _is_redrawn(self, split: Split) -> bool:
         """Whether the split lost images to a later one, or has a unit that could give both support and a query."""
         images = self.contents.splits[split]
-        units = self.contents.units[images]
+        duplicate_groups = self.contents.duplicate_groups[images]
         return split in self.contents.left_out() or any(
-            (np.bincount(units[support | query])[np.intersect1d(units[support], units[query])] > 1).any()
+            (
+                np.bincount(duplicate_groups[support | query])[
+                    np.intersect1d(duplicate_groups[support], duplicate_groups[query])
+                ]
+                > 1
+            ).any()
             for support, query in (sides.masks(self.index.domains[images]) for sides in self.sides(split))
         )
 

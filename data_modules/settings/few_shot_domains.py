@@ -52,16 +52,4 @@ class FewShotDomainsDataModule(FewShotDataModule):
         return [*super().describe(), f"Sources: {', '.join(self.spec['sources'])}. Target: {self.target_name}"]
 
     def protocol(self) -> Protocol:
-        copies = None if self.keep_apart else self._copied_queries() or None
-        return replace(
-            super().protocol(),
-            target=self.target_name,
-            sources=self.spec["sources"],
-            queries_copied_from_sources=copies,
-        )
-
-    def _copied_queries(self) -> int:
-        """The target's test images that a copy in the support set can give away."""
-        images = self.contents.splits["test"]
-        is_query = self.index.domains[images] == self.domains.target
-        return len(self.contents.among(images[is_query], self.contents.hashes[images[~is_query]]))
+        return replace(super().protocol(), target=self.target_name, sources=self.spec["sources"])

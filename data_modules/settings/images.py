@@ -4,8 +4,10 @@ A setting is a subclass in a file of its own. It supplies `split`, and draws its
 """
 
 import json
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from data_modules.storage.cache import ImageCache
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import remembered
 from data_modules.storage.index import ImageIndex
+from data_modules.storage.stored_index import StoredImage, StoredIndex
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class ImageDataModule(DataModule):
         data_set: Finds the images and splits them.
     """
 
+    named_domains: tuple[str | None, list[str] | None] = (None, None)  # the target and the sources, as given
     _trained_preprocessing: Preprocessing | None = None
 
     def __init__(
@@ -78,19 +82,53 @@ class ImageDataModule(DataModule):
         # 2. Decode them.
         cache = ImageCache(index, self.preprocessing, self.cache_dir)
         skipped = self._skipped(cache)
-        # 3. Join copies and groups into units. Skipped images, which may all be blank, link to nothing.
         hashes = cache.hashes.copy()
-        hashes[skipped] = np.array(skipped, np.int64)[:, None]
-        units = self._units(hashes, index.groups, self._resaved(cache, skipped))
-        # 4. Split. What is drawn takes whole units, and `Contents` resolves the units that given splits share.
-        images, rule = self.split(replace(index, groups=list(map(str, units.tolist()))))
+        hashes[skipped] = np.array(skipped, np.int64)[:, None]  # these may all be blank, and must link to nothing
+        if (stored := self._stored_splits(hashes)) is not None:
+            duplicate_groups = np.array([image.duplicate_group for image in stored.images], np.int64)
+            images: Any = stored.splits
+            rule = stored.split_rule
+        else:
+            # 3. Join copies and groups.
+            duplicate_groups = self._duplicate_groups(hashes, index.groups, self._resaved(cache, skipped))
+            # 4. Split. What is drawn takes whole duplicate groups, and `Contents` resolves those that splits share.
+            images, rule = self.split(replace(index, groups=list(map(str, duplicate_groups.tolist()))))
         assigned = {split: np.array(images[split], np.int64) for split in SPLITS}
         assigned = {split: numbers[~np.isin(numbers, skipped)] for split, numbers in assigned.items()}
-        contents = Contents(index.names, hashes, np.ones(len(hashes), int), units, assigned)
+        contents = Contents(index.names, hashes, np.ones(len(hashes), int), duplicate_groups, assigned)
         return Prepared(index.without(skipped), cache, contents, rule, skipped)
 
+    def obey(self, stored: StoredIndex) -> None:
+        self.data_set.stored = stored
+
+    def _stored_splits(self, hashes: np.ndarray) -> StoredIndex | None:
+        """The stored index, if it has the splits of these very images and this target."""
+        stored = self.data_set.stored
+        now = (self.scanned.listing, digest(hashes[:, 0].tolist()), self.named_domains[0])
+        return stored if stored is not None and (stored.listing, stored.contents, stored.target) == now else None
+
+    def stored_index(self) -> StoredIndex | None:
+        index, contents = self.scanned, self.contents
+        if not index.listing:
+            return None
+        paths = [Path(os.path.relpath(source, index.folder)).as_posix() for source in index.sources]
+        numbers = (index.labels.tolist(), index.domains.tolist())
+        columns = (paths, index.names, *numbers, index.splits, index.groups, contents.duplicate_groups.tolist())
+        return StoredIndex(
+            listing=index.listing,
+            contents=digest(contents.hashes[:, 0].tolist()),
+            target=self.named_domains[0],
+            class_names=index.class_names,
+            domain_names=index.domain_names,
+            ignored_files=list(index.ignored_files),
+            notes=list(index.notes),
+            split_rule=self.prepared.split_rule,
+            splits={split: images.tolist() for split, images in contents.assigned.items()},
+            images=list(map(StoredImage, *columns)),
+        )
+
     def split(self, index: ImageIndex) -> ImageSplit:
-        """The images that each split can draw. Each of `index.groups` is a unit."""
+        """The images that each split can draw. Each of `index.groups` is a duplicate group."""
         raise NotImplementedError
 
     @cached_property

@@ -9,7 +9,7 @@ from data_modules.errors import first_few, truncated_list
 from data_modules.storage.index import ImageIndex
 
 MAX_ROWS = 400  # a longer table, such as Omniglot's, is replaced by a summary
-MAX_UNITS = 20
+MAX_GROUPS = 20
 
 
 def count_table(index: ImageIndex) -> list[str]:
@@ -30,9 +30,9 @@ def count_table(index: ImageIndex) -> list[str]:
 
 def copies_report(contents: Contents, paths: list[str]) -> list[str]:
     """The sets of copies and the groups, with the split in which each image is used."""
-    units = defaultdict(list)
+    duplicate_groups = defaultdict(list)
     used = {number: split for split, numbers in contents.splits.items() for number in numbers.tolist()}
     for number in np.flatnonzero(contents.is_linked).tolist():
-        units[contents.units[number]].append(f"{paths[number]} ({used.get(number, 'unused')})")
-    lines = first_few(map(truncated_list, units.values()), MAX_UNITS)
-    return [f"Groups and sets of copies: {len(units):,}", *(f"  {line}" for line in lines)]
+        duplicate_groups[contents.duplicate_groups[number]].append(f"{paths[number]} ({used.get(number, 'unused')})")
+    lines = first_few(map(truncated_list, duplicate_groups.values()), MAX_GROUPS)
+    return [f"Groups and sets of copies: {len(duplicate_groups):,}", *(f"  {line}" for line in lines)]

@@ -45,7 +45,6 @@ class MetaDataset(DataModule):
         val_episodes: Validation episodes from each source.
         test_episodes: Test episodes from each source.
         image_size: The side of the square images, in pixels.
-        upright: Turn the images by their EXIF tag, which the official reader does not.
     """
 
     setting = "few_shot"
@@ -64,7 +63,6 @@ class MetaDataset(DataModule):
         val_episodes: int = 200,
         test_episodes: int = 600,
         image_size: int = 84,
-        upright: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(image_size=image_size, **kwargs)
@@ -73,7 +71,6 @@ class MetaDataset(DataModule):
         check_range(1, "images, classes or episodes at once", batch_size=batch_size)
         check_range(1, "episodes in a split", val_episodes=val_episodes, test_episodes=test_episodes)
         self.root = absolute(root)
-        self.upright = upright
         self.names: dict[Split, list[str]] = {
             "train": _chosen("train_sources", train_sources, TRAINING),
             "val": _chosen("val_sources", val_sources, VALIDATION),
@@ -100,7 +97,7 @@ class MetaDataset(DataModule):
         return {
             name: TorchvisionSource(name, self._folder)
             if name in TORCHVISION
-            else RecordSource(self._folder / name, self.cache_dir, self.upright)
+            else RecordSource(self._folder / name, self.cache_dir)
             for name in TEST
             if any(name in names for names in self.names.values())
         }
@@ -113,7 +110,9 @@ class MetaDataset(DataModule):
         chosen = {name: self.sources[name] for name in self.names[split]}
         copied = [self._classes[n] for n in np.setdiff1d(self.contents.assigned[split], self.contents.splits[split])]
         groups = {
-            name: usable_groups(source.spec, split, without={class_id for _, own, class_id in copied if own == name})
+            name: usable_groups(
+                source.spec, split, without={class_id for _, copied_in, class_id in copied if copied_in == name}
+            )
             for name, source in chosen.items()
         }
         if empty := [name for name in chosen if not groups[name]]:
@@ -158,8 +157,10 @@ class MetaDataset(DataModule):
             names=[f"{name}/{source.spec.names[class_id]}" for name, source, class_id in classes],
             hashes=hashes,
             sizes=np.array([source.spec.sizes[class_id] for _, source, class_id in classes], int),
-            units=self._units(hashes),
-            assigned={split: np.flatnonzero([own == split for own, _, _ in self._classes]) for split in SPLITS},
+            duplicate_groups=self._duplicate_groups(hashes),
+            assigned={
+                split: np.flatnonzero([class_split == split for class_split, _, _ in self._classes]) for split in SPLITS
+            },
         )
 
     @property

@@ -87,12 +87,14 @@ class SitesDataModule(DomainsDataModule):
 
     def _draws(self, split: Split) -> list[Draw]:
         """Each image is scored once. A training site's images to adapt to may be its training images too."""
-        units, train, draws = self.contents.units, self.contents.splits["train"], list[Draw]()
+        duplicate_groups, train, draws = self.contents.duplicate_groups, self.contents.splits["train"], list[Draw]()
         for domain, images in self.images_by_domain(split).items():
             of_site = np.concatenate([images, train[self.index.domains[train] == self.index.domains[images[0]]]])
             size = max(min(self.eval_batch_size, len(of_site) - self.site_images), 1)
-            for part in _in_whole_units(images, units, size, random_state(self.eval_seed, split, domain)):
-                rest = of_site[~np.isin(units[of_site], units[part])]
+            for part in _in_whole_duplicate_groups(
+                images, duplicate_groups, size, random_state(self.eval_seed, split, domain)
+            ):
+                rest = of_site[~np.isin(duplicate_groups[of_site], duplicate_groups[part])]
                 rest = random_state(self.eval_seed, split, "site images", len(draws)).permutation(rest)
                 if split == "test" and self.site_of_one_class:
                     rest = self._of_one_class(rest, turn=len(draws))
@@ -117,10 +119,12 @@ class SitesDataModule(DomainsDataModule):
         return replace(super().protocol(), site_images=self.site_images, site_of_one_class=is_of_one_class or None)
 
 
-def _in_whole_units(images: np.ndarray, units: np.ndarray, size: int, rng: np.random.RandomState) -> list[np.ndarray]:
+def _in_whole_duplicate_groups(
+    images: np.ndarray, duplicate_groups: np.ndarray, size: int, rng: np.random.RandomState
+) -> list[np.ndarray]:
     """Deals images at random into parts of at most `size`. Only a larger unit is divided."""
     size = -(-len(images) // -(-len(images) // size))  # so that the last part is not tiny
-    places = np.unique(units[images], return_inverse=True)[1]
+    places = np.unique(duplicate_groups[images], return_inverse=True)[1]
     places = rng.permutation(places.max() + 1)[places]
     parts: list[list[int]] = [[]]
     for unit in np.split(images[places.argsort(kind="stable")], np.bincount(places).cumsum()[:-1]):

@@ -68,7 +68,9 @@ class ImageCache:
         return self.fingerprint_without(self.broken)
 
     def fingerprint_without(self, skipped: Collection[int]) -> str:
-        contents = (b"broken" if number in skipped else own for number, own in enumerate(self._contents.tolist()))
+        contents = (
+            b"broken" if number in skipped else content for number, content in enumerate(self._contents.tolist())
+        )
         return digest((hashlib.sha256(b"".join(contents)).hexdigest(), *self._settings))
 
     def __getitem__(self, images: np.ndarray) -> Tensor:

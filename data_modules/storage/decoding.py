@@ -96,7 +96,7 @@ def open_image(source: str | BinaryIO) -> Picture:
     if image.mode in ("RGBA", "LA") and _on_white(image).convert("L").getextrema()[0] == 255:
         # It would vanish on white: white ink on a clear ground, or a photo whose alpha was left at 0.
         hidden = (ImageOps.invert(image.getchannel("A")), image.convert("RGB"))
-        return next((own for own in hidden if np.ptp(np.asarray(own.convert("L")))), image)
+        return next((shown for shown in hidden if np.ptp(np.asarray(shown.convert("L")))), image)
     return image
 
 
@@ -142,7 +142,7 @@ def _scientific_tiff(source: str | BinaryIO) -> np.ndarray | None:
         if sum(series.size for series in stacks) > 3 * LIMITS["pixels in an image"]:
             raise ValueError(TOO_LARGE)
         planes = [_channels_last(series) for series in stacks]
-        if len({own.shape[:2] for own in planes}) > 1:
+        if len({plane.shape[:2] for plane in planes}) > 1:
             raise ValueError("its pages differ in size, so they are not channels; save each as a file")
         if (values := np.dstack(planes)).shape[2] > (most := LIMITS["channels in an image"]):
             raise ValueError(f"it has {values.shape[2]:,} pages or channels; save at most {most}")

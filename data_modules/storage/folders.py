@@ -141,10 +141,10 @@ def _unlabelled(folders: Collection[Parts], splits: dict[Parts, str]) -> Iterato
     children = _children(folders)
     for folder, split in splits.items():
         siblings = children[folder[:-1]]
-        if split in HELD_OUT and len(own := siblings[folder[-1]]) == 1:
+        if split in HELD_OUT and len(beside := siblings[folder[-1]]) == 1:
             below = (part for paths in siblings.values() if len(paths) > 1 for path in paths for part in path[1:])
             classes = set(map(normalize_name, below)).difference(WRAPPERS)
-            if classes and classes.isdisjoint(map(normalize_name, own[0][1:])):
+            if classes and classes.isdisjoint(map(normalize_name, beside[0][1:])):
                 yield folder
 
 

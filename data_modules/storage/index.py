@@ -48,6 +48,7 @@ class ImageIndex:
         is_8_bit: Whether `open` is known to give only ordinary pictures, so that no scale has to be found.
         notes: For the user: how the files were read, and what was left out.
         container: The archive or parquet files that the images were unpacked from.
+        listing, folder: For a user's own files: a hash of their listing, and the folder that their paths start from.
     """
 
     names: list[str]
@@ -67,6 +68,8 @@ class ImageIndex:
     is_8_bit: bool = False
     notes: tuple[str, ...] = ()
     container: str = ""
+    listing: str = ""
+    folder: str = ""
 
     @classmethod
     def of(

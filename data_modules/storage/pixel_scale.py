@@ -52,12 +52,12 @@ def fit_pixels(
     preprocessing = _with_scale(preprocessing, levels)
     parts = np.array([f"{index.domain_names[index.domains[n]]}/{index.splits[n]}".strip("/") for n in deep])
     for name in np.unique(parts):
-        own = levels[parts == name]
-        if _is_flat(preprocessing, own) and not _is_flat(preprocessing, levels):
+        of_part = levels[parts == name]
+        if _is_flat(preprocessing, of_part) and not _is_flat(preprocessing, levels):
             raise DataError(
-                f"The images of {name} hold values of {_range(own)}, and the others of {_range(levels)}, so one scale "
-                "would leave them almost flat. Save all on the same scale, or choose one with --data.bit_depth or "
-                "--data.value_range."
+                f"The images of {name} hold values of {_range(of_part)}, and the others of {_range(levels)}, so one "
+                "scale would leave them almost flat. Save all on the same scale, or choose one with --data.bit_depth "
+                "or --data.value_range."
             )
     return preprocessing
 

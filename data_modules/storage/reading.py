@@ -16,6 +16,7 @@ from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import ImageFile, ImageIndex
 from data_modules.storage.options import HELD_OUT, SKIP, ReadingOptions
 from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
+from data_modules.storage.stored_index import StoredIndex, digest_of_listing
 from data_modules.storage.tables.formats import given_tables, is_table
 from data_modules.storage.tables.images import (
     ImageFinder,
@@ -34,7 +35,11 @@ SPLIT_FILE = re.compile(r"((train|val|test|data|set)_?)*splits?\.(txt|csv|json|m
 
 
 def read_images(
-    source: Any, cache_dir: Path, options: ReadingOptions | None = None, needs: Needs = "classes"
+    source: Any,
+    cache_dir: Path,
+    options: ReadingOptions | None = None,
+    needs: Needs = "classes",
+    stored: StoredIndex | None = None,
 ) -> ImageIndex:
     """Lists the images of a folder, an archive, a table, a data set on the Hub, or a torch Dataset.
 
@@ -42,6 +47,7 @@ def read_images(
         cache_dir: Where archives, parquet files and downloads are unpacked.
         needs: `images` lists every image and reads no label. The others tell apart levels of folders that look alike:
             `domains` takes the outer of two for domains, and `episodes` does if they are too few to be classes.
+        stored: What a run made of its files. If these are the same ones, they are not interpreted again.
     """
     if not isinstance(source, str | os.PathLike):
         return DatasetReader(source).index()
@@ -58,7 +64,17 @@ def read_images(
     has_own_images = images and (needs == "images" or (parquets and _has_class_folders(root, images, options)))
     parquets = [] if has_own_images else list(filter(embeds_images, parquets))
     if root == given and not images and not parquets and len(archives := list(filter(is_archive, others))) == 1:
-        return read_images(archives[0], cache_dir, options, needs)
+        return read_images(archives[0], cache_dir, options, needs, stored)
+
+    opener = open_picture if literal else open_image
+    container = str(source) if parquets or root != given or is_hub_name(source) else ""
+    folder = root if root.is_dir() else root.parent
+    listing = ""
+    if needs != "images" and not parquets:
+        names = ("/".join((*parts, entry.name)) for parts, entry in images)
+        listing = digest_of_listing(names, tables=filter(is_table, others))
+    if stored is not None and stored.listing == listing and (index := stored.index_in(folder, opener)):
+        return replace(index, container=container, listing=listing, folder=str(folder))
 
     if parquets:
         scan.other_files = []
@@ -81,8 +97,7 @@ def read_images(
         raise DataError(f"{source} has no images that are not marked as unlabelled or to be skipped. Give others.")
     if not literal and needs != "images":
         scan.files = _with_marks_in_names(scan.files, options)
-    container = str(source) if parquets or root != given or is_hub_name(source) else ""
-    return replace(scan.index(open_picture if literal else open_image), container=container)
+    return replace(scan.index(opener), container=container, listing=listing, folder=str(folder))
 
 
 def _has_class_folders(root: Path, images: list[Found], options: ReadingOptions) -> bool:

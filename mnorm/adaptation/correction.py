@@ -78,12 +78,13 @@ def scale_and_offset(site: ImageMoments, source: LayerSource, trust: float, doub
     mix = source.nearest_mix(site_mean)
     mix = torch.lerp(mix, torch.full_like(mix, 1 / len(mix)), doubt)
     source_mean, source_variance = source.moments_of(mix)
+    variance_ratio = (site_variance / source_variance + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)
 
-    # James and Stein's shrinkage: what chance alone would give is not corrected.
-    over_chance = len(site.means) * source.distance(site_mean, mix)
+    # James and Stein's shrinkage: what chance alone would give is not corrected. Fog moves the variances alone.
+    distance = max(source.distance(site_mean, mix), variance_ratio.log().square().mean().item())
+    over_chance = len(site.means) * distance
     trust *= max(1 - 1 / (over_chance + 1e-9), 0)
 
-    variance_ratio = (site_variance / source_variance + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)
     scale = variance_ratio ** (-trust / 2)
     assumed_mean = torch.lerp(source_mean, site_mean, trust)
     return scale, source_mean - scale * assumed_mean

@@ -1,5 +1,6 @@
 """The base class of all algorithms: a backbone with a norm, and the loss that trains it."""
 
+import inspect
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,6 @@ from mnorm.algorithms.new_sites import stored_source
 from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule, clip_gradients, fine_tuning_rate
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.analysis.classes import Answers, Calibration
-from mnorm.backbones.dropout import Dropout
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
 from mnorm.backbones.pretrained import load_norm_weights, weights_from_checkpoint
 from mnorm.errors import ConfigError, check_count, check_limit, check_number
@@ -66,8 +66,6 @@ class Algorithm(pl.LightningModule):
         momentum: SGD's momentum, or AdamW's β₁.
         average_decay: If set, validation and test use a moving average of the weights, with this decay for each
             update, such as 0.99. At 1 it is the plain mean over all updates.
-        torch_dropout: Whether conv4_versa and conv5_versa draw their dropout masks as torch does, which on a CPU is
-            slower. Only the draws differ.
     """
 
     settings: ClassVar[tuple[str, ...]]
@@ -81,6 +79,7 @@ class Algorithm(pl.LightningModule):
         super().__init_subclass__(**kwargs)
         # In Lightning, an override of this hook need not call super().
         cls.configure_callbacks = keeping_own_callbacks(cls.configure_callbacks)  # type: ignore[method-assign]
+        cls.__signature__ = _with_inherited_arguments(cls)  # type: ignore[attr-defined]
 
     def __init__(
         self,
@@ -101,7 +100,6 @@ class Algorithm(pl.LightningModule):
         optimizer: OptimizerName = "adamw",
         momentum: float = 0.9,
         average_decay: float | None = None,
-        torch_dropout: bool = False,
     ) -> None:
         super().__init__()
         self.norm = NormFactory(norm, **(norm_options or {}))
@@ -134,9 +132,6 @@ class Algorithm(pl.LightningModule):
             momentum=momentum,
             average_decay=average_decay,
         )
-        for layer in built.network.modules():
-            if isinstance(layer, Dropout):
-                layer.by_torch = torch_dropout
         self.standardize = built.standardize
         self.num_features = built.num_features
         self.network = self._convert(self.prepare_backbone(built.network))
@@ -305,6 +300,21 @@ class Algorithm(pl.LightningModule):
                 f"a checkpoint never imports code, so import it yourself and pass it: "
                 f"{cls.__name__}.load_from_checkpoint(path, {error.argument}=...)."
             ) from None
+
+
+def _with_inherited_arguments(kind: type) -> inspect.Signature:
+    """A constructor's signature for `help`, with the arguments that its `**kwargs` pass on, such as `norm` and `lr`."""
+    arguments: dict[str, inspect.Parameter] = {}
+    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
+    for depth, constructor in enumerate(constructors):
+        _self, *parameters = inspect.signature(constructor).parameters.values()
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                passed_as = parameter.kind if depth == 0 else parameter.KEYWORD_ONLY
+                arguments.setdefault(parameter.name, parameter.replace(kind=passed_as))
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return inspect.Signature(list(arguments.values()))
 
 
 def is_float16(device: torch.device) -> bool:

@@ -11,12 +11,17 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from data_modules.batches import ImageBatch
 from mnorm.algorithms.optimization import AverageWeights
-from mnorm.analysis.accuracy import AccuracyWithInterval
+from mnorm.analysis.accuracy import Evaluation, Scores
 from mnorm.analysis.classes import Answers, Calibration
 
 PROBED_BATCHES = 3  # transduction is measured on this many batches of each test
+IN_PROGRESS_BAR = ("train/loss", "val/accuracy")
+
+
+def _log(model: Any, values: dict[str, float], **options: Any) -> None:
+    for name, value in values.items():
+        model.log(name, value, prog_bar=name in IN_PROGRESS_BAR, **options)
 
 
 class LogTraining(pl.Callback):
@@ -46,7 +51,7 @@ class LogTraining(pl.Callback):
         groups = enumerate(trainer.optimizers[0].param_groups)  # those of a subclass's optimizer may have no names
         learning_rates = {f"lr/{group.get('name', number)}": float(group["lr"]) for number, group in groups}
         values = dict(zip(logs, means.tolist(), strict=True)) | learning_rates
-        model.log_dict(values, logger=False)  # for other callbacks
+        _log(model, values, logger=False)  # for other callbacks
         # Written directly, since Lightning's count of logging steps can shift when a run is resumed.
         for logger in trainer.loggers:
             logger.log_metrics(values, step)
@@ -74,47 +79,49 @@ class MeasureAccuracy(_EvaluationCallback):
 
     _has_logged_step = False
 
+    def setup(self, trainer: Any, model: Any, stage: str) -> None:
+        """Lightning calls a model's callbacks last. This one goes first, so that the others find what it logs."""
+        trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
+
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
         if self._has_logged_step:  # ModelCheckpoint would name later files after it
             trainer.callback_metrics.pop("step", None)
             self._has_logged_step = False
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, model: Any) -> None:
-        self._metric = AccuracyWithInterval(model.unit).to(model.device)
-        self._answers: list[Answers] = []
+        self._scores: list[Scores] = []
 
     def on_validation_batch_end(
         self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
     ) -> None:
-        if not (isinstance(outputs, dict) and "scores" in outputs):  # a subclass's own step did not return them
+        if not isinstance(outputs, dict) or "scores" not in outputs:  # a subclass's own step did not return them
             with trainer.precision_plugin.forward_context():
                 outputs = {"scores": model.scores(batch)}
-        self._metric.update(scores := outputs["scores"])
-        if isinstance(batch, ImageBatch):
-            answers = Answers(batch.ids, batch.labels, scores.correct, outputs.get("logits"), outputs.get("features"))
-            self._answers.append(move_data_to_device(answers, "cpu"))
+        self._scores.append(move_data_to_device(outputs["scores"], "cpu"))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
-        model.evaluation = evaluation = self._metric.compute()
+        model.evaluation = evaluation = Evaluation.of(self._gathered(trainer), model.unit)
         accuracy = evaluation.accuracy
         logs = {"accuracy": accuracy.mean, "cross_entropy": evaluation.cross_entropy}
         if accuracy.interval is not None and accuracy.ci95 is not None:
             low, high = accuracy.interval
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
-        model.answers = answers = self._all_answers(trainer)
+        model.answers = answers = Answers.of(evaluation.scores)
         if answers is not None:
             logs["balanced_accuracy"] = answers.balanced_accuracy
             if trainer.state.fn == "fit":
                 model.calibration = Calibration.of(answers)
         named = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in logs.items()}
-        model.log_dict(named | {"step": float(model.global_step)}, rank_zero_only=True)  # all ranks have the same
+        _log(model, named | {"step": float(model.global_step)}, rank_zero_only=True)  # all ranks have the same
         self._has_logged_step = True
 
-    def _all_answers(self, trainer: pl.Trainer) -> Answers | None:
-        by_rank, self._answers = [self._answers] * trainer.world_size, []
+    def _gathered(self, trainer: pl.Trainer) -> Scores:
+        """The scores of all ranks."""
+        by_rank = [self._scores] * trainer.world_size
         if trainer.world_size > 1:
-            torch.distributed.all_gather_object(by_rank, by_rank[0])
-        return Answers.joined([answers for own in by_rank for answers in own]) if any(by_rank) else None
+            torch.distributed.all_gather_object(by_rank, self._scores)
+        self._scores = []
+        return Scores.joined([scores for of_rank in by_rank for scores in of_rank])
 
 
 class ProbeTransduction(_EvaluationCallback):
@@ -171,7 +178,9 @@ def keeping_own_callbacks(configure_callbacks: Callable[[Any], Any]) -> Any:
         present = list(callbacks)
         with suppress(RuntimeError):  # the model has no Trainer yet
             present += model.trainer.callbacks
-        missing = [kind for kind in model._callback_kinds() if not any(isinstance(own, kind) for own in present)]
+        missing = [
+            kind for kind in model._callback_kinds() if not any(isinstance(callback, kind) for callback in present)
+        ]
         return [*(kind() for kind in missing), *callbacks]
 
     return with_own

@@ -13,7 +13,9 @@ from mnorm.backbones.film import STAGE_WIDTHS, VECTORS_PER_STAGE, FilmResNet
 from mnorm.errors import ConfigError, check_number
 from mnorm.norms import NormFactory, Output, convert
 from mnorm.norms.moments import at_least_float32
+from mnorm.norms.per_example import NoNorm
 from mnorm.norms.registry import CONVERSION_OPTIONS
+from mnorm.norms.tasknorm import TaskNorm
 
 TASK_FEATURES = 64
 
@@ -79,7 +81,7 @@ class CNAPs(EpisodicAlgorithm[Modulation]):
         encoder = ConvNet(Design(5, spatial_mean=True), channels, TASK_FEATURES, spec["preprocessing"]["size"])
         # As published: TaskNorm if the backbone has it, else the support set's own moments.
         own_options = {key: value for key, value in self.norm.options.items() if key not in CONVERSION_OPTIONS}
-        shares_norm = self.norm.kind.in_set_encoder
+        shares_norm = issubclass(self.norm.kind, TaskNorm)
         self.set_encoder = (
             convert(encoder, self.norm.kind, **own_options) if shares_norm else convert(encoder, "metabn")
         )
@@ -91,7 +93,7 @@ class CNAPs(EpisodicAlgorithm[Modulation]):
     @classmethod
     def check_pairing(cls, norm: NormFactory, setting: str) -> None:
         super().check_pairing(norm, setting)
-        if not norm.kind.suits_frozen_weights:
+        if issubclass(norm.kind, NoNorm):
             raise ConfigError(
                 f"The norm {norm.name} would take away the running statistics that CNAPs' frozen weights were trained "
                 "with. For the TaskNorm paper's 'no normalization' baseline, use --model.norm frozen."

@@ -21,6 +21,7 @@ from mnorm.errors import ConfigError, check_choice, check_count, check_limit
 from mnorm.norms import Norm, NormalizedNetwork, NormFactory
 from mnorm.norms.domains import joined_over_ranks
 from mnorm.norms.moments import at_least_float32
+from mnorm.norms.styles import StyleNorm
 
 ChooseBy = Literal["accuracy", "balanced_accuracy"]
 
@@ -45,7 +46,7 @@ class DomainGeneralization(Algorithm):
     settings: ClassVar[tuple[str, ...]] = ("domains",)
     unit: ClassVar[Unit] = "image"
     default_backbone = "resnet18"
-    _scored_logits: Tensor | None = None
+    _images_seen = 0  # from loaders whose batches have no ids
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class DomainGeneralization(Algorithm):
 
     def _differs_by_rank(self, layer: nn.Module) -> bool:
         """A rank has only its share of a batch: for batch moments, for mixing styles, and for seeding dropout."""
-        if isinstance(layer, Norm) and (layer.transductive or layer.mixes_images):
+        if isinstance(layer, StyleNorm) or (isinstance(layer, Norm) and layer.transductive):
             return True
         is_dropout = "drop" in type(layer).__name__.lower() or type(layer).__name__ == "StochasticDepth"
         return super()._differs_by_rank(layer) or (
@@ -149,17 +150,30 @@ class DomainGeneralization(Algorithm):
             return torch.as_tensor(self.feature_penalty(*batch), device=self.device)
 
     def scores(self, batch: ImageBatch) -> Scores:
-        self._scored_logits = logits = self.logits(batch)
-        correct = (logits.argmax(1) == batch.labels).long()
-        loss = cross_entropy(logits, batch.labels, reduction="none")
-        return Scores(batch.ids, correct, torch.ones_like(correct), loss)
-
-    def validation_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
-        """Beside the scores, the logits and features behind them, unless a subclass scores in its own way."""
-        self._scored_logits = None
         with self.recording_features() as features:
-            outputs = super().validation_step(batch, batch_index)
-        return {**outputs, "logits": self._scored_logits, "features": features[0] if len(features) == 1 else None}
+            logits = self.logits(batch)
+        correct = (logits.argmax(1) == batch.labels).long()
+        return Scores(
+            ids=batch.ids,
+            correct=correct,
+            total=torch.ones_like(correct),
+            cross_entropy=cross_entropy(logits, batch.labels, reduction="none"),
+            labels=batch.labels,
+            logits=logits,
+            features=features[0] if len(features) == 1 else None,  # a subclass may call the head in its own way
+        )
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Takes a plain DataLoader's (images, labels) or (images, labels, domains) too."""
+        if type(batch) not in (list, tuple) or not isinstance(batch[0], Tensor):
+            return batch
+        images, labels, *rest = batch
+        domains = rest[0] if rest else torch.zeros_like(labels)
+        numbers = self._images_seen + torch.arange(len(labels), device=labels.device)
+        self._images_seen += len(labels)
+        ids = numbers * self.trainer.world_size + self.global_rank
+        meta_target = self.global_step % len(self.spec["sources"])
+        return ImageBatch(images, labels, domains, ids, meta_target, seed=int(torch.randint(2**31, ())))
 
     def query_dependence(self, batch: ImageBatch) -> float:
         return dependence_on_others(self, batch.images)

@@ -51,8 +51,11 @@ def _statistics(layers: list[Norm]) -> Tensor:
 def _set_statistics(layers: list[Norm], values: Tensor) -> None:
     """Replaces the buffers, since a compiled backward pass of an earlier group may yet read them."""
     places = [(layer, name, getattr(layer, name)) for layer in layers for name in STATISTICS]
-    for (layer, name, buffer), own in zip(places, values.split([b.numel() for *_, b in places]), strict=True):
-        setattr(layer, name, (own if buffer.is_floating_point() else own.round()).view_as(buffer).to(buffer, copy=True))
+    sizes = [buffer.numel() for _, _, buffer in places]
+    for (layer, name, buffer), flat in zip(places, values.split(sizes), strict=True):
+        if not buffer.is_floating_point():  # the count of batches
+            flat = flat.round()
+        setattr(layer, name, flat.view_as(buffer).to(buffer, copy=True))
 
 
 class DifferentiatedSum:

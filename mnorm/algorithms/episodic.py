@@ -33,7 +33,8 @@ class Prediction(NamedTuple):
         """Takes the KL terms from the network's outputs, and sums each layer's over those passes."""
         layer_kl: dict[str, Tensor] = {}
         for output in passes:
-            layer_kl |= {name: layer_kl[name] + kl if name in layer_kl else kl for name, kl in output.layer_kl.items()}
+            for name, kl in output.layer_kl.items():
+                layer_kl[name] = layer_kl[name] + kl if name in layer_kl else kl
         return cls(logits, layer_kl)
 
 
@@ -161,7 +162,7 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
         for prediction in predictions:
             for layer, kl in prediction.layer_kl.items():
                 terms[layer].append(kl)
-        layer_kl = {layer: torch.stack(own).sum() / len(predictions) for layer, own in terms.items()}
+        layer_kl = {layer: torch.stack(of_layer).sum() / len(predictions) for layer, of_layer in terms.items()}
         return Losses(scores.cross_entropy.mean(), (scores.correct / scores.total).mean(), layer_kl)
 
     def scores(self, batch: list[Episode]) -> Scores:
@@ -174,9 +175,11 @@ class EpisodicAlgorithm(Algorithm, Generic[Task]):
 
 def _scores(episodes: list[Episode], predictions: list[Prediction]) -> Scores:
     rows = []
-    for episode, (logits, _) in zip(episodes, predictions, strict=True):
-        labels = episode.query_labels
+    for episode, prediction in zip(episodes, predictions, strict=True):
+        logits, labels = at_least_float32(prediction.logits), episode.query_labels
         correct = (logits.argmax(1) == labels).sum()
-        number, total = torch.full_like(correct, episode.number), torch.full_like(correct, len(labels))
-        rows.append((number, correct, total, cross_entropy(at_least_float32(logits), labels)))
+        number = torch.full_like(correct, episode.number)
+        total = torch.full_like(correct, len(labels))
+        ways = torch.full_like(correct, episode.ways)
+        rows.append((number, correct, total, cross_entropy(logits, labels), ways))
     return Scores(*(torch.stack(column) for column in zip(*rows, strict=True)))

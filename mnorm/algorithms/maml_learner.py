@@ -18,6 +18,7 @@ from data_modules.batches import Episode
 from mnorm.algorithms.base import is_float16
 from mnorm.backbones.convnet import ConvNet
 from mnorm.norms import Norm, NormalizedNetwork, Output, norm_layers
+from mnorm.norms.batch import TransductiveBatchNorm
 from mnorm.norms.moments import at_least_float32
 
 Weights = dict[str, Tensor]  # by their names in `Learner`
@@ -57,9 +58,8 @@ class Learner(nn.Module):
 
     def support_output(self, weights: Weights, support: SupportSet) -> Output:
         """The support set's moments and KL terms under these weights."""
-        if (layers := norm_layers(self.network)) and all(
-            layer.ignores_support for layer in layers.values()
-        ):  # the pass can be saved
+        kinds = {type(layer) for layer in norm_layers(self.network).values()}
+        if kinds == {TransductiveBatchNorm}:  # which keeps nothing of the support set, so the pass can be saved
             return Output(support.images.new_empty(0), support.images.new_zeros(()), {}, {}, len(support.images))
         tensors = self.fixed | weights
         output = self._support(tensors, support, self.with_kl)[1]
@@ -101,7 +101,8 @@ def run_with_gradients(
         support = SupportSet(support.images.clone(), support.labels.clone(), domains)
         if is_meta_training:
             return inner_loop(weights, support)
-        adapted = inner_loop({name: w.detach().clone().requires_grad_() for name, w in weights.items()}, support)
+        copies = {name: weight.detach().clone().requires_grad_() for name, weight in weights.items()}
+        adapted = inner_loop(copies, support)
     return {name: weight.detach() for name, weight in adapted.items()}
 
 
@@ -147,8 +148,12 @@ def _packed_images(images: list[Tensor]) -> Tensor:
 
 def _repeated(weights: Weights, tasks: int) -> Weights:
     """A copy of each weight for each task, along its first dimension."""
-    copies = {name: torch.cat([weight] * tasks) for name, weight in weights.items()}
-    return {name: w.contiguous(memory_format=torch.channels_last) if w.ndim == 4 else w for name, w in copies.items()}
+    copies = {}
+    for name, weight in weights.items():
+        copies[name] = torch.cat([weight] * tasks)
+        if weight.ndim == 4:
+            copies[name] = copies[name].contiguous(memory_format=torch.channels_last)
+    return copies
 
 
 def _per_channel_tensors(learner: Learner) -> Weights:

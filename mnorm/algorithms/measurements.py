@@ -66,7 +66,7 @@ def moment_distances(model: "Algorithm", batches: Iterable[Any]) -> dict[str, fl
             means = torch.broadcast_tensors(*(term.mean((0, 2, 3)) for term in padded))
             seen[context.layer, context.visit, context.branch].append((len(activations), torch.stack(means)))
 
-    slot = model.network.conversion.slot
+    slot = model.network.conversion.current
     slot.observer = observe
     try:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
@@ -77,7 +77,8 @@ def moment_distances(model: "Algorithm", batches: Iterable[Any]) -> dict[str, fl
 
     by_layer = defaultdict(list)
     for (name, _, _), calls in seen.items():
-        pooled = torch.stack([count * means for count, means in calls]).sum(0) / sum(count for count, _ in calls)
+        images = sum(count for count, _ in calls)
+        pooled = torch.stack([count * means for count, means in calls]).sum(0) / images
         true_mean, true_square, mean, mean_square, var, log_var = pooled
         true_var = (true_square - true_mean.square()).clamp(min=0) + layers[name].eps
         squared_gap = mean_square - 2 * mean * true_mean + true_mean.square()

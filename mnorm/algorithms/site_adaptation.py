@@ -92,23 +92,30 @@ class SiteAdaptation(DomainGeneralization):
     def losses(self, batch: list[ImageBatch]) -> Losses:  # type: ignore[override]
         """The first images of each episode go without its site images, and the rest with them."""
         size = len(batch[0].labels)
-        cut = 0 if self.norm.kind.needs_support else round(UNADAPTED_SHARE * size) if self.adapts_itself else size
+        if self.norm.kind.needs_support:
+            cut = 0
+        elif self.adapts_itself:
+            cut = round(UNADAPTED_SHARE * size)
+        else:
+            cut = size
         calls: list[tuple[list[Output], Tensor]] = []  # each with the labels of its last output
         if cut > 0:
             calls.append(([self._unadapted(batch, cut)], torch.cat([episode.labels[:cut] for episode in batch])))
         if cut < size:
             calls += zip(self._adapted(batch, cut), (episode.labels[cut:] for episode in batch), strict=True)
 
-        labels = torch.cat([own for _, own in calls])
+        labels = torch.cat([call_labels for _, call_labels in calls])
         features = torch.cat([outputs[-1].features for outputs, _ in calls])
         sources = torch.cat([episode.domains[part] for part in (slice(cut), slice(cut, None)) for episode in batch])
         with seeded(batch[0].seed, self.device):
             penalty = self._penalty(features, labels, sources)
         logits = at_least_float32(self.head(features))
         layer_kl: dict[str, Tensor] = defaultdict(lambda: logits.new_zeros(()))
-        for outputs, own in calls:
-            for layer, kl in (term for output in outputs for term in output.layer_kl.items()):
-                layer_kl[layer] = layer_kl[layer] + len(own) / len(labels) * kl
+        for outputs, call_labels in calls:
+            share = len(call_labels) / len(labels)
+            for output in outputs:
+                for layer, kl in output.layer_kl.items():
+                    layer_kl[layer] = layer_kl[layer] + share * kl
         accuracy = (logits.argmax(1) == labels).float().mean()
         return Losses(cross_entropy(logits, labels), accuracy, dict(layer_kl), penalty)
 
@@ -142,7 +149,8 @@ class SiteAdaptation(DomainGeneralization):
         domain_count = ranks * len(batch)
         domains = torch.arange(rank * len(batch), (rank + 1) * len(batch), device=self.device).repeat_interleave(count)
         if self.norm.kind.needs_domains:  # it has a branch for each real site
-            domain_count, domains = len(self.spec["sources"]), torch.cat([own.domains[:count] for own in batch])
+            domain_count = len(self.spec["sources"])
+            domains = torch.cat([episode.domains[:count] for episode in batch])
         with seeded(batch[0].seed, self.device):
             return NormalizedNetwork.domains(
                 self.network,

@@ -1,11 +1,12 @@
-"""Accuracy that keeps its per-episode or per-image scores, as a torchmetrics metric."""
+"""The record that a validation or test step gives, and the accuracy of many such."""
 
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from mnorm.analysis.intervals import Estimate, student_interval, wilson_interval
 
@@ -13,44 +14,52 @@ Unit = Literal["episode", "image"]
 
 
 class Scores(NamedTuple):
-    """One entry per episode or image, each of shape (n,)."""
+    """One entry for each of N episodes or images. A field that does not apply is None.
+
+    Attributes:
+        ids, correct, total, cross_entropy: Each (N,).
+        ways: (N,), for episodes.
+        labels: (N,), for images.
+        logits: (N, classes), for images.
+        features: (N, D), for images: the input of the head.
+    """
 
     ids: Tensor
     correct: Tensor
     total: Tensor
     cross_entropy: Tensor
+    ways: Any = None
+    labels: Any = None
+    logits: Any = None
+    features: Any = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Sorted by id. Each id counts once, so the repeats with which DDP pads its ranks change nothing."""
+        ids = torch.cat([part.ids for part in parts])
+        _, first_of_each = np.unique(ids.numpy(), return_index=True)
+        fields = zip(*parts, strict=True)
+        return cls._make(None if field[0] is None else torch.cat(field)[first_of_each] for field in fields)
 
 
 class Evaluation(NamedTuple):
-    """The result of evaluating a split. `rows` has the fields of `Scores` for each id, sorted by id."""
+    """The result of evaluating a split."""
 
     accuracy: Estimate
     cross_entropy: float
-    rows: list[tuple[int, int, int, float]]
+    scores: Scores
 
+    @classmethod
+    def of(cls, scores: Scores, unit: Unit) -> "Evaluation":
+        """With Student's t interval over episodes, or Wilson's binomial interval over images."""
+        if unit == "image":
+            accuracy = wilson_interval(int(scores.correct.sum()), len(scores.ids))
+        else:
+            accuracy = student_interval((scores.correct.double() / scores.total).tolist())
+        return cls(accuracy, fmean(scores.cross_entropy.tolist()), scores)
 
-class AccuracyWithInterval(Metric):
-    """Accuracy with Student's t interval over episodes, or Wilson's binomial interval over images.
-
-    Each id counts once, so the repeats with which DDP pads its ranks change nothing.
-    """
-
-    full_state_update = False
-    higher_is_better = True
-
-    def __init__(self, unit: Unit) -> None:
-        super().__init__()
-        self.unit = unit
-        for column in Scores._fields:
-            self.add_state(column, default=[], dist_reduce_fx="cat")
-
-    def update(self, scores: Scores) -> None:
-        for column, values in zip(Scores._fields, scores, strict=True):
-            getattr(self, column).append(values.detach())
-
-    def compute(self) -> Evaluation:
-        columns = [dim_zero_cat(getattr(self, column)).tolist() for column in Scores._fields]
-        rows = sorted({row[0]: row for row in zip(*columns, strict=True)}.values())
-        shares = [correct / total for _, correct, total, _ in rows]
-        accuracy = wilson_interval(round(sum(shares)), len(rows)) if self.unit == "image" else student_interval(shares)
-        return Evaluation(accuracy, fmean(row[3] for row in rows), rows)
+    @property
+    def rows(self) -> list[tuple[int, int, int, float]]:
+        """As in scores.csv."""
+        columns = (self.scores.ids, self.scores.correct, self.scores.total, self.scores.cross_entropy)
+        return list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,7 +1,6 @@
 """With fixed classes: scores that unbalanced classes cannot flatter, and how far a probability can be trusted."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from mnorm.adaptation.labelling import UNSURE_BELOW
+from mnorm.analysis.accuracy import Scores
 from mnorm.analysis.intervals import wilson_interval
 
 UNLIKE_SHARE = 0.01  # of the validation images, the least like any class
@@ -57,11 +57,11 @@ class Answers(NamedTuple):
     features: Any
 
     @classmethod
-    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
-        """Sorted by id. Each id counts once, so the repeats with which DDP pads its ranks change nothing."""
-        columns = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
-        first = np.unique(torch.cat([part.ids for part in parts]).numpy(), return_index=True)[1]
-        return cls._make(None if values is None else values[first] for values in columns)
+    def of(cls, scores: Scores) -> "Answers | None":
+        """None for episodes."""
+        if scores.labels is None:
+            return None
+        return cls(scores.ids, scores.labels, scores.correct, scores.logits, scores.features)
 
     @property
     def balanced_accuracy(self) -> float:

@@ -44,7 +44,7 @@ def summarize(scores: BySeed, unit: Unit) -> Summary:
     shares = _over_seeds(scores)
     is_binomial = unit == "image" and len(scores) == 1 and np.isin(shares, (0, 1)).all()  # not a mean of repeats
     estimate = wilson_interval(round(shares.sum()), len(shares)) if is_binomial else student_interval(shares.tolist())
-    return Summary(estimate.mean, estimate.ci95, {seed: float(own.mean()) for seed, own in scores.items()})
+    return Summary(estimate.mean, estimate.ci95, {seed: float(of_seed.mean()) for seed, of_seed in scores.items()})
 
 
 def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:

@@ -12,16 +12,10 @@ LEVELS = 2**16  # of the number that decides on one value
 
 
 class Dropout(nn.Dropout):
-    """Cuts each 64-bit draw into four numbers, where torch draws 64 bits for each value. p is rounded to 1 / LEVELS.
-
-    Attributes:
-        by_torch: Whether to draw as torch does.
-    """
-
-    by_torch = False
+    """Cuts each 64-bit draw into four numbers, where torch draws 64 bits for each value. p is rounded to 1 / LEVELS."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        if self.by_torch or not (self.training and maps.is_cpu and 0 < self.p < 1) or is_captured():
+        if not (self.training and maps.is_cpu and 0 < self.p < 1) or is_captured():
             return super().forward(maps)
         return maps * scaled_mask(maps, self.p)
 

@@ -56,16 +56,16 @@ def load_norm_weights(network: nn.Module, weights: dict[str, Tensor] | None, pre
     """Gives the norms the weights that `load_pretrained` returned, such as hypernetworks, if they all fit."""
     if not weights:
         return
-    own = network.state_dict()
-    if unfit := [key for key, value in weights.items() if key not in own or own[key].shape != value.shape]:
+    current = network.state_dict()
+    if unfit := [key for key, value in weights.items() if key not in current or current[key].shape != value.shape]:
         warnings.warn(
             f"The weights {pretrained!r} were trained with another norm, or other norm options. That norm's own "
             f"weights, such as {unfit[0]}, are left out. To keep them, use the norm and options of that training.",
             stacklevel=1,
         )
     else:
-        own.update(weights)
-        network.load_state_dict(own)
+        current.update(weights)
+        network.load_state_dict(current)
 
 
 def find_weights(tensors: dict[str, Tensor], backbone: nn.Module, architecture: str, source: str) -> dict[str, Tensor]:

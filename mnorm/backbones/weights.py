@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError, first_line
-from mnorm.migrations import migrate_counts
+from mnorm.migrations import migrate_state
 
 TIMM_PREFIX, HUB_PREFIX = "timm/", "hf-hub:"
 TORCHVISION = "torchvision"
@@ -69,8 +69,9 @@ def read_weights(name: str, architecture: str, timm_options: Mapping[str, Any]) 
         if not path.is_file():
             raise FileNotFoundError("no such file")
         content = dict(timm.models.load_state_dict(str(path), weights_only=True))
-    migrate_counts(content)
-    return Weights(_flattened(content, MAX_NESTING), {})
+    tensors = _flattened(content, MAX_NESTING)
+    migrate_state(tensors)
+    return Weights(tensors, {})
 
 
 def _torchvisions(architecture: str) -> Weights:

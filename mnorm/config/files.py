@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import chardet
 import yaml
 
 from mnorm.config.settings import SECTIONS, Config, flatten
@@ -21,8 +20,6 @@ SWEEPS = PRESETS / "sweeps"
 TEXT_KEY = re.compile(
     r"(.*\.)?(data\.(target|sources|root|lists|cache_dir|ignore|columns|split_names)|max_time)(\..*)?"
 )
-# Editors and web pages put tabs and no-break spaces where YAML takes only spaces.
-ODD_SPACING = re.compile(r"^[ \t\xa0]+|(?<=[:,])[\t\xa0]+", re.MULTILINE)
 
 
 def presets(folder: Path = PRESETS) -> dict[str, Path]:
@@ -101,14 +98,13 @@ def read_value(text: str, key: str = "") -> Any:
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(4 * LIMITS["characters in a config"] + 1)
-    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
-    text = content.decode(found["encoding"] or "utf-8", errors="replace")
     try:
-        config = _load(ODD_SPACING.sub(lambda odd: " " * len(odd[0].expandtabs(2)), text), path)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line, problem = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", "it is not text")
-        raise ConfigError(f"{path}{line}: {problem}. Fix the YAML there.") from error
+        config = _load(content, path)
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}. Fix the YAML there.") from error
     if not isinstance(config, dict):
         raise ConfigError(f"{path} holds no settings. `mnorm fit --config PRESET --print_config` shows some.")
     for section in SECTIONS:
@@ -126,7 +122,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def _load(text: str, source: object, key: str = "") -> Any:
+def _load(text: str | bytes, source: object, key: str = "") -> Any:
     check_yaml_size(text, source)
     loader = _Loader(text)
     if (root := loader.get_single_node()) is None:
@@ -142,6 +138,7 @@ def _load(text: str, source: object, key: str = "") -> Any:
 
 def _walk(node: yaml.Node, key: str) -> Iterator[tuple[str, yaml.Node]]:
     """Each value with its dotted key. Refuses a repeated key, of which plain YAML would silently keep the later."""
+    _refuse_no_break_space(node)
     yield key, node
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
@@ -149,6 +146,7 @@ def _walk(node: yaml.Node, key: str) -> Iterator[tuple[str, yaml.Node]]:
     elif isinstance(node, yaml.MappingNode):
         seen = set()
         for name, value in node.value:
+            _refuse_no_break_space(name)
             if str(name.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
             seen.add(str(name.value))
@@ -157,7 +155,13 @@ def _walk(node: yaml.Node, key: str) -> Iterator[tuple[str, yaml.Node]]:
             yield from _walk(value, f"{key}.{name.value}")
 
 
-def check_yaml_size(text: str, source: object) -> None:
+def _refuse_no_break_space(node: yaml.Node) -> None:
+    """Text that was copied from a web page has them. YAML would take them for part of a word."""
+    if isinstance(node, yaml.ScalarNode) and not node.style and re.search(r"(^|[:,])\xa0", node.value):
+        raise yaml.MarkedYAMLError(problem="there is a no-break space, not a space", problem_mark=node.start_mark)
+
+
+def check_yaml_size(text: str | bytes, source: object) -> None:
     """Counts each alias in full, without expanding it. A syntax error is left to whoever reads the text."""
     check_limit(str(source), len(text), "characters in a config")
     size = 0

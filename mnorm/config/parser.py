@@ -22,7 +22,7 @@ from mnorm.config.files import check_yaml_size, read_value
 from mnorm.config.naming import trained_weights_digest
 from mnorm.config.plugins import is_plugin
 from mnorm.config.request import OPTIONS, Assignment, Layer, Request, argument_of, as_text, plain
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.config.settings import Config
 from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
 from mnorm.errors import ConfigError, check_count, check_number, one_line
@@ -54,7 +54,7 @@ class ParsedConfig:
         check_trainer_settings(self.config.trainer)
 
     def may_change_at_test(self, key: str) -> bool:
-        return setting(key).role is KeyRole.TEST or key in [
+        return rules_for(key).role is KeyRole.TEST or key in [
             f"model.{k}" for k in self.components.algorithm.test_options
         ]
 
@@ -125,7 +125,7 @@ def parse_resume(request: Request, saved: Config, source: Path) -> ParsedConfig:
     is_same_preset = saved.preset is None or saved.preset.split()[0] == preset.split()[0]
     if saved.preset == preset or not (is_same_kind and is_same_preset):
         return parse(request)
-    parsed = parse_test(replace(request, layers=[own for own in request.layers if not own.preset]), saved, source)
+    parsed = parse_test(replace(request, layers=[layer for layer in request.layers if not layer.preset]), saved, source)
     today = parse(request).config.changes_from(parsed.config)
     return replace(parsed, kept={key: stored for key, (stored, _) in today.items()})
 
@@ -182,7 +182,9 @@ def _options(key: str, default: dict[str, Any] | None, assignments: Iterable[Ass
 def _own_default(algorithm: type, argument: str) -> Any:
     """The default of the nearest constructor that has this argument. A user's algorithm may have changed it."""
     signatures = (inspect.signature(vars(kind)["__init__"]) for kind in algorithm.__mro__ if "__init__" in vars(kind))
-    default = next(own.parameters[argument].default for own in signatures if argument in own.parameters)
+    default = next(
+        signature.parameters[argument].default for signature in signatures if argument in signature.parameters
+    )
     return None if default is inspect.Parameter.empty else default
 
 
@@ -193,7 +195,7 @@ def _as_config(values: dict[str, Any]) -> Config:
     check_number("seed_everything", values["seed_everything"], maximum=2**32 - 1)
     check_number("save_minutes", values["save_minutes"])
     for key, path in values["data"].items():
-        if setting(f"data.{key}").is_data_path and path is not None and not is_hub_name(path):
+        if rules_for(f"data.{key}").is_data_path and path is not None and not is_hub_name(path):
             values["data"][key] = str(Path(path).expanduser().absolute())
     if str(values["trainer"]["devices"]).isdigit():  # it may also be text, such as auto
         values["trainer"]["devices"] = int(values["trainer"]["devices"])

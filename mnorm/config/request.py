@@ -18,7 +18,7 @@ import numpy as np
 import mnorm
 from mnorm.config.files import PRESETS, TEXT_KEY, find_config, is_written_by_a_run, read_value, read_with_bases
 from mnorm.config.plugins import PLUGIN_KEYS, Plugins, is_plugin
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.config.settings import SECTIONS, Config, flatten
 from mnorm.errors import ConfigError, check_limit
 
@@ -97,7 +97,7 @@ class Request:
                 yield key, self.plugins.add(key, value)
             elif is_plain(value := plain(value)):
                 yield key, value
-            elif key.startswith("trainer.") and setting(key).role is KeyRole.MACHINE:
+            elif key.startswith("trainer.") and rules_for(key).role is KeyRole.MACHINE:
                 self.trainer_objects[key.removeprefix("trainer.")] = value
             else:
                 raise ConfigError(f"{key} is stored with the run, so it takes numbers, text and lists, not {value!r}.")

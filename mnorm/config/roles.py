@@ -13,7 +13,7 @@ class KeyRole(Enum):
 
 
 @dataclass(frozen=True)
-class Treatment:
+class KeyRules:
     """How one setting is treated.
 
     Attributes:
@@ -35,60 +35,59 @@ class Treatment:
 
 
 SETTINGS = {
-    "save_minutes": Treatment(KeyRole.MACHINE),
-    "model.compile": Treatment(KeyRole.MACHINE),
-    "model.cuda_graphs": Treatment(KeyRole.MACHINE),
-    "model.optimizer": Treatment(KeyRole.EXPERIMENT, same_as_unset=("adamw",)),
-    "model.momentum": Treatment(KeyRole.EXPERIMENT, same_as_unset=(0.9,)),
-    "model.torch_dropout": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
-    "model.equal_head": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
-    "model.learn_inner_lr": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
-    "model.query_mode": Treatment(KeyRole.TEST, same_as_unset=("all",)),
-    "model.inner_lr": Treatment(KeyRole.TEST, shapes_training=True),
-    "model.test_inner_steps": Treatment(KeyRole.TEST),
-    "model.samples": Treatment(KeyRole.TEST),
-    "model.choose_by": Treatment(KeyRole.EXPERIMENT, same_as_unset=("accuracy",)),
-    "data.root": Treatment(KeyRole.FREE, is_data_path=True),
-    "data.lists": Treatment(KeyRole.FREE, is_data_path=True),
-    "data.num_workers": Treatment(KeyRole.FREE),
-    "data.cache_dir": Treatment(KeyRole.MACHINE),
+    "save_minutes": KeyRules(KeyRole.MACHINE),
+    "model.compile": KeyRules(KeyRole.MACHINE),
+    "model.cuda_graphs": KeyRules(KeyRole.MACHINE),
+    "model.optimizer": KeyRules(KeyRole.EXPERIMENT, same_as_unset=("adamw",)),
+    "model.momentum": KeyRules(KeyRole.EXPERIMENT, same_as_unset=(0.9,)),
+    "model.equal_head": KeyRules(KeyRole.EXPERIMENT, same_as_unset=(False,)),
+    "model.learn_inner_lr": KeyRules(KeyRole.EXPERIMENT, same_as_unset=(False,)),
+    "model.query_mode": KeyRules(KeyRole.TEST, same_as_unset=("all",)),
+    "model.inner_lr": KeyRules(KeyRole.TEST, shapes_training=True),
+    "model.test_inner_steps": KeyRules(KeyRole.TEST),
+    "model.samples": KeyRules(KeyRole.TEST),
+    "model.choose_by": KeyRules(KeyRole.EXPERIMENT, same_as_unset=("accuracy",)),
+    "data.root": KeyRules(KeyRole.FREE, is_data_path=True),
+    "data.lists": KeyRules(KeyRole.FREE, is_data_path=True),
+    "data.num_workers": KeyRules(KeyRole.FREE),
+    "data.cache_dir": KeyRules(KeyRole.MACHINE),
     **{
-        f"data.{key}": Treatment(KeyRole.EXPERIMENT, shown_by_protocol=True)
-        for key in ("keep_apart", "literal", "ignore", "upright", "skip_images")
+        f"data.{key}": KeyRules(KeyRole.EXPERIMENT, shown_by_protocol=True)
+        for key in ("keep_apart", "literal", "ignore", "skip_images")
     },
-    "data.bit_depth": Treatment(KeyRole.TEST),
-    "data.value_range": Treatment(KeyRole.TEST),
-    "data.ways": Treatment(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
-    "data.shots": Treatment(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
-    "data.queries": Treatment(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
-    "data.image_size": Treatment(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
-    "data.sources": Treatment(KeyRole.EXPERIMENT, chooses_test_set=True),
-    "data.target": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.site_images": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.site_of_one_class": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.even_classes": Treatment(KeyRole.EXPERIMENT, same_as_unset=(False,)),
-    "data.test_sources": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.test_episodes": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.eval_seed": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.skip_broken": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "data.val_sources": Treatment(KeyRole.TEST),
-    "data.val_episodes": Treatment(KeyRole.TEST),
-    "data.eval_batch_size": Treatment(KeyRole.TEST),
-    "trainer.max_steps": Treatment(KeyRole.EXPERIMENT, may_change_on_resume=True),
-    "trainer.min_steps": Treatment(KeyRole.EXPERIMENT),
-    "trainer.val_check_interval": Treatment(KeyRole.EXPERIMENT),
-    "trainer.gradient_clip_val": Treatment(KeyRole.EXPERIMENT),
-    "trainer.gradient_clip_algorithm": Treatment(KeyRole.EXPERIMENT, same_as_unset=("norm",)),
-    "trainer.accumulate_grad_batches": Treatment(KeyRole.TEST, may_change_on_resume=True, same_as_unset=(1,)),
-    "trainer.precision": Treatment(KeyRole.TEST, shapes_training=True, same_as_unset=(32, "32", "32-true")),
-    "trainer.limit_val_batches": Treatment(KeyRole.TEST),
-    "trainer.limit_test_batches": Treatment(KeyRole.TEST, chooses_test_set=True),
-    "trainer.deterministic": Treatment(KeyRole.FREE),  # stored, since exact resuming on a GPU depends on it
-    "trainer.benchmark": Treatment(KeyRole.FREE),
-    "trainer.log_every_n_steps": Treatment(KeyRole.FREE),
+    "data.bit_depth": KeyRules(KeyRole.TEST),
+    "data.value_range": KeyRules(KeyRole.TEST),
+    "data.ways": KeyRules(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
+    "data.shots": KeyRules(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
+    "data.queries": KeyRules(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
+    "data.image_size": KeyRules(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
+    "data.sources": KeyRules(KeyRole.EXPERIMENT, chooses_test_set=True),
+    "data.target": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.site_images": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.site_of_one_class": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.even_classes": KeyRules(KeyRole.EXPERIMENT, same_as_unset=(False,)),
+    "data.test_sources": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.test_episodes": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.eval_seed": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.skip_broken": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "data.val_sources": KeyRules(KeyRole.TEST),
+    "data.val_episodes": KeyRules(KeyRole.TEST),
+    "data.eval_batch_size": KeyRules(KeyRole.TEST),
+    "trainer.max_steps": KeyRules(KeyRole.EXPERIMENT, may_change_on_resume=True),
+    "trainer.min_steps": KeyRules(KeyRole.EXPERIMENT),
+    "trainer.val_check_interval": KeyRules(KeyRole.EXPERIMENT),
+    "trainer.gradient_clip_val": KeyRules(KeyRole.EXPERIMENT),
+    "trainer.gradient_clip_algorithm": KeyRules(KeyRole.EXPERIMENT, same_as_unset=("norm",)),
+    "trainer.accumulate_grad_batches": KeyRules(KeyRole.TEST, may_change_on_resume=True, same_as_unset=(1,)),
+    "trainer.precision": KeyRules(KeyRole.TEST, shapes_training=True, same_as_unset=(32, "32", "32-true")),
+    "trainer.limit_val_batches": KeyRules(KeyRole.TEST),
+    "trainer.limit_test_batches": KeyRules(KeyRole.TEST, chooses_test_set=True),
+    "trainer.deterministic": KeyRules(KeyRole.FREE),  # stored, since exact resuming on a GPU depends on it
+    "trainer.benchmark": KeyRules(KeyRole.FREE),
+    "trainer.log_every_n_steps": KeyRules(KeyRole.FREE),
 }
 
 
-def setting(key: str) -> Treatment:
+def rules_for(key: str) -> KeyRules:
     """A key that is not in the table belongs to the experiment. One of the trainer's belongs to the machine."""
-    return SETTINGS.get(key) or Treatment(KeyRole.MACHINE if key.startswith("trainer.") else KeyRole.EXPERIMENT)
+    return SETTINGS.get(key) or KeyRules(KeyRole.MACHINE if key.startswith("trainer.") else KeyRole.EXPERIMENT)

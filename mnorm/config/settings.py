@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError
 
 SECTIONS = ("model", "data", "trainer")
@@ -64,7 +64,7 @@ class Config:
 
         def kept(section: str) -> dict[str, Any]:
             values = getattr(self, section).items()
-            return {key: value for key, value in values if setting(f"{section}.{key}").role is not KeyRole.MACHINE}
+            return {key: value for key, value in values if rules_for(f"{section}.{key}").role is not KeyRole.MACHINE}
 
         return replace(self, save_minutes=None, model=kept("model"), data=kept("data"), trainer=kept("trainer"))
 
@@ -75,7 +75,7 @@ class Config:
         """
         before, after = saved.stored().flat(), self.stored().flat()
         pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-        return {key: pair for key, pair in pairs.items() if not agree(*pair) and setting(key).role != KeyRole.FREE}
+        return {key: pair for key, pair in pairs.items() if not agree(*pair) and rules_for(key).role != KeyRole.FREE}
 
     def refuse_changes_from(self, saved: "Config", is_allowed: Callable[[str], bool], advice: str) -> None:
         changes = self.changes_from(saved).items()
@@ -85,7 +85,7 @@ class Config:
     def has_other_data_path(self, saved: "Config") -> bool:
         """Whether this config names data that exists at another path than the data of `saved`."""
         before = saved.flat()
-        paths = {key: path for key, path in self.flat().items() if setting(key).is_data_path and path is not None}
+        paths = {key: path for key, path in self.flat().items() if rules_for(key).is_data_path and path is not None}
         return any(path != before.get(key) and is_at_hand(path) for key, path in paths.items())
 
 

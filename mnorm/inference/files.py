@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.copies import find_resaved, find_units, pixel_hashes
+from data_modules.copies import find_duplicate_groups, find_resaved, pixel_hashes
 from data_modules.errors import DataError, truncated_list
 from data_modules.storage.decoding import BrokenImage, Preprocessing, decode, open_picture
 from data_modules.storage.files import absolute, cache_folder
@@ -54,12 +54,12 @@ class Examples(NamedTuple):
     Attributes:
         images: (N, C, S, S) uint8.
         labels: (N,).
-        units: (N,), equal for the copies of an image and for the images of a group.
+        duplicate_groups: (N,), equal for the copies of an image and for the images of a group.
     """
 
     images: Tensor
     labels: Tensor
-    units: Tensor
+    duplicate_groups: Tensor
     paths: list[Path]
     classes: list[str]
 
@@ -111,9 +111,11 @@ class ImageReader:
         kept = np.sort(np.unique(np.column_stack([hashes, index.labels]), axis=0, return_index=True)[1])
         if copies := len(images) - len(kept):
             note(f"Left out {copies:,} example(s) that are copies of others in their class.")
-        all_units = find_units(hashes, index.groups, find_resaved(images, hashes[:, 0]))
-        labels, units = (torch.from_numpy(values[kept]) for values in (index.labels, all_units))
-        return Examples(images[kept], labels, units, [_as_given(support, index, n) for n in kept], index.class_names)
+        all_duplicate_groups = find_duplicate_groups(hashes, index.groups, find_resaved(images, hashes[:, 0]))
+        labels, duplicate_groups = (torch.from_numpy(values[kept]) for values in (index.labels, all_duplicate_groups))
+        return Examples(
+            images[kept], labels, duplicate_groups, [_as_given(support, index, n) for n in kept], index.class_names
+        )
 
     def listed(self, paths: Iterable[str | Path]) -> "Files":
         """The images at or below `paths`, each once. No label is read."""
@@ -150,8 +152,8 @@ class ImageReader:
             return index, fit()
         advice = "This model reads images as it did in training. If those were others, give --data.literal false."
         try:
-            if (own := fit()).scale()[1].max() < self.preprocessing.scale()[1].max() / 3:
-                note(f"These images hold values up to {own.scale()[1].max():g}, and are read as dark. {advice}")
+            if (fitted := fit()).scale()[1].max() < self.preprocessing.scale()[1].max() / 3:
+                note(f"These images hold values up to {fitted.scale()[1].max():g}, and are read as dark. {advice}")
         except DataError as error:
             note(f"{error} {advice}")
         return replace(index, open=open_picture), self.preprocessing

@@ -70,7 +70,7 @@ class NearestMean(nn.Module):
         device, batches = self.means.device, examples.images.split(EXAMPLES_AT_ONCE)
         features = torch.cat([self.features(images.to(device)).cpu() for images in batches])
         self.means = normalize(class_sums(features, examples.labels)).to(device)
-        return leave_one_out(features, examples.labels, examples.units)
+        return leave_one_out(features, examples.labels, examples.duplicate_groups)
 
     def forward(self, images: Tensor) -> Tensor:
         return (SCALE * self.features(images) @ self.means.T).softmax(1)
@@ -84,33 +84,35 @@ def class_sums(features: Tensor, labels: Tensor) -> Tensor:
     return one_hot(labels).T.to(features) @ features
 
 
-def leave_one_out(features: Tensor, labels: Tensor, units: Tensor) -> Tensor:
+def leave_one_out(features: Tensor, labels: Tensor, duplicate_groups: Tensor) -> Tensor:
     """(N, D), (N,), (N,) -> (N, classes): each example's probabilities, from the examples outside its unit.
 
     A class that has none outside the unit gets a probability of 0.
     """
     members = one_hot(labels).to(features)
     sums, counts, logits = members.T @ features, members.sum(0), torch.empty_like(members)
-    for inside in units.argsort().split(units.unique(return_counts=True)[1].tolist()):
+    for inside in duplicate_groups.argsort().split(duplicate_groups.unique(return_counts=True)[1].tolist()):
         means = normalize(sums - members[inside].T @ features[inside])
         logits[inside] = (SCALE * features[inside] @ means.T).masked_fill(counts == members[inside].sum(0), -torch.inf)
     return logits.softmax(1).nan_to_num()
 
 
 def summarize(probabilities: Tensor, examples: Examples) -> LeaveOneOut | None:
-    """Takes what `leave_one_out` gave. None if no class has two units."""
+    """Takes what `leave_one_out` gave. None if no class has two images that are not copies."""
     labels, classes = examples.labels.tolist(), examples.classes
     best, guesses = (part.tolist() for part in probabilities.max(1))
     right_in_unit: dict[int, list[bool]] = defaultdict(list)
     doubtful = []
-    for number, (label, guess, unit) in enumerate(zip(labels, guesses, examples.units.tolist(), strict=True)):
+    for number, (label, guess, unit) in enumerate(
+        zip(labels, guesses, examples.duplicate_groups.tolist(), strict=True)
+    ):
         if probabilities[number, label] > 0:
             right_in_unit[unit].append(guess == label)
             if guess != label and best[number] >= DOUBTFUL:
                 doubtful.append(Doubtful(examples.paths[number], classes[label], classes[guess], best[number]))
     if not right_in_unit:
         return None
-    accuracy = wilson_interval(sum(fmean(own) for own in right_in_unit.values()), len(right_in_unit))
+    accuracy = wilson_interval(sum(fmean(answers) for answers in right_in_unit.values()), len(right_in_unit))
     assert accuracy.interval is not None
     doubtful.sort(key=lambda example: -example.probability)
     return LeaveOneOut(accuracy.mean, accuracy.interval, len(right_in_unit), doubtful)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mnorm.errors import ConfigError
-from mnorm.norms.context import Context, FrameSlot
+from mnorm.norms.context import Context, CurrentCall
 from mnorm.norms.domains import Domains
 from mnorm.norms.moments import Moments, at_least_float32, batch_moments, per_channel
 from mnorm.norms.operations import Pooling, normalize
@@ -34,18 +34,10 @@ class Norm(nn.Module):
     """The names of the parameters and submodules that learn at `hypernet_lr`."""
     tracks_statistics: bool = False
     """Whether training updates the running statistics. If so, torch's `update_bn` refreshes them."""
-    mixes_images: ClassVar[bool] = False
-    """Whether training lets the images of a batch affect each other, even if no running statistics are tracked."""
     spans_ranks: bool = False
     """Whether its batch moments and running statistics are those of a whole update, however that is shared out."""
     moments_hold_eps: ClassVar[bool] = False
     """Whether the variance that `moments` returns already includes ε."""
-    ignores_support: ClassVar[bool] = False
-    """Whether a support call leaves nothing behind, so that MAML may skip its last one."""
-    suits_frozen_weights: ClassVar[bool] = True
-    """Whether it normalizes at all, as weights that were trained with batch norm and then frozen need."""
-    in_set_encoder: ClassVar[bool] = False
-    """Whether CNAPs gives this norm to its set encoder too."""
     replaces_layers: ClassVar[bool] = True
     """False if the network keeps its own layers."""
 
@@ -66,7 +58,7 @@ class Norm(nn.Module):
         self._was_trainable = self.weight is not None and self.weight.requires_grad
         # Conversion fills these in.
         self.name = ""
-        self.frame_slot = FrameSlot()
+        self.current_call = CurrentCall()
         self.fused: nn.Module | None = None
         self.handle: BatchNormHandle | None = None
 
@@ -102,7 +94,7 @@ class Norm(nn.Module):
         """Called once by an algorithm that takes gradient steps at test too, which must work as those in training."""
 
     def options_of_other_layers(self) -> dict[str, Any]:
-        """The arguments of `FrozenOrMetaBN`, which takes the place of the layers that `layers` leaves out."""
+        """The arguments of `AnchoredNorm`, which takes the place of the layers that `layers` leaves out."""
         return {"scope": "support" if self.needs_support else "example"}
 
     @classmethod
@@ -113,9 +105,9 @@ class Norm(nn.Module):
         """(B, C, ...) -> the same. A backbone may pass in the max-pooling that follows, which saves work."""
         if isinstance(activations, torch.fx.Proxy):
             raise ConfigError("torch.fx cannot trace a converted network. Trace the original and convert the result.")
-        if self.frame_slot.frame is not None and self.frame_slot.frame.parts and self.adapts:
-            return self.frame_slot.for_each_part(lambda own: Norm.forward(self, own, max_pool), activations)
-        context = self.frame_slot.context(self.name, activations.shape)
+        if self.current_call.call is not None and self.current_call.call.parts and self.adapts:
+            return self.current_call.for_each_part(lambda of_task: Norm.forward(self, of_task, max_pool), activations)
+        context = self.current_call.context(self.name, activations.shape)
         if self.has_kl and self.training and context.is_plain and _is_learning():
             warnings.warn(
                 "net(images) returns no KL term, so this trains the norm without it. For the KL, call "
@@ -132,7 +124,8 @@ class Norm(nn.Module):
     def transform(self, activations: Tensor, context: Context, max_pool: Pooling | None) -> Tensor:
         """Normalizes activations, (B, C, H, W), with the moments that `moments` returns."""
         moments = self.moments(activations, context)
-        weight, bias = (None if own is None else per_channel(own) for own in (self.weight, self.bias))
+        weight = None if self.weight is None else per_channel(self.weight)
+        bias = None if self.bias is None else per_channel(self.bias)
         moments = moments if self.moments_hold_eps else moments.widen(self.eps)
         context.show(activations, moments)
         return normalize(activations, *moments, weight, bias, max_pool)
@@ -169,9 +162,9 @@ class Norm(nn.Module):
         momentum = self.next_momentum()
         with torch.no_grad():
             mean, var = (values.flatten() for values in moments.unbiased(count))
-            self._update("num_batches_tracked", self.num_batches_tracked + 1)
-            self._update("running_mean", self.running_mean + momentum * (mean - self.running_mean))
-            self._update("running_var", self.running_var + momentum * (var - self.running_var))
+            update_buffer(self, "num_batches_tracked", self.num_batches_tracked + 1)
+            update_buffer(self, "running_mean", self.running_mean + momentum * (mean - self.running_mean))
+            update_buffer(self, "running_var", self.running_var + momentum * (var - self.running_var))
 
     def next_momentum(self) -> Tensor | float:
         """The next batch's share of the running statistics. A refresh makes them the plain mean over its batches."""
@@ -184,13 +177,6 @@ class Norm(nn.Module):
     @property
     def is_refreshing(self) -> bool:
         return self.handle is not None and self.handle.momentum is None
-
-    def _update(self, name: str, value: Tensor) -> None:
-        buffer = getattr(self, name)
-        if torch.compiler.is_compiling():  # a compiled backward pass may read the buffer again
-            setattr(self, name, value.to(buffer.dtype))
-        else:  # in place, since clones of a network share its buffers
-            buffer.copy_(value)
 
     def _check_not_frozen(self) -> None:
         """Libraries freeze a layer's statistics only if it is torch's batch norm. Here they would go on moving."""
@@ -205,7 +191,7 @@ class Norm(nn.Module):
 
     def attach_handle(self) -> None:
         if self.tracks_statistics and self.handle is None:
-            self.handle = BatchNormHandle(self.frame_slot).train(self.training)
+            self.handle = BatchNormHandle(self.current_call).train(self.training)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if name != "handle":  # convert_sync_batchnorm would swap it for a real layer, with keys in the state dict
@@ -222,9 +208,9 @@ class BatchNormHandle(_BatchNorm):
     class, or `convert_sync_batchnorm` and the like would turn it back into batch norm.
     """
 
-    def __init__(self, frame_slot: FrameSlot) -> None:
+    def __init__(self, current_call: CurrentCall) -> None:
         super().__init__(0, affine=False, track_running_stats=False)
-        self.frame_slot = frame_slot
+        self.current_call = current_call
         self.count_at_reset: Tensor | None = None
         # Code that loops over batch norms expects tensors here. They are plain attributes, and so are never saved.
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
@@ -233,7 +219,9 @@ class BatchNormHandle(_BatchNorm):
 
     def reset_running_stats(self) -> None:
         self.count_at_reset = None  # the statistics stay, since the next batch replaces them
-        if hasattr(self, "frame_slot") and not self.frame_slot.takes_plain_calls:  # torch's constructor calls this too
+        if (
+            hasattr(self, "current_call") and not self.current_call.takes_plain_calls
+        ):  # torch's constructor calls this too
             raise ConfigError(
                 "update_bn calls net(images), which does not update this norm's statistics. Make the calls of "
                 "training on your batches inside `with net.refreshing_statistics():`."
@@ -249,6 +237,14 @@ class BatchNormHandle(_BatchNorm):
 
     def extra_repr(self) -> str:
         return ""
+
+
+def update_buffer(module: nn.Module, name: str, value: Tensor) -> None:
+    buffer = getattr(module, name)
+    if torch.compiler.is_compiling():  # a compiled backward pass may read the buffer again
+        setattr(module, name, value.to(buffer.dtype))
+    else:  # in place, since clones of a network share its buffers
+        buffer.copy_(value)
 
 
 def norm_layers(network: nn.Module) -> dict[str, Norm]:

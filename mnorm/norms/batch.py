@@ -5,13 +5,13 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from mnorm.errors import ConfigError, check_choice, check_count, check_number
+from mnorm.errors import check_choice, check_count, check_number
 from mnorm.norms.base import Norm
 from mnorm.norms.context import Context, Role
 from mnorm.norms.moments import Moments, batch_moments, instance_moments, pool
+from mnorm.norms.scratch import complete_from_scratch, register_from_scratch
 
 Base = Literal["frozen", "cbn"]
-Scope = Literal["support", "example"]
 
 
 class ConventionalBatchNorm(Norm):
@@ -64,7 +64,6 @@ class TransductiveBatchNorm(Norm):
     """The batch's own moments, at test too."""
 
     transductive = True
-    ignores_support = True
 
     def is_channelwise(self) -> bool:
         return True
@@ -124,7 +123,7 @@ class BatchRenorm(Norm):
         running = self.stored_with_eps()
         if not self.training:
             return running
-        context.require_frame()  # activation checkpointing would run it again after the running moments have moved
+        context.require_call()  # activation checkpointing would run it again after the running moments have moved
         seen = self.num_batches_tracked.to(activations.dtype)
         eighths = 8 * seen / self.ramp if self.ramp else torch.full_like(seen, 8)
         r_max = 1 + (self.r_max - 1) * ((eighths - 1) / 7).clamp(0, 1)
@@ -137,38 +136,7 @@ class BatchRenorm(Norm):
         return Moments(batch.mean - d * batch.var.sqrt() / r, batch.var / r.square())
 
 
-class StoredNorm(Norm):
-    """A base for norms that build on pretrained running moments, which stay frozen.
-
-    Running moments that are still (0, 1) have seen no data. Such a layer is trained from scratch, and tracks them.
-    """
-
-    from_scratch: Tensor
-
-    def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
-        super().__init__(batch_norm)
-        # The buffer saves the flag, as a float since weights get averaged. The bool spares a read from the device.
-        self._from_scratch = _have_seen_no_data(self.running_mean, self.running_var)
-        self.register_buffer("from_scratch", torch.tensor(float(self._from_scratch)))
-
-    @property
-    def tracks_statistics(self) -> bool:  # type: ignore[override]
-        return self._from_scratch
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        mean, var = (state_dict.get(f"{prefix}running_{name}") for name in ("mean", "var"))
-        if mean is not None and var is not None:
-            state_dict.setdefault(f"{prefix}from_scratch", var.new_tensor(float(_have_seen_no_data(mean, var))))
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._from_scratch = bool(self.from_scratch)
-        self.attach_handle()
-
-
-def _have_seen_no_data(mean: Tensor, var: Tensor) -> bool:
-    return bool((mean == 0).all() and (var == 1).all())
-
-
-class FrozenOrCBN(StoredNorm):
+class FrozenOrCBN(Norm):
     """The moments of `frozen` or `cbn`, for a subclass to build on. At test both are the running moments.
 
     Args:
@@ -176,92 +144,23 @@ class FrozenOrCBN(StoredNorm):
             always `cbn`.
     """
 
+    from_scratch: Tensor
+
     def __init__(self, batch_norm: nn.BatchNorm2d, base: Base = "frozen") -> None:
         super().__init__(batch_norm)
         check_choice("The norm option base", base, get_args(Base))
         self.base = base
+        self._is_from_scratch = register_from_scratch(self)
 
     @property
     def tracks_statistics(self) -> bool:  # type: ignore[override]
-        return self.base == "cbn" or self._from_scratch
+        return self.base == "cbn" or self._is_from_scratch
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         return self.conventional(activations) if self.tracks_statistics else self.stored_moments()
 
-
-class FrozenOrMetaBN(StoredNorm):
-    """`metabn` in a task and `frozen` otherwise, or from scratch `cbn`. MetaNorm starts as this, and corrects it.
-
-    Args:
-        scope: With `example`, it is `frozen` in a task too.
-        lagged: From scratch, whether training normalizes with the running moments and updates them one task after
-            another. They lag behind the weights and follow one rank, so by default the batch's are used.
-    """
-
-    moments_hold_eps = True
-    tracks_tasks = False  # whether support sets update the running statistics of a layer from scratch
-    has_tracked = False
-
-    def __init__(
-        self, batch_norm: nn.BatchNorm2d, scope: Scope, lagged: bool = False, tracks_tasks: bool = False
-    ) -> None:
-        super().__init__(batch_norm)
-        check_choice("The norm option scope", scope, get_args(Scope))
-        if not isinstance(lagged, bool):
-            raise ConfigError(f"The norm option lagged must be true or false, not {lagged!r}.")
-        self.scope, self.lagged, self.tracks_tasks = scope, lagged, tracks_tasks
-        self.spans_ranks = not lagged
-
-    def options_of_other_layers(self) -> dict[str, Any]:
-        return {"scope": self.scope, "lagged": self.lagged, "tracks_tasks": self.tracks_tasks}
-
-    def prepare_for_inner_loop(self) -> None:
-        self.lagged = True  # steps that were learned under the batch's moments fail under the running ones
-
-    def is_channelwise(self) -> bool:
-        return self.scope == "support" and not self.tracks_tasks
-
-    def takes_packed_tasks(self) -> bool:
-        # Lagged statistics pass from one task to the next.
-        return self.is_channelwise() or (self.scope == "support" and self.tracks_tasks and self.spans_ranks)
-
-    @property
-    def adapts(self) -> bool:
-        return self.scope == "support"
-
-    def uses_support(self, context: Context) -> bool:
-        return self.adapts and context.role in (Role.SUPPORT, Role.QUERY)
-
-    def moments(self, activations: Tensor, context: Context) -> Moments:
-        if not self.uses_support(context):
-            return self.anchor(activations, context)
-        if context.role is Role.QUERY:
-            return context.support
-        sample = batch_moments(activations)
-        self.track_task(sample, activations)
-        return context.keep(sample.widen(self.eps))
-
-    def track_task(self, sample: Moments, activations: Tensor) -> None:
-        """Takes a support set's activations, and their own moments."""
-        if self.tracks_tasks and self.training and self.tracks_statistics:
-            self.update_statistics(sample, activations.numel() // activations.shape[1])
-            self.has_tracked = True
-
-    @property
-    def anchors_on_batch(self) -> bool:
-        return self.training and self.tracks_statistics and (self.is_refreshing or not self.lagged)
-
-    def anchor(self, activations: Tensor, context: Context) -> Moments:
-        """The moments where no support set gives them, with ε: (1, C, 1, 1)."""
-        if self.training and self.tracks_statistics:
-            self.has_tracked = True  # without reading it, or a compiler would make a second graph
-        if self.anchors_on_batch:
-            return self.track(activations, context.require_frame().domains).widen(self.eps)
-        stored = self.stored_with_eps()
-        if self.training and self.tracks_statistics:
-            self.track(activations.detach())
-        return stored
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        complete_from_scratch(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.has_tracked = bool(self.num_batches_tracked)
+        self._is_from_scratch = bool(self.from_scratch)
+        self.attach_handle()

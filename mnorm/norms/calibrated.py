@@ -23,10 +23,11 @@ class InstCal(FrozenOrCBN):
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         base = super().moments(activations, context)
-        own = self.stop_gradient(unbiased_instance_moments(activations))
+        instance = self.stop_gradient(unbiased_instance_moments(activations))
         mean_share, var_share = (_reflect(per_channel(share)) for share in (self.mean_share, self.var_share))
         return Moments(
-            (1 - mean_share) * base.mean + mean_share * own.mean, (1 - var_share) * base.var + var_share * own.var
+            (1 - mean_share) * base.mean + mean_share * instance.mean,
+            (1 - var_share) * base.var + var_share * instance.var,
         )
 
 
@@ -55,11 +56,11 @@ class InstanceAwareBatchNorm(FrozenOrCBN):
             base = base.unbiased(activations.shape[0] * positions)
         if positions == 1:  # one value has no variance to compare
             return base
-        own, var = unbiased_instance_moments(activations), base.var + self.eps
+        instance, var = unbiased_instance_moments(activations), base.var + self.eps
         mean_error, var_error = (var / positions).sqrt(), var * (2 / (positions - 1)) ** 0.5
         return Moments(
-            base.mean + _shrink(own.mean - base.mean, self.k * mean_error),
-            base.var + _shrink(own.var - base.var, self.k * var_error),
+            base.mean + _shrink(instance.mean - base.mean, self.k * mean_error),
+            base.var + _shrink(instance.var - base.var, self.k * var_error),
         )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError, check_count, check_limit
+from mnorm.norms.anchor import AnchoredNorm
 from mnorm.norms.base import Norm, norm_layers
-from mnorm.norms.batch import FrozenOrMetaBN
-from mnorm.norms.context import FrameSlot
+from mnorm.norms.context import CurrentCall
 from mnorm.norms.network import Conversion, NormalizedNetwork, as_normalized
 from mnorm.norms.originals import Memo, as_plain_batch_norm, carry_over, is_batch_norm, why_not_convertible
 from mnorm.norms.registry import NormFactory, NormLike
@@ -46,12 +46,12 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
     memo: Memo = {id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
     network = _with_norms(backbone, factory, memo) if factory.kind.replaces_layers else copy.deepcopy(backbone, memo)
 
-    slot = FrameSlot(takes_plain_calls=not (factory.kind.needs_support or factory.kind.needs_domains))
+    current = CurrentCall(takes_plain_calls=not (factory.kind.needs_support or factory.kind.needs_domains))
     for name, layer in norm_layers(network).items():
-        layer.name, layer.frame_slot = name, slot
+        layer.name, layer.current_call = name, current
         layer.attach_handle()
     added_keys = frozenset(network.state_dict().keys() - backbone.state_dict().keys())
-    return as_normalized(network, Conversion(factory, slot, added_keys))
+    return as_normalized(network, Conversion(factory, current, added_keys))
 
 
 def _with_norms(backbone: nn.Module, factory: NormFactory, memo: Memo) -> nn.Module:
@@ -76,7 +76,7 @@ def _with_norms(backbone: nn.Module, factory: NormFactory, memo: Memo) -> nn.Mod
         norms[path] = factory(as_plain_batch_norm(layers[path], memo))
     for path, layer in layers.items():
         if path not in norms and not why_not_convertible(layer):
-            norms[path] = FrozenOrMetaBN(as_plain_batch_norm(layer, memo), **norms[chosen[0]].options_of_other_layers())
+            norms[path] = AnchoredNorm(as_plain_batch_norm(layer, memo), **norms[chosen[0]].options_of_other_layers())
 
     # With the norms in the memo, the copy has them wherever the original refers to a layer, even in a plain list.
     memo |= {id(layers[path]): norm for path, norm in norms.items()}

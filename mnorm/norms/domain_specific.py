@@ -31,7 +31,8 @@ class DomainSpecificBatchNorm(Norm):
             setattr(self, name, nn.Parameter(copies, value.requires_grad) if is_parameter else copies)
 
     def transform(self, activations: Tensor, context: Context, max_pool: Pooling | None) -> Tensor:
-        weight, bias = (None if own is None else self._select(own, context) for own in (self.weight, self.bias))
+        weight = None if self.weight is None else self._select(self.weight, context)
+        bias = None if self.bias is None else self._select(self.bias, context)
         moments = self.moments(activations, context).widen(self.eps)
         context.show(activations, moments)
         return normalize(activations, *moments, weight, bias, max_pool)
@@ -48,9 +49,9 @@ class DomainSpecificBatchNorm(Norm):
 
     def _track_domains(self, activations: Tensor, context: Context) -> Moments:
         """The batch moments of each example's domain, (B, C, 1, 1). Updates those domains' running statistics."""
-        domains, own = context.domains, instance_moments(activations)
-        mean = domains.means(own.mean)
-        var = domains.means(own.var + (own.mean - mean[domains.ids]).square())
+        domains, instance = context.domains, instance_moments(activations)
+        mean = domains.means(instance.mean)
+        var = domains.means(instance.var + (instance.mean - mean[domains.ids]).square())
         share = self.next_momentum()
         with torch.no_grad():
             count = (domains.sizes * activations.shape[2] * activations.shape[3]).to(var.dtype).unsqueeze(1)
@@ -71,5 +72,8 @@ class DomainSpecificOptimizedNorm(DomainSpecificBatchNorm):
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         # (2, B, 1, 1, 1): a logit for each source of moments and each example.
-        logits = [self._select(own, context).movedim(1, 0).unsqueeze(-1) for own in (self.mean_logits, self.var_logits)]
+        logits = [
+            self._select(per_domain, context).movedim(1, 0).unsqueeze(-1)
+            for per_domain in (self.mean_logits, self.var_logits)
+        ]
         return mix([instance_moments(activations), super().moments(activations, context)], *logits)

@@ -33,8 +33,9 @@ class Domains:
         if meta_target is not None:
             is_lone_source = (self.sizes > 0).sum() == 1
             gets_kl = gets_kl & (is_lone_source | (torch.arange(count, device=ids.device) != meta_target))
+        self.examples_with_kl = (self.sizes * gets_kl).sum()
         # DDP averages over ranks, which turns each rank's scaled share into the mean over the whole batch.
-        self._kl_divisor = torch.where(gets_kl[ids], (self.sizes * gets_kl).sum() / self.ranks, torch.inf)
+        self._kl_divisor = torch.where(gets_kl[ids], self.examples_with_kl / self.ranks, torch.inf)
 
     @classmethod
     def one(cls, size: int, device: torch.device) -> "Domains":
@@ -67,8 +68,8 @@ class Domains:
         return (rest / others.clamp(min=1)).view(values.shape)
 
     def means(self, values: Tensor) -> Tensor:
-        """(B, C, H, W) -> (domains, C, H, W): the mean over each domain's examples, or zero if it has none."""
-        return self._totals(values) / self.sizes.clamp(min=1).view(-1, 1, 1, 1)
+        """(B, ...) -> (domains, ...): the mean over each domain's examples, or zero if it has none."""
+        return self._totals(values) / self.sizes.clamp(min=1).view(-1, *[1] * (values.ndim - 1))
 
     def mean_of_meta_target(self, values: Tensor) -> Tensor:
         """(B, C, H, W) -> (1, C, H, W)."""
@@ -78,11 +79,11 @@ class Domains:
         is_meta_target = torch.arange(self.count, device=values.device) == self.meta_target
         return (self.means(values) * is_meta_target.view(-1, 1, 1, 1)).sum(0, keepdim=True)
 
-    def over_ranks(self, own: Moments) -> Moments:
+    def over_ranks(self, local: Moments) -> Moments:
         """The moments of this rank's part of the batch -> those of the whole batch, keeping gradients."""
-        share = len(self.ids) / self.sizes.sum().to(own.mean.dtype)
-        mean = _SumOverRanks.apply(share * own.mean)
-        return Moments(mean, _SumOverRanks.apply(share * (own.var + (own.mean - mean).square())))
+        share = len(self.ids) / self.sizes.sum().to(local.mean.dtype)
+        mean = _SumOverRanks.apply(share * local.mean)
+        return Moments(mean, _SumOverRanks.apply(share * (local.var + (local.mean - mean).square())))
 
     def are_all_alone(self) -> bool:
         """Whether no domain has two examples. It reads from the device only if the batch is small enough for that."""

@@ -180,12 +180,8 @@ class _BandMeans(torch.autograd.Function):
         (activations, centre), heights = context.saved_tensors, context.heights
         slopes = 2 * second_grad
         offsets = first_grad - slopes * centre
-        terms = [
-            (offset / height, band, slope / height)
-            for height, band, offset, slope in zip(
-                heights, activations.split(heights, 2), offsets.split(1, 2), slopes.split(1, 2), strict=True
-            )
-        ]
+        by_band = zip(heights, activations.split(heights, 2), offsets.split(1, 2), slopes.split(1, 2), strict=True)
+        terms = [(offset / height, band, slope / height) for height, band, offset, slope in by_band]
         if torch.is_grad_enabled():  # a second derivative is needed, and out= does not support one
             return torch.cat([torch.addcmul(*term) for term in terms], dim=2), None, None
         gradient = torch.empty_like(activations)

@@ -41,7 +41,7 @@ class InstanceBatchNorm(Norm):
             return batch
         is_instance = (torch.arange(self.num_features, device=activations.device) < split).view(1, -1, 1, 1)
         pairs = zip(instance_moments(activations), batch, strict=True)
-        return Moments(*(torch.where(is_instance, own, shared) for own, shared in pairs))
+        return Moments(*(torch.where(is_instance, of_image, shared) for of_image, shared in pairs))
 
 
 class IBNa(InstanceBatchNorm):

@@ -82,7 +82,10 @@ def pool(first: Moments, second: Moments, share: Tensor | float) -> Moments:
 
 def side_by_side(parts: Sequence[Moments]) -> Moments:
     """Several layers' moments, as those of one layer with all their channels."""
-    return parts[0] if len(parts) == 1 else Moments(*(torch.cat(own, 1) for own in zip(*parts, strict=True)))
+    if len(parts) == 1:
+        return parts[0]
+    means, variances = zip(*parts, strict=True)
+    return Moments(torch.cat(means, 1), torch.cat(variances, 1))
 
 
 def gaussian_kl(q: Moments, p: Moments) -> Tensor:

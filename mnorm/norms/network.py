@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from mnorm.errors import ConfigError
 from mnorm.migrations import migrate_network_state
 from mnorm.norms.base import Norm, norm_layers
-from mnorm.norms.context import Frame, FrameSlot, Output, Role
+from mnorm.norms.context import CallState, CurrentCall, Output, Role
 from mnorm.norms.domains import Domains
 from mnorm.norms.originals import complete_original_state
 from mnorm.norms.registry import NormFactory
@@ -24,7 +24,7 @@ class Conversion(NamedTuple):
     """All that a converted network holds beside the original's own attributes."""
 
     norm: NormFactory
-    slot: FrameSlot
+    current: CurrentCall
     added_keys: frozenset[str]  # those of its state dict that the original did not have
 
 
@@ -80,11 +80,11 @@ class NormalizedNetwork(nn.Module):
             domains = Domains.one(*_size_and_device(images))
         else:
             domains = _domains_of(images, domain_ids, domain_count)
-        return _run(self, Frame(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), images, inputs)
+        return _run(self, CallState(Role.SUPPORT, domains=domains, with_kl=with_kl and self.training), images, inputs)
 
     def query(self, images: Any, support: Output, *, with_kl: bool = True, **inputs: Any) -> Output:
         """Runs some of a task's queries, given what `support` returned. A loss takes both calls' `kl`."""
-        return _run(self, Frame(Role.QUERY, support=support, with_kl=with_kl and self.training), images, inputs)
+        return _run(self, CallState(Role.QUERY, support=support, with_kl=with_kl and self.training), images, inputs)
 
     def domains(
         self,
@@ -120,7 +120,7 @@ class NormalizedNetwork(nn.Module):
                 "domain. Make the batch larger (data.batch_size), or go without the KL: with_kl=False, or "
                 "--model.kl_weight 0."
             )
-        return _run(self, Frame(Role.DOMAINS, domains=domains, with_kl=with_kl), images, inputs)
+        return _run(self, CallState(Role.DOMAINS, domains=domains, with_kl=with_kl), images, inputs)
 
     @contextmanager
     def refreshing_statistics(self) -> Iterator[None]:
@@ -144,7 +144,8 @@ class NormalizedNetwork(nn.Module):
 def as_normalized(network: nn.Module, conversion: Conversion) -> NormalizedNetwork:
     """Changes the class of `network`, in place, to one that is also a `NormalizedNetwork`."""
     members = (vars(network), network._modules, network._parameters, network._buffers)
-    taken = frozenset(name for name in vars(NormalizedNetwork) if name[0] != "_" and any(name in m for m in members))
+    public = (name for name in vars(NormalizedNetwork) if not name.startswith("_"))
+    taken = frozenset(name for name in public if any(name in of_kind for of_kind in members))
     if not isinstance(network, NormalizedNetwork):
         object.__setattr__(network, "__class__", _subclass(type(network), taken))  # type: ignore[arg-type]
     vars(network)["conversion"] = conversion
@@ -175,7 +176,7 @@ def _subclass(original: Any, taken: frozenset[str]) -> type:
             super()._load_from_state_dict(state, prefix, metadata, *args)
 
     if inspect.isfunction(inspect.getattr_static(original, "forward")):
-        Converted.forward = _in_a_frame(original.forward)
+        Converted.forward = _with_call_state(original.forward)
     if hasattr(original, "__deepcopy__"):  # such as a GraphModule's, which returns the original's class
         Converted.__deepcopy__ = lambda self, memo: as_normalized(
             original.__deepcopy__(self, memo), copy.deepcopy(self.conversion, memo)
@@ -195,26 +196,27 @@ def _member(name: str, network: nn.Module) -> Any:
     return vars(network)[name] if name in vars(network) else nn.Module.__getattr__(network, name)
 
 
-def _in_a_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _with_call_state(forward: Callable[..., Any]) -> Callable[..., Any]:
     """The original's `forward`, with its signature. A call is plain unless `support` or the like has made it."""
 
     @functools.wraps(forward)
-    def framed(self: NormalizedNetwork, *args: Any, **kwargs: Any) -> Any:
-        norm, slot, _ = self.conversion
-        if slot.frame is not None:
+    def with_state(self: NormalizedNetwork, *args: Any, **kwargs: Any) -> Any:
+        norm, current, _ = self.conversion
+        if current.call is not None:
             return forward(self, *args, **kwargs)
         _check_needs_no_support(norm)
         if not norm.kind.needs_domains:
-            return slot.within(Frame(Role.PLAIN), forward, self, *args, **kwargs)
-        frames = [Frame(Role.PLAIN, branch=branch) for branch in range(norm.options["domains"])]
-        return tree_map(_mean_over_branches, *(slot.within(frame, forward, self, *args, **kwargs) for frame in frames))
+            return current.within(CallState(Role.PLAIN), forward, self, *args, **kwargs)
+        calls = [CallState(Role.PLAIN, branch=branch) for branch in range(norm.options["domains"])]
+        by_branch = [current.within(call, forward, self, *args, **kwargs) for call in calls]
+        return tree_map(_mean_over_branches, *by_branch)
 
-    return framed
+    return with_state
 
 
-def _run(network: NormalizedNetwork, frame: Frame, images: Any, inputs: dict[str, Any]) -> Output:
-    frame.size, device = _size_and_device(images)
-    return frame.output(network.conversion.slot.within(frame, network, images, **inputs), device)
+def _run(network: NormalizedNetwork, call: CallState, images: Any, inputs: dict[str, Any]) -> Output:
+    call.size, device = _size_and_device(images)
+    return call.output(network.conversion.current.within(call, network, images, **inputs), device)
 
 
 def _mean_over_branches(*outputs: Any) -> Tensor | None:

@@ -85,4 +85,6 @@ def cell_means(activations: Tensor, centre: Tensor) -> Cells:
     """Pools activations, (B, C, H, W), around a centre, (1, C, 1, 1), which must not need a gradient."""
     centred = activations - centre
     powers = (centred, centred.square())
-    return Cells(*(adaptive_avg_pool2d(power, grid).flatten(2) for grid in (GRID, 1) for power in powers))
+    by_cell = [adaptive_avg_pool2d(power, GRID).flatten(2) for power in powers]
+    of_whole_map = [adaptive_avg_pool2d(power, 1).flatten(2) for power in powers]
+    return Cells(*by_cell, *of_whole_map)

@@ -14,8 +14,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from mnorm.errors import ConfigError
+from mnorm.norms.anchor import AnchoredNorm
 from mnorm.norms.base import BatchNormHandle, Norm
-from mnorm.norms.batch import FrozenOrMetaBN
 from mnorm.norms.registry import NormFactory
 
 Memo = dict[int, Any]  # of copy.deepcopy: what takes the place of each object, by its id
@@ -137,8 +137,10 @@ def carry_over(path: str, layer: nn.Module, norm: Norm, memo: Memo) -> None:
         if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
             # torch has no public way to list hooks. Those that the norm has registered itself come after the layer's.
             hooks: Any = copy.deepcopy(value, memo)
-            own = getattr(norm, name, None)
-            setattr(norm, name, hooks | own if isinstance(own, dict) else own if hooks is None else hooks)
+            existing = getattr(norm, name, None)
+            if isinstance(existing, dict):
+                hooks = hooks | existing
+            setattr(norm, name, existing if hooks is None else hooks)
         elif not hasattr(norm, name):
             setattr(norm, name, copy.deepcopy(value, memo))
 
@@ -154,7 +156,7 @@ def complete_original_state(
         for path, layer in network.named_modules(remove_duplicate=False)
         if isinstance(layer, Norm)
     }
-    own = network.state_dict(prefix=prefix)
+    current = network.state_dict(prefix=prefix)
     for at, layer in layers.items():
         for key in [key for key in state if key.startswith(f"{at}act.")]:  # timm's fused activation may have weights
             state[f"{at}fused.1.{key.removeprefix(f'{at}act.')}"] = state.pop(key)
@@ -165,11 +167,11 @@ def complete_original_state(
         plain.to(given["running_var"]).load_state_dict(given, strict=False)
         # A norm may reshape these tensors, or derive buffers from them, so it is built anew.
         with torch.random.fork_rng(devices=[]):
-            fresh = norm(plain) if isinstance(layer, norm.kind) else FrozenOrMetaBN(plain, "example")
+            fresh = norm(plain) if isinstance(layer, norm.kind) else AnchoredNorm(plain, "example")
         buffers = dict(fresh.named_buffers())
         for name, value in fresh.state_dict().items():
             is_derived = (at + name).removeprefix(prefix) in added_keys or name == "num_batches_tracked"
             if name in given or (name in buffers and is_derived):
                 state[at + name] = value
     for key in added_keys:
-        state.setdefault(prefix + key, own[prefix + key])
+        state.setdefault(prefix + key, current[prefix + key])

@@ -22,7 +22,6 @@ class NoNorm(Norm):
     """No normalization: only γ and β."""
 
     moments_hold_eps = True
-    suits_frozen_weights = False
 
     def moments(self, activations: Tensor, context: Context) -> Moments:
         zero = activations.new_zeros(1, 1, 1, 1)

@@ -26,7 +26,7 @@ NORMS: dict[str, type[Norm]] = {
     "tasknorm_i": tasknorm.TaskNormI,
     "tasknorm_l": tasknorm.TaskNormL,
     "tasknorm_r": tasknorm.TaskNormR,
-    "metanorm": metanorm.AnchoredMetaNorm,
+    "metanorm": metanorm.MetaNorm,
     "metanorm_gated": metanorm.GatedMetaNorm,
     "metanorm_site": metanorm.SiteMetaNorm,
     "metanorm_direct": metanorm.DirectMetaNorm,

@@ -31,7 +31,6 @@ class StyleNorm(FrozenOrCBN):
         stages: How many of a ResNet's stages are followed by a change. In other networks, how many norm layers.
     """
 
-    mixes_images = True
     restyles_output = False  # set by `after_conversion`, in a network that is not a ResNet
 
     def __init__(self, batch_norm: nn.BatchNorm2d, base: Base, p: float, stages: int) -> None:
@@ -44,7 +43,7 @@ class StyleNorm(FrozenOrCBN):
         """(B, C, H, W) -> (B, C, 1, 1)."""
         return unbiased_instance_moments(maps)
 
-    def draw_style(self, own: Style) -> Style:
+    def draw_style(self, style: Style) -> Style:
         """A new style for each image, from torch's global generator."""
         raise NotImplementedError
 
@@ -53,10 +52,10 @@ class StyleNorm(FrozenOrCBN):
         activations = at_least_float32(maps)
         is_chosen = torch.rand((), device=maps.device) < self.p  # stays a tensor: an `if` would wait for the device
         mean, var = self.style_moments(activations)
-        own = Style(mean, (var + STYLE_EPS).sqrt())
-        new = self.draw_style(own)
-        scale = torch.where(is_chosen, new.std / own.std, 1)
-        shift = torch.where(is_chosen, new.mean - own.mean * scale, 0)
+        style = Style(mean, (var + STYLE_EPS).sqrt())
+        new = self.draw_style(style)
+        scale = torch.where(is_chosen, new.std / style.std, 1)
+        shift = torch.where(is_chosen, new.mean - style.mean * scale, 0)
         return torch.addcmul(shift, activations, scale).to(maps.dtype)
 
     @classmethod
@@ -101,17 +100,19 @@ class MixStyle(StyleNorm):
     def style_moments(self, maps: Tensor) -> Moments:
         return self.stop_gradient(super().style_moments(maps))
 
-    def draw_style(self, own: Style) -> Style:
-        share = draw_beta(self.alpha, like=own.mean[:, :1])
+    def draw_style(self, style: Style) -> Style:
+        share = draw_beta(self.alpha, like=style.mean[:, :1])
         partner = torch.randperm(share.shape[0], device=share.device)
-        return Style(*(share * values + (1 - share) * values[partner] for values in own))
+        mean = share * style.mean + (1 - share) * style.mean[partner]
+        std = share * style.std + (1 - share) * style.std[partner]
+        return Style(mean, std)
 
 
 def draw_beta(alpha: float, like: Tensor) -> Tensor:
     """Draws from Beta(alpha, alpha), in the shape of `like`. torch's own sampler does not run on every device.
 
     Bailey's polar method turns two uniform draws into Student's t with ν = 2·alpha, and (1 + t/√(ν + t²))/2 has
-    this distribution. The terms are after_conversiond so that none overflows for a small alpha.
+    this distribution. The terms are arranged so that none overflows for a small alpha.
     """
     radial = torch.rand_like(like) ** (1 / alpha)
     projected = (1 - radial).sqrt() * (2 * math.pi * torch.rand_like(like)).cos()
@@ -128,8 +129,10 @@ class DSU(StyleNorm):
         stem = [module for name, module in resnet.named_children() if name in ("conv1", "maxpool")]
         return stem + super().places(resnet)
 
-    def draw_style(self, own: Style) -> Style:
-        return Style(*(values + _spread(values) * torch.randn_like(values) for values in own))
+    def draw_style(self, style: Style) -> Style:
+        mean = style.mean + _spread(style.mean) * torch.randn_like(style.mean)
+        std = style.std + _spread(style.std) * torch.randn_like(style.std)
+        return Style(mean, std)
 
 
 def _spread(values: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ class TaskNorm(Norm):
     """Weights the support set's moments by α = sigmoid(scale·n + offset), for n support images."""
 
     needs_support = True
-    in_set_encoder = True
 
     def __init__(self, batch_norm: nn.BatchNorm2d) -> None:
         super().__init__(batch_norm)

@@ -92,7 +92,9 @@ def cells_of(table: Table, baseline: str | None = None) -> pd.DataFrame:
     places = [(row, column) for row in table.names for column in [*table.columns, MEAN]]
     frame = pd.DataFrame([cells[place] for place in places if place in cells], columns=Cell._fields, dtype=object)
     for _, column in frame.groupby("column"):
-        scores = {line: (own.mean, own.margin) for line, own in column.accuracy[column.failure == ""].items()}
+        scores = {
+            line: (summary.mean, summary.margin) for line, summary in column.accuracy[column.failure == ""].items()
+        }
         if scores and len(column) > 1:
             frame.loc[comparison.tied_with_best(scores), "is_best"] = True
     return frame
@@ -103,7 +105,7 @@ def ranks_of(table: Table, cells: pd.DataFrame) -> dict[str, float]:
     complete = cells.pivot(index="row", columns="column", values="accuracy")[table.columns].dropna()
     if min(complete.shape) < 2:
         return {}
-    scores = [[(own.mean, own.margin) for own in row] for row in complete.to_numpy()]
+    scores = [[(summary.mean, summary.margin) for summary in row] for row in complete.to_numpy()]
     return dict(zip(complete.index, comparison.average_ranks(scores), strict=True))
 
 
@@ -139,8 +141,8 @@ def rows_of(table: Table, cells: pd.DataFrame, baseline: str | None, with_test: 
 
 
 def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
-    own = cell.accuracy
-    row = row._replace(accuracy=own.mean, ci95=own.ci95, seed_ci95=own.seed_ci95, baseline=baseline)
+    accuracy = cell.accuracy
+    row = row._replace(accuracy=accuracy.mean, ci95=accuracy.ci95, seed_ci95=accuracy.seed_ci95, baseline=baseline)
     if gain := cell.difference:
         row = row._replace(difference=gain.mean, difference_ci95=gain.ci95, difference_seed_ci95=gain.seed_ci95)
     if paper := cell.published:
@@ -150,7 +152,7 @@ def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
         if summary := over_seeds(cell.runs, metric):
             row = row._replace(**{metric: summary.mean})  # type: ignore[arg-type]
     choices = {run.seed: run.choice.settings for run in cell.runs if run.choice and run.choice.settings}
-    selected = "; ".join(f"seed {seed}: {settings_text(own, own)}" for seed, own in choices.items())
+    selected = "; ".join(f"seed {seed}: {settings_text(chosen, chosen)}" for seed, chosen in choices.items())
     return row._replace(failure=cell.failure or None, selected=selected or None)
 
 
@@ -174,7 +176,7 @@ def over_seeds(runs: list[Record], metric: str) -> Summary | None:
     if any(getattr(run.result, metric) is None for run in runs):
         return None
     by_seed = grouped(runs, lambda run: run.seed)
-    means = {seed: fmean(getattr(run.result, metric) for run in own) for seed, own in by_seed.items()}
+    means = {seed: fmean(getattr(run.result, metric) for run in of_seed) for seed, of_seed in by_seed.items()}
     return Summary(fmean(means.values()), None, means)
 
 

@@ -108,8 +108,8 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
 
 def accuracy_panels(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
     for column in [*table.columns, MEAN]:
-        if own := list(cells[cells.column == column].itertuples()):
-            yield Panel(column, "accuracy, %", "", {_name(cell): _accuracies({0: cell}) for cell in own})
+        if of_column := list(cells[cells.column == column].itertuples()):
+            yield Panel(column, "accuracy, %", "", {_name(cell): _accuracies({0: cell}) for cell in of_column})
 
 
 def _name(cell: Cell) -> str:
@@ -118,14 +118,18 @@ def _name(cell: Cell) -> str:
 
 def _accuracies(cells: dict[int, Cell]) -> Line:
     summaries = [cells[x].accuracy for x in sorted(cells)]
-    return Line(sorted(cells), [100 * own.mean for own in summaries], [100 * (own.ci95 or 0) for own in summaries])
+    return Line(
+        sorted(cells),
+        [100 * summary.mean for summary in summaries],
+        [100 * (summary.ci95 or 0) for summary in summaries],
+    )
 
 
 def _curves(cells: pd.DataFrame) -> Iterator[Panel]:
-    for title, own in cells.groupby("evaluation", sort=False):
+    for title, of_panel in cells.groupby("evaluation", sort=False):
         events = {
             _name(cell): [EventAccumulator(str(run.folder), {"scalars": 0}).Reload() for run in cell.runs]
-            for cell in own.itertuples()
+            for cell in of_panel.itertuples()
         }
         for tag, y_label in CURVES.items():
             lines = {name: line for name, of_seeds in events.items() if (line := _curve(of_seeds, tag))}
@@ -133,7 +137,7 @@ def _curves(cells: pd.DataFrame) -> Iterator[Panel]:
 
 
 def _curve(of_seeds: list[Any], tag: str) -> Line | None:
-    points = [(e.step, e.value) for own in of_seeds if tag in own.Tags()["scalars"] for e in own.Scalars(tag)]
+    points = [(e.step, e.value) for events in of_seeds if tag in events.Tags()["scalars"] for e in events.Scalars(tag)]
     if not points:
         return None
     means = pd.DataFrame(points).groupby(0, as_index=False).mean().to_numpy()
@@ -147,7 +151,7 @@ def _against(cells: pd.DataFrame, series: Callable[[Cell], str], x: Callable[[Re
     for cell in cells.itertuples():
         if (position := x(cell.runs[0])) is not None:
             points[series(cell)].setdefault(position, cell)
-    return {name: _accuracies(own) for name, own in points.items() if len(own) > 1}
+    return {name: _accuracies(by_size) for name, by_size in points.items() if len(by_size) > 1}
 
 
 def _series(table: Table, cell: Cell, x_key: str) -> str:
@@ -169,8 +173,8 @@ def _by_target_set(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
             return ways * count if isinstance(ways, int) else None
         return count // len(protocol.sources) if protocol.sources else None
 
-    for column, own in cells.groupby("column", sort=False):
-        yield Panel(column, x_label, "accuracy, %", _against(own, lambda cell: _series(table, cell, key), size))
+    for column, of_panel in cells.groupby("column", sort=False):
+        yield Panel(column, x_label, "accuracy, %", _against(of_panel, lambda cell: _series(table, cell, key), size))
 
 
 def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
@@ -185,8 +189,8 @@ def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
         return f"{name}, trained with {trained_shots(cell.runs[0])} shot(s)" if is_mixed else name
 
     titles = cells.runs.map(lambda runs: printable(f"{runs[0].protocol.target or ''} {runs[0].protocol.ways}-way"))
-    for title, own in cells.groupby(titles, sort=False):
-        yield Panel(title.strip(), "shots", "accuracy, %", _against(own, series, lambda run: run.protocol.shots))
+    for title, of_panel in cells.groupby(titles, sort=False):
+        yield Panel(title.strip(), "shots", "accuracy, %", _against(of_panel, series, lambda run: run.protocol.shots))
 
 
 def _by_site_images(cells: pd.DataFrame) -> Iterator[Panel]:
@@ -194,8 +198,8 @@ def _by_site_images(cells: pd.DataFrame) -> Iterator[Panel]:
         return None if run.protocol.site_of_one_class else run.protocol.site_images
 
     titles = cells.runs.map(lambda runs: printable(runs[0].protocol.target or "within the training sites"))
-    for title, own in cells.groupby(titles, sort=False):
-        yield Panel(title, "site images", "accuracy, %", _against(own, lambda cell: cell.name, count))
+    for title, of_panel in cells.groupby(titles, sort=False):
+        yield Panel(title, "site images", "accuracy, %", _against(of_panel, lambda cell: cell.name, count))
 
 
 def _by_layer(cell: Cell, key: str) -> dict[str, list[float]]:
@@ -224,8 +228,8 @@ def _alphas(cells: pd.DataFrame) -> Iterator[Panel]:
 
 
 def _moments(cells: pd.DataFrame) -> Iterator[Panel]:
-    for title, own in cells.groupby("evaluation", sort=False):
-        distances = {_name(cell): _by_layer(cell, "moment_kl") for cell in own.itertuples()}
+    for title, of_panel in cells.groupby("evaluation", sort=False):
+        distances = {_name(cell): _by_layer(cell, "moment_kl") for cell in of_panel.itertuples()}
         lines = {name: Line(list(kl), [*map(fmean, kl.values())]) for name, kl in distances.items() if kl}
         yield Panel(title, "layer", "KL from the true moments", lines, is_logarithmic=True)
 

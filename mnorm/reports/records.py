@@ -17,7 +17,7 @@ import numpy as np
 from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
 from mnorm.config.plugins import is_plugin
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError
 from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder
@@ -169,12 +169,12 @@ def _settings(result: Result) -> Settings:
     settings = {
         key: value
         for key, value in result.config.flat().items()
-        if "." in key and (own := setting(key)).role != KeyRole.FREE
-        if not (own.chooses_test_set or own.shown_by_protocol)
+        if "." in key and (rules := rules_for(key)).role != KeyRole.FREE
+        if not (rules.chooses_test_set or rules.shown_by_protocol)
     }
     for key, value in result.trained_with.items():
         section, _, name = key.partition(".")
-        if setting(key).shapes_training and settings.get(f"{section}.train_{name}") is None:
+        if rules_for(key).shapes_training and settings.get(f"{section}.train_{name}") is None:
             settings[f"{section}.train_{name}"] = value or "default"
     if settings.get("data.train_queries") == "default":  # as many as the shots
         settings["data.train_queries"] = settings.get("data.train_shots", result.config.data["shots"])
@@ -195,7 +195,7 @@ def _settings(result: Result) -> Settings:
             settings["model.kl_weight"] = None
         if not norm.hypernet_parts:
             settings["model.hypernet_lr"] = None
-    return {key: value for key, value in settings.items() if value not in (None, *setting(key).same_as_unset)}
+    return {key: value for key, value in settings.items() if value not in (None, *rules_for(key).same_as_unset)}
 
 
 def _callback_text(span: dict[str, Any]) -> str:

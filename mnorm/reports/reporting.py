@@ -67,14 +67,14 @@ class Report:
         table, cells, baseline = part
         if self._validation:
             return [sheets.validation_sheet(table, cells)]
-        own = [sheets.accuracy_sheet(table, cells, for_paper)]
+        made = [sheets.accuracy_sheet(table, cells, for_paper)]
         if any(record.result.metric == "balanced_accuracy" for record in table.records):
-            own.append(sheets.balanced_sheet(table, cells, for_paper))
+            made.append(sheets.balanced_sheet(table, cells, for_paper))
         if baseline and len(table.names) > 1:
-            own.append(sheets.difference_sheet(table, cells, baseline, for_paper))
+            made.append(sheets.difference_sheet(table, cells, baseline, for_paper))
         if self._rule:
-            own.append(sheets.choice_sheet(table, cells, selection.RULES[self._rule], self._left_out))
-        return own
+            made.append(sheets.choice_sheet(table, cells, selection.RULES[self._rule], self._left_out))
+        return made
 
     def _as_html(self, is_page: bool) -> str:
         if self._validation:

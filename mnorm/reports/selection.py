@@ -33,7 +33,7 @@ def _on_sources(candidate: Candidate, folds: Folds) -> float | None:
 
 
 def _on_left_out_sources(candidate: Candidate, folds: Folds) -> float | None:
-    return _mean([_mean([fold.result.accuracy for fold in own]) for own in _folds_of(candidate[0], folds)])
+    return _mean([_mean([fold.result.accuracy for fold in of_seed]) for of_seed in _folds_of(candidate[0], folds)])
 
 
 def _on_target(candidate: Candidate, folds: Folds) -> float | None:
@@ -61,7 +61,11 @@ def select(records: list[Record], rule: str) -> tuple[list[Record], list[str]]:
     """The tests of the chosen candidates, and a note on each kind of run that had to be left out."""
     tests = [record for record in records if record.result.split == "test" and record.protocol.target is not None]
     folds = grouped(tests, lambda r: _experiment(r, r.protocol.sources or [], r.protocol.target))
-    served = {fold for r in records for own in _folds_of(r, folds) for fold in own} if rule == "leave_one_out" else ()
+    served = (
+        {fold for r in records for of_seed in _folds_of(r, folds) for fold in of_seed}
+        if rule == "leave_one_out"
+        else ()
+    )
     contestants = [record for record in records if "fold" not in record.axes and record not in served]
 
     chosen: list[Record] = []
@@ -73,8 +77,10 @@ def select(records: list[Record], rule: str) -> tuple[list[Record], list[str]]:
             latest_first = sorted(contest, key=_folder_order, reverse=True)
             candidates = grouped(latest_first, lambda record: _as_key(record.settings)).values()
             scores = [RULES[rule].score(candidate, folds) for candidate in candidates]
-            unscored += [own[0] for own, score in zip(candidates, scores, strict=True) if score is None]
-            if scored := [(score, own) for own, score in zip(candidates, scores, strict=True) if score is not None]:
+            unscored += [its_runs[0] for its_runs, score in zip(candidates, scores, strict=True) if score is None]
+            if scored := [
+                (score, its_runs) for its_runs, score in zip(candidates, scores, strict=True) if score is not None
+            ]:
                 score, best = max(scored, key=lambda pair: pair[0])
                 values = best[0].result.config.flat() | best[0].settings
                 choice = Choice({key: values.get(key) for key in keys}, score, len(scored))
@@ -85,7 +91,11 @@ def select(records: list[Record], rule: str) -> tuple[list[Record], list[str]]:
 
     fix = f"`mnorm sweep FILE --select {rule}` runs what is missing"
     problems = {"candidate(s) have no score by this rule": unscored, "chosen run(s) have no test": untested}
-    notes = [f"{len(own)} {what}: {truncated_list(r.folder for r in own)}" for what, own in problems.items() if own]
+    notes = [
+        f"{len(affected)} {what}: {truncated_list(r.folder for r in affected)}"
+        for what, affected in problems.items()
+        if affected
+    ]
     # A search tests only its own choice, so an oracle among the tested runs would be that choice again.
     if not chosen or (rule == "oracle" and unscored):
         raise ConfigError(f"--select {rule} needs more runs. {'. '.join(notes)}. {fix}.")

@@ -119,7 +119,7 @@ def balanced_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -
         if cell.column != MEAN and (share := cell.runs[0].result.largest_class_share):
             largest[cell.column] = f"{100 * share:.1f}"
     columns = _columns(table)
-    rows = [[*start, *(Entry(texts.get((row, own), MISSING)) for own in columns)] for row, start in starts.items()]
+    rows = [[*start, *(Entry(texts.get((row, title), MISSING)) for title in columns)] for row, start in starts.items()]
     shares = ["Largest class", *[""] * (len(header) - 1), *(largest.get(column, "") for column in columns)]
     legend = ["The mean accuracy of the classes in %, with its 95% interval over seeds, and the macro-F1."]
     titles = [*header, *_titles(table, cells, for_paper)]
@@ -253,11 +253,13 @@ def _published_texts(table: Table, cells: list[Cell], for_paper: bool) -> list[s
     decimals = 1 if for_paper else 2
     by_column = {cell.column: cell.published for cell in cells if cell.published}
     texts = {
-        column: f"{own.accuracy:.{decimals}f}" if own.ci95 is None else f"{own.accuracy} ± {own.ci95}"
-        for column, own in by_column.items()
+        column: f"{published.accuracy:.{decimals}f}"
+        if published.ci95 is None
+        else f"{published.accuracy} ± {published.ci95}"
+        for column, published in by_column.items()
     }
     if len(by_column) == len(table.columns):
-        texts[MEAN] = f"{fmean(own.accuracy for own in by_column.values()):.{decimals}f}"
+        texts[MEAN] = f"{fmean(published.accuracy for published in by_column.values()):.{decimals}f}"
     return [texts.get(column, "") for column in _columns(table)]
 
 
@@ -281,8 +283,8 @@ def _failures(cells: pd.DataFrame) -> list[str]:
 def _warnings(cells: pd.DataFrame) -> list[str]:
     """Failed runs, and test images that were trained on."""
     notes = _failures(cells)
-    for column, own in cells[cells.column != MEAN].groupby("column", sort=False):
-        if copies := max(run.protocol.test_images_trained_on or 0 for runs in own.runs for run in runs):
+    for column, of_column in cells[cells.column != MEAN].groupby("column", sort=False):
+        if copies := max(run.protocol.test_images_trained_on or 0 for runs in of_column.runs for run in runs):
             notes.append(f"In {column}, {copies:,} test images are copies of training or validation images.")
     return notes
 
@@ -308,11 +310,13 @@ def _run_remarks(table: Table, cells: pd.DataFrame) -> list[str]:
 
     records = table.records
     by_precision = grouped(records, lambda record: str(record.settings.get(PRECISION, "32-true")))
-    in_columns = table.runs.groupby("column").record.agg(lambda own: len({r.settings.get(PRECISION) for r in own}))
+    in_columns = table.runs.groupby("column").record.agg(
+        lambda of_column: len({r.settings.get(PRECISION) for r in of_column})
+    )
     if PRECISION not in table.row_keys and in_columns.max() > 1:
         parts = [
-            f"{len(own)} run(s) in {precision}, with seed(s) {', '.join(map(str, sorted({r.seed for r in own})))}"
-            for precision, own in sorted(by_precision.items())
+            f"{len(runs)} run(s) in {precision}, with seed(s) {', '.join(map(str, sorted({r.seed for r in runs})))}"
+            for precision, runs in sorted(by_precision.items())
         ]
         notes.append(f"Precisions are pooled: {'; '.join(parts)}.")
 

@@ -52,12 +52,15 @@ class Table:
 
 def build_tables(records: list[Record], pool_precisions: bool = False, remark: str = "") -> list[Table]:
     """`remark` ends each title."""
-    by_data = [(_title(own), own[0].protocol.fingerprint, own) for own in grouped(records, _comparable).values()]
+    by_data = [
+        (_title(comparable), comparable[0].protocol.fingerprint, comparable)
+        for comparable in grouped(records, _comparable).values()
+    ]
     titles = [title for title, _, _ in by_data]
     tables = []
-    for title, fingerprint, own in sorted(by_data, key=lambda table: table[:2]):
+    for title, fingerprint, comparable in sorted(by_data, key=lambda table: table[:2]):
         data = f"data {fingerprint[:8]}" if titles.count(title) > 1 else ""
-        tables.append(_table(_joined([title, data, remark]), own, pool_precisions))
+        tables.append(_table(_joined([title, data, remark]), comparable, pool_precisions))
     return tables
 
 
@@ -117,28 +120,37 @@ def _title(records: list[Record]) -> str:
 
 
 def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:
-    test_sets = [part for own in grouped(records, lambda record: record.test_set).values() for part in _by_images(own)]
-    test_sets.sort(key=lambda own: _column_order(own[0]))
+    test_sets = [
+        part
+        for of_test_set in grouped(records, lambda record: record.test_set).values()
+        for part in _by_images(of_test_set)
+    ]
+    test_sets.sort(key=lambda of_test_set: _column_order(of_test_set[0]))
     differing = differing_keys(records)
     # A setting that follows the test set, such as a learning rate for each number of shots, goes in the column.
-    column_keys = [key for key in differing if all(len(_values(own, key)) <= 1 for own in test_sets)]
+    column_keys = [key for key in differing if all(len(_values(of_test_set, key)) <= 1 for of_test_set in test_sets)]
     row_keys = [key for key in differing if key not in column_keys and not (pool_precisions and key == PRECISION)]
-    recipes = [{key: value for record in own for key, value in record.settings.items()} for own in test_sets]
-    columns = _column_titles([own[0] for own in test_sets], [settings_text(own, column_keys) for own in recipes])
+    recipes = [
+        {key: value for record in of_test_set for key, value in record.settings.items()} for of_test_set in test_sets
+    ]
+    columns = _column_titles(
+        [of_test_set[0] for of_test_set in test_sets],
+        [settings_text(of_test_set, column_keys) for of_test_set in recipes],
+    )
 
     lines = [
         (label(record, row_keys), column, record.seed, record)
-        for column, own in zip(columns, test_sets, strict=True)
-        for record in own
+        for column, of_test_set in zip(columns, test_sets, strict=True)
+        for record in of_test_set
     ]
     lines.sort(key=lambda line: (_row_order(line[-1], row_keys), line[-1].seed))
     runs = pd.DataFrame(lines, columns=["row", "column", "seed", "record"], dtype=object)
-    names = _names({row: list(own) for row, own in runs.groupby("row", sort=False).record}, row_keys)
+    names = _names({row: list(of_row) for row, of_row in runs.groupby("row", sort=False).record}, row_keys)
 
     recipe_keys = [key for key in column_keys if key not in CIRCUMSTANCES]
-    shapes = {episode_shape(own[0]) for own in test_sets}
-    domains = {own[0].source or own[0].protocol.target for own in test_sets}
-    is_one_recipe = len(shapes) == len({settings_text(own, recipe_keys) for own in recipes}) == 1
+    shapes = {episode_shape(of_test_set[0]) for of_test_set in test_sets}
+    domains = {of_test_set[0].source or of_test_set[0].protocol.target for of_test_set in test_sets}
+    is_one_recipe = len(shapes) == len({settings_text(of_test_set, recipe_keys) for of_test_set in recipes}) == 1
     return Table(title, runs, names, columns, row_keys, is_one_recipe and len(domains - {None}) == len(columns) > 1)
 
 
@@ -152,9 +164,9 @@ def _values(records: Sequence[Record], key: str) -> set[str]:
 
 def _by_images(records: list[Record]) -> list[list[Record]]:
     """Other lists or renamed folders put other images into the splits. An unknown hash is no evidence of that."""
-    for own in grouped(records, lambda record: COPIES in record.settings).values():  # these are separate rows anyway
-        known_hashes = {record.protocol.split_fingerprint for record in own} - {None}
-        if len(known_hashes) > 1 or len({record.protocol.training_split for record in own}) > 1:
+    for alike in grouped(records, lambda record: COPIES in record.settings).values():  # these are separate rows anyway
+        known_hashes = {record.protocol.split_fingerprint for record in alike} - {None}
+        if len(known_hashes) > 1 or len({record.protocol.training_split for record in alike}) > 1:
             return list(grouped(records, lambda r: (r.protocol.training_split, r.protocol.split_fingerprint)).values())
     return [records]
 
@@ -168,14 +180,16 @@ def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
 
 def _names(rows: dict[str, list[Record]], row_keys: list[str]) -> dict[str, str]:
     """What its sweep calls each row, or else its norm. Rows of one name add the settings in which they differ."""
-    options = {row: set.intersection(*(set(record.options.items()) for record in own)) for row, own in rows.items()}
+    options = {
+        row: set.intersection(*(set(record.options.items()) for record in of_row)) for row, of_row in rows.items()
+    }
     in_all_rows = set.intersection(*options.values())
     stems = {}
-    for row, own in rows.items():
+    for row, of_row in rows.items():
         labels = [text for axis, text in sorted(options[row] - in_all_rows) if axis != "norm"]
-        norm = dict(options[row]).get("norm", "" if labels else own[0].norm)
+        norm = dict(options[row]).get("norm", "" if labels else of_row[0].norm)
         # A built-in norm's name means that norm, whatever a folder is called.
-        stems[row] = _joined([own[0].norm if norm in CHOICES else norm, *labels])
+        stems[row] = _joined([of_row[0].norm if norm in CHOICES else norm, *labels])
     names = {}
     for row, stem in stems.items():
         namesakes = [rows[other][0] for other in rows if stems[other] == stem]
@@ -204,11 +218,13 @@ def _domains(record: Record) -> str:
 
 def _column_titles(records: list[Record], settings: list[str]) -> list[str]:
     """A title for each test set, given one of its records. Titles that would be equal say what else differs."""
-    parts = [[r.source or _domains(r), episode_shape(r), own] for r, own in zip(records, settings, strict=True)]
+    parts = [
+        [r.source or _domains(r), episode_shape(r), of_column] for r, of_column in zip(records, settings, strict=True)
+    ]
     facts = [r.protocol.as_dict() | {"n": len(r.ids), "test set": number + 1} for number, r in enumerate(records)]
     for key in ("queries", "sources", "eval_seed", "training_split", "n", "test set"):
-        titles = [_joined(own) for own in parts]
-        for own, title, fact in zip(parts, titles, facts, strict=True):
+        titles = [_joined(of_column) for of_column in parts]
+        for of_column, title, fact in zip(parts, titles, facts, strict=True):
             if any(other.get(key) != fact.get(key) for t, other in zip(titles, facts, strict=True) if t == title):
-                own.append(settings_text(fact, [key]))
+                of_column.append(settings_text(fact, [key]))
     return [f"domain {title}" if title == MEAN else title for title in map(_joined, parts)]

@@ -1,6 +1,5 @@
 """Checkpoints: what they hold, how they are read, and when they are saved. They are tensors and plain values only."""
 
-import hashlib
 import io
 import math
 import pickle
@@ -146,11 +145,6 @@ def write_checkpoint(content: dict[str, Any], *paths: Path) -> None:
         atomic_write(path, buffer.getbuffer())
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class CheckpointIO(TorchCheckpointIO):
     """What Lightning resumes from, and a user's callbacks save through. Its own writer ignores a PermissionError.
 
@@ -171,7 +165,7 @@ class CheckpointIO(TorchCheckpointIO):
 
     def is_reserved(self, path: Path) -> bool:
         # Some file systems ignore case.
-        return any(str(path.resolve()).casefold() == str(own.resolve()).casefold() for own in self.reserved)
+        return any(str(path.resolve()).casefold() == str(reserved.resolve()).casefold() for reserved in self.reserved)
 
     def _unreserved(self, path: Path) -> Path:
         if self.is_reserved(path):
@@ -255,7 +249,7 @@ class SaveCheckpoints(Checkpoint):
             self._loss_is_finite = outputs["loss"].isfinite() & self._loss_is_finite
         if (batch_idx + 1) % CHECK_EVERY == 0:
             self._check_finite(trainer, bool(self._loss_is_finite))
-        # A validation would obey a signal without saving.
+        # Save now: stopping during validation saves nothing.
         if self._awaits_validation(trainer) and (status := trainer.max_over_ranks(self.stop_reason())[0]):
             self._save(trainer, self.folder.last)
             raise Stopped(status, trainer.global_step)

@@ -114,8 +114,8 @@ class LogFirstBatch(pl.Callback):
             picture = torch.cat([support, gap, _rows(episode.query_images, episode.query_labels)], dim=1)
             self.logger.log_picture("train/episode", picture, 0)
         elif isinstance(batch, list):  # of sites
-            sites = torch.cat([torch.full_like(own.labels, place) for place, own in enumerate(batch)])
-            self.logger.log_picture("train/batch", _rows(torch.cat([own.images for own in batch]), sites), 0)
+            sites = torch.cat([torch.full_like(of_site.labels, place) for place, of_site in enumerate(batch)])
+            self.logger.log_picture("train/batch", _rows(torch.cat([of_site.images for of_site in batch]), sites), 0)
         else:
             self.logger.log_picture("train/batch", _rows(batch.images, batch.domains), 0)
 

@@ -14,13 +14,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-import pytorch_lightning as pl
 import torch
 
 import mnorm
-from data_modules.batches import ImageBatch, Split
+from data_modules.batches import Split
 from mnorm.algorithms.measurements import describe_layers
-from mnorm.analysis.accuracy import Evaluation
+from mnorm.analysis.accuracy import Evaluation, Scores
 from mnorm.analysis.intervals import student_interval
 from mnorm.config.components import seeded_globally
 from mnorm.config.parser import parse_test
@@ -106,11 +105,12 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
 def _prepare(experiment: Experiment, split: Split, checkpoint: SavedCheckpoint) -> None:
     """Also refuses held-out images that the checkpoint was trained on, under whatever names."""
     data, saved = experiment.data, checkpoint.record.protocol
+    experiment.use_images_of(checkpoint)
     if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
         data.load_state_dict(state)
     if split == "test":
         with suggesting_download(experiment.parsed):
-            data.test_for(checkpoint.content["hyper_parameters"]["spec"], saved)
+            data.use_checkpoint_classes(checkpoint.content["hyper_parameters"]["spec"], saved)
     experiment.prepare(STAGES[split], checkpoint)
     data.refuse_seen_images(split)
     if data.protocol().fingerprint != saved.fingerprint:
@@ -152,7 +152,6 @@ class Scored:
 def score(experiment: Experiment, split: Split, record: RunRecord, step: int) -> Scored:
     """`record` and `step` say where the model's present weights come from."""
     trainer, model, data = experiment.trainer, experiment.model, experiment.data
-    trainer.callbacks.append(episodes := CollectWays())
     started = time.monotonic()
     (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
     seconds, evaluation, device = time.monotonic() - started, model.evaluation, trainer.strategy.root_device
@@ -167,7 +166,7 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         n=evaluation.accuracy.n,
         unit=model.unit,
         split=split,
-        chance=episodes.chance() if answers is None else largest_share(answers.labels.tolist()),
+        chance=_chance(evaluation.scores),
         balanced_accuracy=None if answers is None else answers.balanced_accuracy,
         balanced_above_chance=answers is not None and answers.balanced_above_chance,
         macro_f1=None if answers is None else answers.macro_f1,
@@ -206,29 +205,14 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         return Scored(result, evaluation, None)
     best = answers.probabilities(model.calibration).max(1)
     columns = (answers.ids, answers.labels, best.indices, best.values)
-    return Scored(result, evaluation, Mistakes(list(map(ImageResult, *(own.tolist() for own in columns))), data))
+    return Scored(result, evaluation, Mistakes(list(map(ImageResult, *(column.tolist() for column in columns))), data))
 
 
-class CollectWays(pl.Callback):
-    """Keeps each episode's ways, from all ranks. The episodes' numbers drop the ranks' padding."""
-
-    def __init__(self) -> None:
-        self.ways: dict[int, int] = {}
-
-    def chance(self) -> float | None:
-        return fmean(1 / ways for ways in self.ways.values()) if self.ways else None
-
-    def _collect(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, *args: Any) -> None:
-        if not isinstance(batch, ImageBatch):
-            self.ways |= {episode.number: episode.ways for episode in batch}
-
-    def _gather(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(gathered := [self.ways] * trainer.world_size, self.ways)
-            self.ways = {number: ways for own in gathered for number, ways in own.items()}
-
-    on_test_batch_end = on_validation_batch_end = _collect  # type: ignore[assignment]
-    on_test_epoch_end = on_validation_epoch_end = _gather
+def _chance(scores: Scores) -> float | None:
+    """The accuracy of a guess in episodes, or of always naming the largest class."""
+    if scores.labels is not None:
+        return largest_share(scores.labels.tolist())
+    return None if scores.ways is None else fmean(1 / ways for ways in scores.ways.tolist())
 
 
 def _accuracy_by_source(evaluation: Evaluation, parts: dict[str, range]) -> dict[str, dict[str, Any]]:

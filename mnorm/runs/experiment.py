@@ -48,6 +48,11 @@ class Experiment:
         if self.trainer.is_global_zero:
             show(*lines)
 
+    def use_images_of(self, checkpoint: SavedCheckpoint) -> None:
+        """If the checkpoint lies in its run's folder, the run's files are read and split as they were then."""
+        if (folder := RunFolder.of_checkpoint(checkpoint.path)) is not None:
+            folder.restore_images(self.data)
+
     def prepare(self, stage: str, checkpoint: SavedCheckpoint | None) -> None:
         """Builds the model, with the checkpoint's weights if there is one, then decodes and checks the data."""
         with suggesting_download(self.parsed):

@@ -18,9 +18,11 @@ def first_stage(pretrained: str | None) -> SavedCheckpoint | None:
 def refuse_leak(stage: SavedCheckpoint, data: DataModule) -> None:
     """The weights must not have learned from this run's test images, or from another split of its images."""
     theirs, ours = stage.record.protocol, data.protocol()
-    stored = [own["seen_images"] for own in stage.content.values() if isinstance(own, dict) and "seen_images" in own]
+    stored = [
+        entry["seen_images"] for entry in stage.content.values() if isinstance(entry, dict) and "seen_images" in entry
+    ]
     is_other_split = theirs.fingerprint == ours.fingerprint and theirs.training_split != ours.training_split
-    if is_other_split or any(len(SeenImages.from_tensors(own).new_in("test", data.contents)) for own in stored):
+    if is_other_split or any(len(SeenImages.from_tensors(tensors).new_in("test", data.contents)) for tensors in stored):
         raise ConfigError(
             f"{stage.path} was trained on these images under another split, so it may have seen the test classes or "
             "the target. Give both runs the same data.target, data.sources and data.split_seed."

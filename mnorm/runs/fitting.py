@@ -79,6 +79,8 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None, test
     split: Split = "test" if test else "val"
     with seeded_globally(parsed.config.seed_everything):
         experiment = Experiment(parsed, start.folder.path if start.folder else None, trains=True)
+        if start.checkpoint is not None:
+            experiment.use_images_of(start.checkpoint)
         if parsed.config.trainer.get("fast_dev_run"):
             return _try_one_batch(experiment, split)
         start.refuse_other_experiment(parsed)
@@ -130,6 +132,7 @@ def _run(experiment: Experiment, folder: RunFolder | None, checkpoint: SavedChec
         if experiment.trainer.is_global_zero:
             stack.enter_context(folder.locked())
             folder.write_config(experiment.config)
+            folder.write_images(experiment.data)
             archive_results(folder)
         if checkpoint is not None:
             adopt(experiment, folder, checkpoint, record)

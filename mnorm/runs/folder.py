@@ -7,6 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from data_modules.settings.base import DataModule
+from data_modules.storage.stored_index import MARK, StoredIndex
 from mnorm.config.files import dump_config, is_written_by_a_run, read_run_config
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
@@ -24,6 +26,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.best = path / "checkpoints" / "best.ckpt"
         self.last = path / "checkpoints" / "last.ckpt"
+        self.images = path / "images.json"
         self.results = path / "results.json"
         self.scores = path / "scores.csv"
         self.predictions = path / "predictions.csv"
@@ -55,6 +58,9 @@ class RunFolder:
             return False
         if path == self.config:
             return is_written_by_a_run(path)
+        if path == self.images:
+            with path.open("rb") as file:
+                return MARK.encode() in file.read(100)
         if path == self.mistakes:
             return self.is_own(self.predictions)
         if path == self.results:  # a damaged one is known by its neighbour
@@ -66,9 +72,24 @@ class RunFolder:
     def refuse_foreign_files(self, has_fixed_classes: bool) -> None:
         """Refuses a folder in which someone else's file has a name that the run will write."""
         by_image = (self.predictions, self.mistakes) if has_fixed_classes else ()
-        for path in (self.config, self.results, self.scores, *by_image):
+        for path in (self.config, self.images, self.results, self.scores, *by_image):
             if path.exists() and not self.is_own(path):
                 raise ConfigError(f"A run would overwrite {path}. Rename it, or choose another --run_dir.")
+
+    def write_images(self, data: DataModule) -> None:
+        if (stored := data.stored_index()) is not None:
+            atomic_write(self.images, stored.as_bytes())
+
+    def restore_images(self, data: DataModule) -> None:
+        """Makes `data` read and split the run's files as the run did."""
+        if self.is_own(self.images):
+            try:
+                data.obey(StoredIndex.from_bytes(self.images.read_bytes()))
+            except (ValueError, KeyError, TypeError) as error:
+                raise ConfigError(
+                    f"{self.images} is damaged, or from a newer mnorm. Copy it again, or delete it to have the images "
+                    "read anew."
+                ) from error
 
     def read_config(self) -> Config | None:
         return read_run_config(self.config) if self.is_own(self.config) else None

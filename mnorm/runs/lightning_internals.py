@@ -96,7 +96,12 @@ def averaging_arguments(callback: pl.Callback) -> dict[str, Any]:
     """The decay of Lightning's WeightAveraging, which it keeps only inside a function."""
     functions = vars(callback).get("_kwargs", {}).values() if isinstance(callback, pl.callbacks.WeightAveraging) else ()
     closures = (inspect.getclosurevars(inspect.unwrap(function)) for function in filter(inspect.isfunction, functions))
-    return {name: value for own in closures for name, value in own.nonlocals.items() if isinstance(value, int | float)}
+    return {
+        name: value
+        for closure in closures
+        for name, value in closure.nonlocals.items()
+        if isinstance(value, int | float)
+    }
 
 
 def set_process_rank(rank: int) -> None:

@@ -134,16 +134,16 @@ class Result:
         return "\n".join([*by_source, *self._class_lines(), line])
 
     def _class_lines(self) -> list[str]:
-        lines, own = [], self.confidence
+        lines, confidence = [], self.confidence
         if None not in (self.balanced_accuracy, self.macro_f1, self.chance):
             lines.append(
                 f"Balanced accuracy {self.balanced_accuracy:.2%}, macro-F1 {self.macro_f1:.2%}; "
                 f"the largest class has {self.chance:.2%} of the images"
             )
-        if own:
+        if confidence:
             lines.append(
-                f"Mean confidence {own['mean']:.1%}, calibration error {own['calibration_error']:.1%}; "
-                f"{own['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
+                f"Mean confidence {confidence['mean']:.1%}, calibration error {confidence['calibration_error']:.1%}; "
+                f"{confidence['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
             )
         return lines
 
@@ -209,7 +209,7 @@ def read_results(folder: RunFolder) -> Result | None:
             "protocol": Protocol.from_dict(stored["protocol"]),
             "config": Config.from_dict(stored["config"]),
         }
-        result = Result(**{own.name: values[own.name] for own in fields(Result) if own.name in values})
+        result = Result(**{known.name: values[known.name] for known in fields(Result) if known.name in values})
         _check_types(result)
     except ConfigError:
         raise

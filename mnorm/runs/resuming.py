@@ -1,27 +1,25 @@
 """Where a run resumes, and the checks that it is still the same experiment, on the same images and weights."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from pytorch_lightning.callbacks import WeightAveraging
 
 from data_modules import DataModule, Protocol
 from data_modules.errors import DataNotFound
+from data_modules.storage.files import file_hash
 from mnorm.backbones.pretrained import is_file
 from mnorm.config.parser import ParsedConfig, parse, parse_resume, parse_test
 from mnorm.config.request import Request
-from mnorm.config.roles import setting
+from mnorm.config.roles import rules_for
 from mnorm.config.settings import Config, is_at_hand
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoints import (
     RECORD_KEY,
     RunRecord,
     SavedCheckpoint,
-    file_sha256,
     read_checkpoint,
     write_checkpoint,
 )
@@ -49,32 +47,24 @@ class ResumePoint:
         elif ckpt_path is not None and ckpt_path.name == "last.ckpt":  # any other would overwrite later progress
             folder = RunFolder.of_checkpoint(ckpt_path)
         saved = [path for path in (folder.last, folder.best) if path.exists()] if folder else []
-        own = read_checkpoint(saved[0]) if saved else None
+        in_folder = read_checkpoint(saved[0]) if saved else None
         given = read_checkpoint(ckpt_path) if ckpt_path else None
-        if folder and own and given:
-            is_the_same = (own.step, own.record.config) == (given.step, given.record.config)
-            if not is_the_same and own.record.origin != file_sha256(given.path):
+        if folder and in_folder and given:
+            is_the_same = (in_folder.step, in_folder.record.config) == (given.step, given.record.config)
+            if not is_the_same and in_folder.record.origin != file_hash(given.path):
                 raise ConfigError(
-                    f"{folder.path} holds a run at step {own.step}, which {given.path} would overwrite. Leave out "
-                    "--ckpt_path to resume that run, or choose another --run_dir."
+                    f"{folder.path} holds a run at step {in_folder.step}, which {given.path} would overwrite. Leave "
+                    "out --ckpt_path to resume that run, or choose another --run_dir."
                 )
-        return cls(folder, own or given)
+        return cls(folder, in_folder or given)
 
     def stored_config(self) -> tuple[Config, Path] | None:
         """A started run's settings, and the file that they come from."""
         if self.checkpoint is not None:
-            config = self.checkpoint.record.config
-            return replace(config, trainer=self._written_determinism() | config.trainer), self.checkpoint.path
+            return self.checkpoint.record.config, self.checkpoint.path
         if self.folder is not None and (written := self.folder.read_config()) is not None:
             return written, self.folder.config
         return None
-
-    def _written_determinism(self) -> dict[str, Any]:
-        """Exact resuming depends on `trainer.deterministic`, so it also counts if only config.yaml has it."""
-        with suppress(ConfigError):  # the checkpoint has the rest
-            if self.folder and (written := self.folder.read_config()) and "deterministic" in written.trainer:
-                return {"deterministic": written.trainer["deterministic"]}
-        return {}
 
     def parse(self, request: Request, for_test: bool = False) -> ParsedConfig:
         stored = self.stored_config()
@@ -99,7 +89,7 @@ class ResumePoint:
             "its stored ones. For another experiment, choose another --run_dir and no --ckpt_path."
         )
         config.refuse_changes_from(
-            saved, lambda key: setting(key).may_change_on_resume and conditions.get(key, True), advice
+            saved, lambda key: rules_for(key).may_change_on_resume and conditions.get(key, True), advice
         )
 
     def finished_result(self, experiment: Experiment, test: bool) -> Result | None:
@@ -131,12 +121,16 @@ def refuse_other_inputs(parsed: ParsedConfig, result: Result, data: DataModule |
             "Leave it out to see the result, or choose another folder."
         )
     _refuse_other_weights(parsed, result.pretrained_sha256)
-    paths = [path for key, path in config.flat().items() if setting(key).is_data_path and path is not None]
+    paths = [path for key, path in config.flat().items() if rules_for(key).is_data_path and path is not None]
     has_new_path = config.has_other_data_path(result.config)
     if not has_new_path and not all(map(is_at_hand, paths)):
         return False
     try:
-        refuse_other_images(data or parsed.components.build_data(config), config, result.protocol)
+        if data is None:
+            data = parsed.components.build_data(config)
+            if result.run_dir is not None:
+                RunFolder(result.run_dir).restore_images(data)
+        refuse_other_images(data, config, result.protocol)
     except DataNotFound:
         if has_new_path:
             raise
@@ -176,7 +170,7 @@ def _pretrained_sha256(parsed: ParsedConfig) -> str | None:
 
 @lru_cache(maxsize=16)  # every cell of a sweep asks
 def _sha256(path: Path, version_of_file: tuple[int, ...]) -> str:
-    return file_sha256(path)
+    return file_hash(path)
 
 
 def _refuse_other_ranks(record: RunRecord, ranks: int) -> None:
@@ -251,7 +245,7 @@ def adopt(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint
         record.validation_due = True
         experiment.print("This checkpoint's best.ckpt is not beside it, so the best is chosen from here on.")
     if not is_own:
-        record.origin = file_sha256(checkpoint.path)
+        record.origin = file_hash(checkpoint.path)
     if experiment.trainer.is_global_zero and not (has_own_best and folder.last.is_file()):
         if best is not None:
             write_checkpoint(best.content, folder.best)

@@ -145,8 +145,8 @@ class UpdatesBar(shipped.TQDMProgressBar):
             self.train_progress_bar.close()
 
     def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
-        logged = trainer.callback_metrics
-        return {name: float(logged[name]) for name in ("train/loss", "val/accuracy") if name in logged}
+        """Without the logger's version number."""
+        return dict(trainer.progress_bar_metrics)
 
 
 class RefuseEpochs(pl.Callback):

@@ -41,11 +41,11 @@ class Sweep:
         """The cells that have these folder names, whether or not the caller has chosen them."""
         text = ",".join([*names, ""])
         axes = {
-            axis: {label: own for label, own in options.items() if f"={quote(label, safe='')}," in text}
+            axis: {label: fixed for label, fixed in options.items() if f"={quote(label, safe='')}," in text}
             for axis, options in self.known_axes.items()
         }
-        named = [(name, own) for name, own in grid.points(axes) if name in names]
-        others = [grid.make_cell(name, self.shared, own | self.overrides, []) for name, own in named]
+        named = [(name, fixed) for name, fixed in grid.points(axes) if name in names]
+        others = [grid.make_cell(name, self.shared, fixed | self.overrides, []) for name, fixed in named]
         return list({cell.name: cell for cell in [*others, *self.cells] if cell.name in names}.values())
 
 
@@ -162,9 +162,9 @@ def _apply(sweep: Sweep, given: Settings, trust: Iterable[str]) -> None:
 
 def _parses(sweep: Sweep, key: str, value: Any, trust: Iterable[str]) -> bool:
     """Whether the first cell can take this value. It tells a setting that is a list from a list of settings."""
-    name, own = next(grid.points(sweep.axes))
+    name, fixed = next(grid.points(sweep.axes))
     try:
-        parse(grid.make_cell(name, sweep.shared, own | sweep.overrides | {key: value}, []).request(trust)).check()
+        parse(grid.make_cell(name, sweep.shared, fixed | sweep.overrides | {key: value}, []).request(trust)).check()
     except ConfigError:
         return False
     return True

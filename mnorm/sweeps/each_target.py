@@ -13,7 +13,7 @@ from data_modules.datasets.splits import find_name
 from data_modules.settings.images import ImageDataModule
 from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.request import ConfigLike, PathLike, Request, as_path
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError, Stopped
 from mnorm.norms import NormFactory
 from mnorm.runs.data_check import suggesting_download
@@ -121,12 +121,12 @@ def _without_site_images(parsed: ParsedConfig, result: Result, path: Path) -> Re
         return earlier
     archive_results(folder)  # that from before an extension
     # A checkpoint brings the experiment's settings, but not those of the machine.
-    own = {
+    changes = {
         key: value
         for key, value in parsed.config.flat().items()
-        if setting(key).role in (KeyRole.MACHINE, KeyRole.FREE)
+        if rules_for(key).role in (KeyRole.MACHINE, KeyRole.FREE)
     }
-    request = parsed.request.with_only(own | {"data.site_images": 0})
+    request = parsed.request.with_only(changes | {"data.site_images": 0})
     return _call(parsed, partial(run_evaluation, request, RunFolder(path).best, "test", folder.path))
 
 
@@ -149,5 +149,7 @@ def _table(left_out: dict[str, LeftOut]) -> list[str]:
     ]
     if first.split == "test":
         lines.append(f"The worst target is {frame.iloc[:, -1].idxmin()}.")
-    failed = {target: own.result for target, own in left_out.items() if own.result.failure}
-    return lines + [f"{target}: {own.failure} (plain accuracy {own.accuracy:.1%})." for target, own in failed.items()]
+    failed = {target: record.result for target, record in left_out.items() if record.result.failure}
+    return lines + [
+        f"{target}: {record.failure} (plain accuracy {record.accuracy:.1%})." for target, record in failed.items()
+    ]

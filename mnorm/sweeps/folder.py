@@ -10,10 +10,9 @@ from data_modules import DataError
 from mnorm.config.files import read_run_config
 from mnorm.config.parser import ParsedConfig, parse, parse_resume
 from mnorm.config.request import argument_of
-from mnorm.config.roles import setting
+from mnorm.config.roles import rules_for
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.migrations import migrate_cell, stored_models
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result
 from mnorm.runs.resuming import refuse_other_inputs
@@ -32,16 +31,14 @@ class SweepFolder:
         inherited: All that `parse` has passed on so far.
     """
 
-    def __init__(self, path: Path, sweep: Sweep, trust: Iterable[str], is_read_only: bool) -> None:
+    def __init__(self, path: Path, sweep: Sweep, trust: Iterable[str]) -> None:
         self.path, self.sweep, self.trust = path, sweep, list(trust)
         self.inherited: Settings = {}
         self._compared: set[str] = set()
         self._searched = sweep.search.keys if sweep.search else set()
-        self._models = stored_models(path, remember=not is_read_only)
         names = {folder.name for folder in path.iterdir() if self._first_run(folder.name)} if path.is_dir() else set()
         self._started = sweep.cells_named(names)
-        cells = {cell.name: cell for cell in map(self._migrated, sweep.cells)}
-        self._started = [*map(self._migrated, self._started), *(cells[name] for name in sorted(names & cells.keys()))]
+        cells = {cell.name: cell for cell in sweep.cells}
         for name in sorted(names - cells.keys()):
             if cell := self._owner_of(name, [cell for cell in cells.values() if cell.name not in names]):
                 cells[cell.name] = replace(cell, name=name)
@@ -61,7 +58,7 @@ class SweepFolder:
         if saved is not None:
             saved = parsed.with_defaults(saved, folder.config)
             advice = "Give another --sweep_dir."
-            parsed.config.refuse_changes_from(saved, lambda key: setting(key).may_change_on_resume, advice)
+            parsed.config.refuse_changes_from(saved, lambda key: rules_for(key).may_change_on_resume, advice)
         parsed.check()
         return parsed, inherited
 
@@ -79,15 +76,6 @@ class SweepFolder:
         folders = (RunFolder(self.path / name), RunFolder(self.path / name / "trial=0"))
         return next((folder for folder in folders if folder.config.is_file()), None)
 
-    def _migrated(self, cell: Cell) -> Cell:
-        if not self._models:
-            return cell
-        layers = replace(cell, shared={}, own={}).request(self.trust).layers
-        files = [(layer.preset, dict(layer.settings)) for layer in layers]
-        siblings = {other.name: other.settings for other in self._started if other.config == cell.config}
-        name, changes = migrate_cell(cell.name, cell.settings, files, self._models, siblings, self.sweep.path)
-        return replace(cell, name=name, own=cell.own | changes)
-
     def _owner_of(self, name: str, cells: list[Cell]) -> Cell | None:
         """A new axis renames every cell. The one whose run a folder holds keeps that folder."""
         if (folder := self._first_run(name)) is None:
@@ -98,7 +86,7 @@ class SweepFolder:
                     saved = read_run_config(folder.config)
                     parsed = parse_resume(cell.request(self.trust), saved, folder.config)
                     changes = parsed.config.changes_from(parsed.with_defaults(saved, folder.config))
-                    if changes.keys() <= {"trainer.max_steps", *self._searched} - cell.own.keys():
+                    if changes.keys() <= {"trainer.max_steps", *self._searched} - cell.fixed.keys():
                         return cell
         return None
 
@@ -111,7 +99,7 @@ class SweepFolder:
                 if (folder := self._first_run(cell.name)) is None:
                     continue
                 saved = read_run_config(folder.config)
-                if (kind := (cell.config, saved.preset, saved.norm, frozenset(cell.own))) not in seen:
+                if (kind := (cell.config, saved.preset, saved.norm, frozenset(cell.fixed))) not in seen:
                     seen.add(kind)
                     request = cell.request(self.trust)
                     if saved.preset != request.preset():

@@ -30,24 +30,24 @@ class Cell:
         name: Of its folder.
         config: The preset or file that it starts from.
         shared: What the sweep's file sets for all cells.
-        own: What its axes and the caller set. These override `shared`, and are never searched.
+        fixed: What its axes and the caller set. These override `shared`, and are never searched.
         tests: The further tests of its checkpoint.
     """
 
     name: str
     config: Path | None
     shared: Settings
-    own: Settings
+    fixed: Settings
     tests: list["Cell"] = field(default_factory=list)
 
     @property
     def settings(self) -> Settings:
-        return self.shared | self.own
+        return self.shared | self.fixed
 
     def request(self, trust: Iterable[str], beneath: Settings | None = None) -> Request:
         """`beneath` overrides only the config."""
         request = Request.of(self.config, {}, [], trust)
-        for settings in (beneath or {}, self.shared, self.own):
+        for settings in (beneath or {}, self.shared, self.fixed):
             request.layers += request.with_only(settings).layers
         return request
 
@@ -118,11 +118,11 @@ def expand(axes: Axes, shared: Settings, overrides: Settings) -> list[Cell]:
     by_settings: dict[Hashable, Cell] = {}
     tests: dict[int, list[Cell]] = {}  # most cells share one grid of tests, which is expanded once
     set_by_axes = {key for options in axes.values() for settings in options.values() for key in settings}
-    for name, own in points(axes):
-        settings = shared | own | overrides
+    for name, fixed in points(axes):
+        settings = shared | fixed | overrides
         if (grid := settings.get("tests")) is not None and id(grid) not in tests:
             tests[id(grid)] = expand(read_axes(grid, "tests"), {}, {})
-        cell = make_cell(name, shared, own | overrides, tests.get(id(grid), []))
+        cell = make_cell(name, shared, fixed | overrides, tests.get(id(grid), []))
         check_limit("The grid", count := count + len(cell.tests), "runs and tests in a sweep")
         varying = {key: settings[key] for key in set_by_axes if key in settings}
         if (other := by_settings.setdefault(_hashable(varying), cell)) is not cell:
@@ -139,15 +139,15 @@ def points(axes: Axes) -> Iterator[tuple[str, Settings]]:
     """The folder name and the settings of each combination of options."""
     for labels in itertools.product(*axes.values()):
         choices = dict(zip(axes, labels, strict=True))
-        own = {key: value for axis, label in choices.items() for key, value in axes[axis][label].items()}
-        yield folder_name(choices), own
+        fixed = {key: value for axis, label in choices.items() for key, value in axes[axis][label].items()}
+        yield folder_name(choices), fixed
 
 
-def make_cell(name: str, shared: Settings, own: Settings, tests: list[Cell]) -> Cell:
+def make_cell(name: str, shared: Settings, fixed: Settings, tests: list[Cell]) -> Cell:
     def plain_keys(settings: Settings) -> Settings:
         return {key: value for key, value in settings.items() if key not in ("config", "tests")}
 
-    return Cell(name, (shared | own).get("config"), plain_keys(shared), plain_keys(own), tests)
+    return Cell(name, (shared | fixed).get("config"), plain_keys(shared), plain_keys(fixed), tests)
 
 
 def folder_name(choices: dict[str, str]) -> str:

@@ -12,7 +12,7 @@ from mnorm.config.files import read_run_config
 from mnorm.config.parser import parse_test
 from mnorm.config.plugins import PLUGIN_KEYS, name_of
 from mnorm.config.request import Request, as_flags, is_plain
-from mnorm.config.roles import KeyRole, setting
+from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError
 from mnorm.runs.evaluating import run_evaluation
 from mnorm.runs.fitting import run_fit
@@ -35,7 +35,7 @@ class Run:
         self.config = config = self.parsed.config
         self.tests: list[Cell] = []
         for test in cell.tests:
-            of_test = parse_test(self.parsed.request.with_only(test.own), config, path).config
+            of_test = parse_test(self.parsed.request.with_only(test.fixed), config, path).config
             of_test.refuse_changes_from(config, self.parsed.may_change_at_test, "Move them from tests to grid.")
             if of_test.changes_from(config):  # the fit does the other
                 self.tests.append(test)
@@ -55,8 +55,8 @@ class Run:
             if len(sources) < 2:
                 raise ConfigError("--select leave_one_out needs two source domains or more. Take source_validation.")
             for source in sources:
-                own = {"data.target": source, "data.sources": [other for other in sources if other != source]}
-                cell = replace(self.cell, own=self.cell.own | own, tests=[])
+                left_out = {"data.target": source, "data.sources": [other for other in sources if other != source]}
+                cell = replace(self.cell, fixed=self.cell.fixed | left_out, tests=[])
                 self._folds.append(Run(cell, self.folder.path / folder_name({"fold": source}), self.home))
         return self._folds
 
@@ -84,8 +84,8 @@ class Run:
 
     def _test(self, test: Cell) -> Step:
         # A checkpoint brings the experiment's settings, but not those of the machine.
-        settings = {k: v for k, v in self.config.flat().items() if setting(k).role in (KeyRole.MACHINE, KeyRole.FREE)}
-        settings |= test.own
+        settings = {k: v for k, v in self.config.flat().items() if rules_for(k).role in (KeyRole.MACHINE, KeyRole.FREE)}
+        settings |= test.fixed
         request, folder = self.parsed.request.with_only(settings), self._test_folder(test)
         if trusted := sorted(request.plugins.trusted):
             settings = settings | {"trust": ",".join(trusted)}
@@ -106,7 +106,7 @@ class Run:
         if of_test is None or of_run is None or of_test.config.max_steps != of_run.config.max_steps:
             return None
         saved = of_test.config.flat()
-        return of_test if all(saved.get(key, value) == value for key, value in test.own.items()) else None
+        return of_test if all(saved.get(key, value) == value for key, value in test.fixed.items()) else None
 
 
 class Plan:
@@ -167,16 +167,16 @@ class Plan:
         if RunFolder(self.path).config.exists() or (self.path / f"trial={search.trials}").exists():
             raise ConfigError(f"{self.path} holds a plain run, or more than search.trials. Give another --sweep_dir.")
         config = (self.runs[0].parsed if self.runs else self.home.parse(self.cell, RunFolder(self.path))[0]).config
-        space = search.space_for(config.algorithm, config.norm, fixed=self.cell.own)
+        space = search.space_for(config.algorithm, config.norm, fixed=self.cell.fixed)
         earlier: list[Trial] = []
         if search.needs_scores(number):
-            earlier = [({key: run.cell.own[key] for key in space}, self._score(run)) for run in self.runs]
+            earlier = [({key: run.cell.fixed[key] for key in space}, self._score(run)) for run in self.runs]
         if earlier and folder.config.is_file():  # the scores that it was drawn from may have changed in an extension
             stored = read_run_config(folder.config).flat()
             values = {key: stored.get(key) for key in space}
         else:
             values = search.draw(space, config.seed_everything, number, earlier)
-        return self._checked(Run(replace(self.cell, own=self.cell.own | values), folder.path, self.home))
+        return self._checked(Run(replace(self.cell, fixed=self.cell.fixed | values), folder.path, self.home))
 
     def _checked(self, run: Run) -> Run:
         if self.select == "leave_one_out" and not run.parsed.components.data_module.has_fixed_classes:

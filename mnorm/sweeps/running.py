@@ -65,7 +65,7 @@ def sweep(
     check_choice("--select", rule := select or SELECTION_RULES[0], SELECTION_RULES)
     definition = read_sweep(file, settings, flags, trust)
     folder = as_path(sweep_dir) or Path("lightning_logs", definition.path.stem)
-    home = SweepFolder(folder, definition, trust, is_read_only=dry_run)
+    home = SweepFolder(folder, definition, trust)
     if index is not None and not 0 <= index < len(home.cells):
         raise ConfigError(f"--index must be from 0 to {len(home.cells) - 1}, not {index}.")
     plans = [Plan(number, cell, home, rule) for number, cell in enumerate(home.cells) if index in (None, number)]

@@ -61,7 +61,7 @@ def _state_of_cell(plan: Plan, steps: list[tuple[Step, str]]) -> str:
         return "refused"
     if not steps:
         return "done"
-    if urgent := [state for state in URGENT if any(own == state for _, own in steps)]:
+    if urgent := [state for state in URGENT if any(step_state == state for _, step_state in steps)]:
         return urgent[0]
     if all(step.kind == "test" for step, _ in steps):
         return "test"
@@ -77,5 +77,5 @@ def _details(plan: Plan, has_steps: bool) -> str:
     if has_steps or plan.select == "oracle":
         return progress
     (run,) = plan.chosen()
-    values = ", ".join(f"{key}={value}" for key, value in run.cell.own.items() if key not in plan.cell.own)
+    values = ", ".join(f"{key}={value}" for key, value in run.cell.fixed.items() if key not in plan.cell.fixed)
     return f"{progress}; chose {run.folder.path.name}, with {values}"

@@ -1,14 +1,13 @@
 """Tiny networks for testing norms. No weight or running statistic is left at its initial value, which hides bugs."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_modules.seeding import seeded_generators
 from mnorm.norms import NormalizedNetwork, NormFactory, NormLike, convert
 
 DOMAINS = 3
@@ -20,16 +19,8 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
     """Seeds torch, NumPy and Python, and switches autograd on. All of that is undone when the block ends."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with seeded_generators(seed), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 class Block(nn.Module):

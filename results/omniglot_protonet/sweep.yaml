@@ -5,4 +5,4 @@ tests:
   data.shots: [1, 5]
 grid:
   seed_everything: [0]
-  model.norm: [metanorm, metabn, tasknorm_i, tbn, cbn, metanorm_direct]
+  model.norm: [metanorm, metabn, tasknorm_i, tbn, cbn]

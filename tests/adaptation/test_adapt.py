@@ -106,10 +106,19 @@ def test_a_correction_follows_its_formula():
     source = LayerSource(floats(group_means), floats(group_variances + group_means**2), torch.ones(50))
     site = ImageMoments(floats(site_mean).expand(8, 50), floats(site_variance + site_mean**2).expand(8, 50))
     scale, shift = scale_and_offset(site, source, trust, doubt=0)
-    trust *= 1 - 1 / (8 * np.mean(offset**2))
-    expected_scale = ((4 + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)) ** (-trust / 2)
+    variance_ratio = (4 + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)
+    trust *= 1 - 1 / (8 * max(np.mean(offset**2), np.log(variance_ratio) ** 2))
+    expected_scale = variance_ratio ** (-trust / 2)
     assert_close(scale, torch.full((50,), expected_scale).float())
     assert_close(shift, floats(source_mean - expected_scale * (source_mean + trust * offset)), rtol=1e-3, atol=1e-4)
+
+
+def test_a_site_that_differs_only_in_contrast_is_corrected():
+    source = LayerSource(torch.zeros(1, 5), torch.ones(1, 5), spread=torch.ones(5))
+    faded = ImageMoments(torch.zeros(32, 5), torch.full((32, 5), 0.2**2))
+    scale, shift = scale_and_offset(faded, source, trust=1, doubt=0)
+    assert_close(scale, torch.full((5,), 5.0), rtol=0.05, atol=0)
+    assert_close(shift, torch.zeros(5))
 
 
 def forms_of(images, labels, folder):

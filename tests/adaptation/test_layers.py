@@ -112,7 +112,8 @@ def test_layers_that_a_correction_would_not_fit_are_left_out():
 def test_logits_probabilities_and_their_logarithms_give_the_same_answers(ending, has_head):
     body, images = nn.Sequential(nn.Flatten(), nn.Linear(12, 3, bias=has_head)), torch.randn(6, 3, 2, 2)
     model = nn.Sequential(body, ending)
-    assert (head := find_head(model, images)) == ("0.1" if has_head else None)
+    head = find_head(model, images)
+    assert head == ("0.1" if has_head else None)
     assert_close(run(model, images, head).logits.softmax(1), body(images).softmax(1))
 
 

@@ -162,7 +162,6 @@ def test_a_size_past_its_limit_is_refused(algorithm, key, limit):
     ("algorithm", "options", "depends"),
     [
         ("domain_generalization", {"norm": "metanorm"}, False),
-        ("domain_generalization", {"norm": "metanorm", "norm_options": {"lagged": True}}, True),
         ("domain_generalization", {"norm": "dsbn"}, False),
         ("domain_generalization", {"norm": "gn", "backbone": "conv4_versa"}, True),  # it has dropout
         *(("domain_generalization", {"norm": norm}, True) for norm in ("cbn", "tbn", "mixstyle", "native")),

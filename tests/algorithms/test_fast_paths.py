@@ -85,11 +85,6 @@ def test_gated_tasks_from_scratch_leave_the_mean_of_their_statistics_however_the
         assert_close(read(model), mean, check_dtype=False)
 
 
-def test_lagged_statistics_pass_from_task_to_task_so_those_are_not_packed():
-    model = model_for("maml", "metanorm_gated", norm_options={"hidden": 4, "lagged": True})
-    assert list(map(len, model.groups([episode(), episode()]))) == [1, 1]
-
-
 @pytest.mark.parametrize("algorithm", EPISODIC)
 @pytest.mark.parametrize("norm", ["cbn", "metanorm_gated"])
 def test_an_update_that_is_differentiated_group_by_group_is_the_whole_one(algorithm, norm, monkeypatch):

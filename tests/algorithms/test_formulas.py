@@ -154,4 +154,4 @@ def test_each_part_gets_its_rate_and_only_matrices_decay():
     block = model.network.block1
     assert len(settings) == len(list(model.parameters()))
     assert [settings[p] for p in (block.conv.weight, block.norm.weight)] == [(1, 0.1), (1, 0)]
-    assert [settings[p] for p in (model.head.bias, block.norm.f_mu.first.weight)] == [(2, 0), (3, 0.1)]
+    assert [settings[p] for p in (model.head.bias, block.norm.form.f_mu.first.weight)] == [(2, 0), (3, 0.1)]

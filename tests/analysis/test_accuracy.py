@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from mnorm.analysis.accuracy import AccuracyWithInterval, Scores
+from mnorm.analysis.accuracy import Evaluation, Scores
 from mnorm.analysis.intervals import student_interval, wilson_interval
 
 
@@ -18,9 +18,8 @@ def test_wilsons_interval(correct, n):
 
 
 def test_episodes_weigh_alike_and_a_repeat_counts_once():
-    metric = AccuracyWithInterval("episode")
-    for rows in ([(2, 70, 100, 3)], [(0, 1, 2, 1), (1, 6, 10, 2)], [(0, 1, 2, 1)]):
-        metric.update(Scores(*torch.tensor(rows).T))
-    accuracy, cross_entropy, rows = metric.compute()
+    steps = ([(2, 70, 100, 3)], [(0, 1, 2, 1), (1, 6, 10, 2)], [(0, 1, 2, 1)])
+    evaluation = Evaluation.of(Scores.joined([Scores(*torch.tensor(rows).T) for rows in steps]), "episode")
+    accuracy, cross_entropy, rows = evaluation.accuracy, evaluation.cross_entropy, evaluation.rows
     assert (accuracy.mean, accuracy.n, accuracy.ci95, cross_entropy) == pytest.approx((0.6, 3, 0.2484, 2), abs=1e-4)
     assert [row[0] for row in rows] == [0, 1, 2]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torchmetrics.functional import classification
 
+from mnorm.analysis.accuracy import Scores
 from mnorm.analysis.classes import Answers, Calibration, balanced_above_chance
 
 
@@ -52,8 +53,10 @@ def test_the_least_confident_answers_are_dropped_first():
 
 def test_the_ranks_padding_counts_once():
     whole = overconfident(7, temperature=1)
-    parts = [Answers(*(values[rows] for values in whole[:4]), None) for rows in ([6, 0, 2, 4], [1, 3, 5, 6])]
-    torch.testing.assert_close(Answers.joined(parts), whole)
+    ones = torch.ones(7)
+    scores = Scores(whole.ids, whole.correct, ones, ones, labels=whole.labels, logits=whole.logits)
+    parts = [Scores(*(None if v is None else v[rows] for v in scores)) for rows in ([6, 0, 2, 4], [1, 3, 5, 6])]
+    torch.testing.assert_close(Answers.of(Scores.joined(parts)), whole)
 
 
 @pytest.mark.parametrize("temperature", [0.3, 4])

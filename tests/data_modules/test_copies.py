@@ -22,7 +22,7 @@ from data_modules import (
     TorchDomains,
 )
 from data_modules.batches import SPLITS
-from data_modules.copies import find_resaved, find_units, pixel_hashes
+from data_modules.copies import find_duplicate_groups, find_resaved, pixel_hashes
 from tests.data_modules import trees
 
 FORMATS = ("png", "bmp", "tiff")
@@ -59,8 +59,12 @@ def assert_apart(data, group_of=lambda picture: picture):
 
 def test_units_follow_chains_of_hashes_and_groups():
     hashes = np.array([[1, 10], [2, 10], [3, 30], [4, 40], [4, 50], [10, 60]])
-    units = find_units(hashes, ["", "p", "p", "", "", ""])
-    assert [np.flatnonzero(units == unit).tolist() for unit in dict.fromkeys(units)] == [[0, 1, 2], [3, 4], [5]]
+    duplicate_groups = find_duplicate_groups(hashes, ["", "p", "p", "", "", ""])
+    assert [np.flatnonzero(duplicate_groups == unit).tolist() for unit in dict.fromkeys(duplicate_groups)] == [
+        [0, 1, 2],
+        [3, 4],
+        [5],
+    ]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -250,8 +254,8 @@ def test_saved_and_resized_versions_are_linked_in_any_order(mode):
     ]
     for seed in range(2):
         numbers, images = zip(*(versions[n] for n in np.random.default_rng(seed).permutation(60)), strict=True)
-        units = find_units(pixel_hashes(images), pairs=resaved_among(images))
-        assert np.array_equal(np.equal.outer(units, units), np.equal.outer(numbers, numbers))
+        duplicate_groups = find_duplicate_groups(pixel_hashes(images), pairs=resaved_among(images))
+        assert np.array_equal(np.equal.outer(duplicate_groups, duplicate_groups), np.equal.outer(numbers, numbers))
 
 
 @pytest.mark.parametrize("case", ["defect", "hue", "noise", "fixed camera", "dark", "dot", "tiny"])

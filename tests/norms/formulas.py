@@ -148,23 +148,30 @@ def anchored(layer, x, anchor):
     """(μ, σ) of the set x."""
     sigma = (anchor[1] + layer.eps).sqrt()
     z = (x - anchor[0]) / sigma
-    delta = column(hypernetwork(layer.f_mu, cells(z)).mean(0).tanh())
-    s = column(hypernetwork(layer.f_sigma, (cells((z - delta) ** 2) + 0.1).log()).mean(0).tanh())
+    delta = column(hypernetwork(layer.form.f_mu, cells(z)).mean(0).tanh())
+    s = column(hypernetwork(layer.form.f_sigma, (cells((z - delta) ** 2) + 0.1).log()).mean(0).tanh())
     return anchor[0] + sigma * delta, sigma * s.exp()
 
 
+def papers_network(f, flat_map):
+    """f_μ or f_σ of Tables 9 and 10 on one channel of one example, with the two constants that set its speed."""
+    return 0.1 * hypernetwork(f, flat_map * min(1, (16 / len(flat_map)) ** 0.5))[0]
+
+
 def direct(layer, x, anchor=None):
-    """(μ, σ) of the set x."""
+    """(μ, σ) of the set x, by Eq. 6 and 7, one channel and one example at a time."""
     origin, unit = running(layer)[0], (running(layer)[1] + layer.eps).sqrt()
-    z = (x - origin) / unit
-    mean = hypernetwork(layer.f_mu, z.flatten(2)).mean(0).view(x.shape[1:])
-    raw = hypernetwork(layer.f_sigma, ((z - mean) ** 2).flatten(2)).mean(0).view(x.shape[1:])
-    return origin + unit * mean, unit * (0.1 + 0.9 * torch.log2(1 + raw.exp()))
+    means, sigmas = [], []
+    for maps in ((x - origin) / unit).flatten(2).unbind(1):
+        means.append(mu := sum(papers_network(layer.form.f_mu, a) for a in maps) / len(maps))
+        raw = sum(papers_network(layer.form.f_sigma, (a - mu) ** 2) for a in maps) / len(maps)
+        sigmas.append(0.1 + 0.9 * torch.log2(1 + raw.exp()))
+    return origin + unit * column(torch.stack(means)), unit * column(torch.stack(sigmas))
 
 
 def gated(layer, x, anchor):
     """(μ, σ) of the set x."""
-    f, stored_var = layer.hypernetwork, layer.running_var + layer.eps
+    f, stored_var = layer.form, layer.running_var + layer.eps
     mean, var = (values.flatten().detach() for values in moments(x, BATCH))
     u = torch.cat([(mean - layer.running_mean) / stored_var.sqrt(), (var / stored_var + 0.01).sqrt().log()])
     hidden = f.first.weight @ u + f.first.bias
@@ -176,15 +183,15 @@ def gated(layer, x, anchor):
 def site_moments(layer, x):
     """(μ̂, σ̂) of the set x, and the training sites' (μₛ, σₛ)."""
     mean, sigma = running(layer)[0], (running(layer)[1] + layer.eps).sqrt()
-    mean_s, sigma_s = mean + sigma * column(layer.source_mean), sigma * column(layer.source_var).sqrt()
+    mean_s, sigma_s = mean + sigma * column(layer.form.source_mean), sigma * column(layer.form.source_var).sqrt()
     own_mean, own_var = moments(x.detach(), BATCH)
     u = torch.cat(
         [(own_mean - mean_s) / sigma_s, ((own_var + layer.eps) / sigma_s**2 + 0.01).sqrt().log()], 1
     ).flatten()
-    first, _, last = layer.hypernetwork
+    first, _, last = layer.form.hypernetwork
     hidden = first.weight @ u + first.bias
     f = last.weight @ torch.where(hidden > 0, hidden, hidden.exp() - 1) + last.bias
-    delta, s = (len(x) / (len(x) + (-10 * layer.gate).exp()) * (u + f)).clamp(-10, 10).chunk(2)
+    delta, s = (len(x) / (len(x) + (-10 * layer.form.gate).exp()) * (u + f)).clamp(-10, 10).chunk(2)
     return mean_s + sigma_s * column(delta), sigma_s * column(s).exp(), mean_s, sigma_s
 
 

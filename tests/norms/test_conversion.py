@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mnorm
-from mnorm.norms.metanorm import AnchoredMetaNorm
+from mnorm.norms.metanorm import MetaNorm
 from mnorm.testing.networks import as_if_trained, converted
 from tests.norms.plugins import Branched
 
@@ -70,8 +70,8 @@ def test_two_tasks_can_be_open_at_once_and_copies_are_independent():
 
 
 def test_a_norm_may_be_a_class_or_a_partial():
-    network = mnorm.convert(nn.BatchNorm2d(4), functools.partial(AnchoredMetaNorm, hidden=5), scope="example")
-    assert (network.conversion.norm.name, network.scope, network.f_mu.second.in_features) == (
+    network = mnorm.convert(nn.BatchNorm2d(4), functools.partial(MetaNorm, hidden=5), scope="example")
+    assert (network.conversion.norm.name, network.scope, network.form.f_mu.second.in_features) == (
         "metanorm",
         "example",
         5,
@@ -79,7 +79,7 @@ def test_a_norm_may_be_a_class_or_a_partial():
 
 
 def test_a_subclass_that_passes_kwargs_on_takes_its_parents_options():
-    class Scaled(AnchoredMetaNorm):
+    class Scaled(MetaNorm):
         def __init__(self, batch_norm, gain=1.0, **kwargs):
             super().__init__(batch_norm, **kwargs)
             self.gain = gain
@@ -89,7 +89,7 @@ def test_a_subclass_that_passes_kwargs_on_takes_its_parents_options():
             super().__init__(*args, **kwargs)
 
     layer = mnorm.convert(nn.BatchNorm2d(4), Renamed, gain=2, hidden=5).backbone
-    assert (layer.gain, layer.f_mu.second.in_features) == (2, 5)
+    assert (layer.gain, layer.form.f_mu.second.in_features) == (2, 5)
     with pytest.raises(mnorm.ConfigError, match="options are: gain, scope, hidden, kl_target"):
         mnorm.convert(nn.BatchNorm2d(4), Renamed, kwargs=1)
 

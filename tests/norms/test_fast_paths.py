@@ -128,7 +128,7 @@ def test_a_joint_support_call_ends_at_the_last_layer_that_adapts():
     network[2].register_forward_hook(lambda *_: pytest.fail("The pass went on."))
     sites = joint_calls.supports(network, maps(4, 3, 5, 5).split(2), with_kl=False)
     assert [list(site.moments) for site in sites] == [["1"], ["1"]]
-    assert network.conversion.slot.frame is None
+    assert network.conversion.current.frame is None
 
 
 @pytest.mark.slow

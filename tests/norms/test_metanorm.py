@@ -31,7 +31,7 @@ def activations(count):
 
 def computed(layer, x):
     mean, var = moments(x, BATCH)
-    floor = 0.01 * formulas.running(layer)[1] if hasattr(layer, "hypernetwork") else 0
+    floor = 0.01 * formulas.running(layer)[1] if hasattr(layer.form, "gate") else 0
     return Normal(mean, (var + layer.eps + floor).sqrt())
 
 
@@ -45,13 +45,20 @@ def example_kl(name, layer, batch, ids, kl_target, meta_target=None, meta_target
         rest = [j for j in range(len(ids)) if ids[j] == domain and j != i]
         if domain == meta_target or not rest:
             continue
-        if kl_target == "inferred":
+        if kl_target == "inferred" and name == "metanorm_direct":  # Algorithm 2: the whole domain, as one set
+            p = Normal(*formulas.direct(layer, batch[ids == domain]))
+        elif kl_target == "inferred":
             var = sum(own[j].variance for j in rest) / len(rest)
             p = Normal(sum(own[j].mean for j in rest) / len(rest), var.sqrt())
         else:
             p = computed(layer, batch[rest] if kl_target == "computed" else meta_target_batch)
-        terms.append(kl_divergence(own[i], p).mean())
-    return torch.stack(terms).mean()
+        terms.append(kl_divergence(own[i], p))
+    return total(name, torch.stack(terms))
+
+
+def total(name, kl):
+    """Eq. 10 sums over examples, and factorized Gaussians over channels. The project's own forms take the mean."""
+    return kl.sum() if name == "metanorm_direct" else kl.mean()
 
 
 @every_form
@@ -65,7 +72,7 @@ def test_support_scope_kl_runs_from_the_support_to_the_queries(name, kl_target):
 
     kl = network.query(queries.requires_grad_(), task).kl
     assert task.kl == 0
-    assert_close(kl, kl_divergence(q, p).mean())
+    assert_close(kl, total(name, kl_divergence(q, p)))
     assert (torch.autograd.grad(kl, queries, allow_unused=True)[0] is not None) == (kl_target == "inferred")
 
 
@@ -90,6 +97,45 @@ def test_example_scope_in_an_episode(name, kl_target):
     output = network.query(queries, task)
     assert_close(output.features, network.eval()(queries))
     assert_close(task.kl + output.kl, example_kl(name, network.backbone, support, ids, kl_target, None, queries))
+
+
+@pytest.mark.parametrize("ids", [None, IDS[:6]], ids=["Algorithm 1", "Algorithm 3"])
+def test_the_papers_algorithms_for_tasks_through_two_layers(ids):
+    original = nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 2), nn.BatchNorm2d(4))
+    network = converted("metanorm_direct", original, size=(5, 5), hidden=8).train()
+    support, queries = activations(6), activations(5)
+    a_s, a_q, kl = support, queries, 0
+    for layer in network:
+        if isinstance(layer, nn.Conv2d):
+            a_s, a_q = layer(a_s), layer(a_q)
+            continue
+        (mu_s, sigma_s), (mu_q, sigma_q) = formulas.direct(layer, a_s), formulas.direct(layer, a_q)
+        kl += kl_divergence(Normal(mu_s, sigma_s), Normal(mu_q, sigma_q)).sum()
+        a_s, a_q = (formulas.affine(layer, (a - mu_s) / sigma_s) for a in (a_s, a_q))
+    task = network.support(support, ids)
+    output = network.query(queries, task)
+    assert_close((task.features, output.features, task.kl + output.kl), (a_s, a_q, kl))
+    assert_close(network.eval().query(queries[:1], network.support(support, ids)).features, a_q[:1])
+
+
+def test_the_papers_form_keeps_a_deep_pretrained_network_bounded_at_the_main_rate():
+    def batch():
+        return 2 * torch.rand(12, 1, 1, 1) * torch.randn(12, 3, 24, 24) + torch.randn(12, 3, 1, 1)
+
+    blocks = [nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU()) for _ in range(8)]
+    original = nn.Sequential(*blocks[:-1], blocks[-1][:2])
+    for _ in range(30):
+        original(batch())
+    network = mnorm.convert(original, "metanorm_direct")
+    start = network.eval()(batch()).abs().max()
+    optimizer = torch.optim.Adam(network.train().parameters(), 1e-3)
+    for _ in range(30):
+        output = network.domains(images := batch(), torch.arange(12) % 3)
+        assert output.features.abs().max() < 10 * start
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(output.features.mean((2, 3)), images.mean((2, 3)).argmax(1))
+        (loss + 1e-3 * output.kl).backward()
+        optimizer.step()
 
 
 def test_a_lone_source_gets_the_kl_even_as_meta_target():
@@ -168,7 +214,7 @@ def test_only_the_direct_form_is_tied_to_one_size():
 def test_open_gates_give_instance_norm_apart_from_the_floor():
     original, batch = as_if_trained(nn.BatchNorm2d(4)).double().eval(), activations(3)
     network = mnorm.convert(original, "metanorm_gated")
-    nn.init.constant_(network.hypernetwork.gate, 0.1)
+    nn.init.constant_(network.form.gate, 0.1)
     mean, var = moments(batch, formulas.INSTANCE)
     floor = 0.01 * (formulas.running(original)[1] + original.eps)
     assert_close(network(batch), formulas.affine(original, (batch - mean) / (var + floor).sqrt()))

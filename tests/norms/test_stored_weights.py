@@ -35,6 +35,21 @@ def test_a_state_dict_loads_alone_or_inside_a_users_module(key, name, options, p
     assert [(int(layer.num_batches_tracked), layer.tracks_statistics) for layer in network[::2]] == [(1, True)] * 2
 
 
+@pytest.mark.parametrize("name", ["metanorm", "metanorm_gated", "metanorm_site", "metanorm_direct"])
+def test_each_form_of_format_2_gives_its_outputs_and_can_be_saved_again(name):
+    saved = torch.load(stored("781fc87.zip", "state_dicts.pt"))
+
+    def loaded(state):
+        original = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+        network = mnorm.convert(original, name, layers=1, hidden=2).eval()
+        network.load_state_dict(state)
+        assert_close(network(saved["images"]), saved[name]["output"])
+        return network
+
+    loaded(loaded(saved[name]["state_dict"]).state_dict())
+    loaded(read_pickled_networks(stored("781fc87.zip", f"{name}.pt")))
+
+
 def test_a_network_that_was_saved_whole_gives_its_state_dict():
     saved = read_pickled_networks(stored("v1.zip", "network.pt"))
     network = mnorm.convert(nn.BatchNorm2d(3), "metanorm", hidden=2).eval()

@@ -21,7 +21,7 @@ def test_a_finished_run_is_refused_once_its_images_are_replaced(mnorm):
     mnorm(PHOTOS)
     assert "not compared" not in mnorm(PHOTOS)
     trees.save(Path("mine/b/cat/1.png"), "another picture")
-    assert "not those that this run began with" in mnorm.refused(PHOTOS)
+    assert "began with" in mnorm.refused(PHOTOS)
 
     out = mnorm("predict --ckpt_path run/checkpoints/best.ckpt --output out.csv mine/a/cat")
     assert r"dog\x1b]0;title\x07" in out

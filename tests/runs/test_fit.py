@@ -117,7 +117,7 @@ def test_tasknorm_logs_its_alpha(mnorm):
 def test_metanorms_ablations(mnorm):
     options = "--model.norm_options.hidden 7 --model.norm_options.kl_target computed"
     mnorm("fit", FEW_SHOT, options, "--model.kl_weight 0 --run_dir run")
-    assert checkpoint("run")["state_dict"]["network.block1.norm.f_mu.second.weight"].shape == (7, 7)
+    assert checkpoint("run")["state_dict"]["network.block1.norm.form.f_mu.second.weight"].shape == (7, 7)
     assert results("run")["config"]["model"]["norm_options"] == {"hidden": 7, "kl_target": "computed"}
     assert "train/kl" not in events("run").Tags()["scalars"]
 

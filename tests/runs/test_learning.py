@@ -20,7 +20,7 @@ RECIPES = {
     "protonet": f"{EPISODES} {SMALL} --trainer.max_steps 150",
     "maml": f"{EPISODES} {SMALL} --trainer.max_steps 300 --model.first_order false --model.inner_lr 0.1 "
     "--model.inner_steps 2 --model.test_inner_steps 2",
-    "versa": f"{EPISODES} {SMALL} --trainer.max_steps 400 --model.lr 2e-3 --model.hypernet_lr 1e-4",
+    "versa": f"{EPISODES} {SMALL} --trainer.max_steps 400 --model.lr 2e-3",
     "cnaps": f"{EPISODES} --data.image_size 64 --trainer.max_steps 60 --model.lr 5e-4",
     "domain_generalization": f"--config generated_domains.yaml {SMALL} --data.classes 3 --data.batch_size 12 "
     "--trainer.max_steps 150",
@@ -47,11 +47,13 @@ def test_pairing(mnorm, algorithm, norm):
     if is_refused(algorithm, norm):
         assert f"The norm {norm}" in mnorm.refused(command)
         return
+    if algorithm == "versa" and norm != "metanorm_direct":  # the paper's form needs no rate of its own
+        command += " --model.hypernet_lr 1e-4"
     if norm.startswith("metanorm"):
         command += " --model.norm_options.hidden 16"
     if (algorithm, norm) == ("maml", "metanorm_direct"):
-        # It starts unnormalized, so from a random head the loss can stay at chance. Faster hypernetworks can diverge.
-        command += " --model.equal_head true --model.hypernet_lr 3e-5"
+        # It starts unnormalized, so from a random head the loss can stay at chance.
+        command += " --model.equal_head true"
     if norm.startswith("ibn") and algorithm != "cnaps":
         command += " --model.backbone test_resnet --data.image_size 32"
     if algorithm == "maml" and norm in WITH_RUNNING_MOMENTS:

@@ -207,7 +207,7 @@ def test_changed_images_are_refused(mnorm, tmp_path):
     small = "--model.pretrained null --model.backbone conv4 --data.image_size 16 --trainer.max_steps 1"
     mnorm("fit --config folder_domains.yaml --data.root mine --data.target a --run_dir run", small)
     trees.save(tmp_path / "mine" / "b" / "class 00" / "1.png", "another picture")
-    assert "not those that this run began with" in mnorm.refused("fit --run_dir run --trainer.max_steps 2")
+    assert "began with" in mnorm.refused("fit --run_dir run --trainer.max_steps 2")
     assert Path("run/results.json").exists()
 
 

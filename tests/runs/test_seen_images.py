@@ -12,7 +12,7 @@ from PIL import Image
 from data_modules import DataError, FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
-from mnorm.migrations import migrate_data
+from mnorm.migrations import _data_to_format_2
 from mnorm.runs.resuming import refuse_other_images
 from tests.command import checkpoint, results
 from tests.data_modules import trees
@@ -118,7 +118,7 @@ def test_a_run_knows_its_images_at_any_path_and_without_opening_them_again(tmp_p
         patch.setattr("hashlib.file_digest", None)
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
     trees.save(root / "test" / "f" / "1.png", "another")
-    with pytest.raises(ConfigError, match="not those that this run began with"):
+    with pytest.raises(ConfigError, match="began with"):
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
 
 
@@ -129,7 +129,7 @@ def test_a_renaming_that_keeps_the_order_of_the_images_but_not_their_split_is_re
     for new, old in pairwise(chain):
         (root / old).rename(root / new)
     assert replace(FolderFewShot(root, 8).protocol(), split_fingerprint=saved.split_fingerprint) == saved
-    with pytest.raises(ConfigError, match="not those that this run began with"):
+    with pytest.raises(ConfigError, match="began with"):
         refuse_other_images(FolderFewShot(root, 8), CONFIG, saved)
 
 
@@ -148,7 +148,7 @@ def test_a_run_of_the_first_release_keeps_its_view_of_the_files(tmp_path):
     root = files_that_the_first_release_could_not_read(tmp_path)
     config = {"data": {"root": root, "image_size": 8, "split_folders": True, "target": "b", "skip_broken": True}}
     config["data"]["eval_seed"] = 0
-    migrate_data(config, FIRST_RELEASE_PROTOCOL)
+    _data_to_format_2(config, FIRST_RELEASE_PROTOCOL)
     protocol = FolderDomains(**config["data"]).protocol()
     assert replace(protocol, split_fingerprint=None) == Protocol.from_dict(FIRST_RELEASE_PROTOCOL)
     today = FolderDomains(root, 8, target="b", subfolders="own_class").protocol()

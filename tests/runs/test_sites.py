@@ -12,7 +12,7 @@ from PIL import Image
 
 import mnorm as api
 from mnorm.algorithms import SiteAdaptation
-from mnorm.norms.metanorm import SiteMetaNorm
+from mnorm.norms.forms.site import SiteForm
 from tests.command import SITES, assert_same_run, checkpoint, curve, results
 from tests.data_modules import trees
 
@@ -110,7 +110,7 @@ def test_predict_and_export_adapt_once_to_the_site(mnorm, labs, shipped, monkeyp
     assert accuracy(api.Classifier(shipped).predict(new)) < 0.8
 
     classifier = api.Classifier(shipped, site=new)
-    monkeypatch.setattr(SiteMetaNorm, "_infer", None)  # from here on the moments are constants
+    monkeypatch.setattr(SiteForm, "infer_from_each", None)  # from here on the moments are constants
     classifier.export("model.pt2")
     exported = torch.export.load("model.pt2", extra_files=(inside := {"mnorm": ""})).module()
     images = torch.stack([torch.tensor(np.array(Image.open(row["path"]))).permute(2, 0, 1) for row in rows])

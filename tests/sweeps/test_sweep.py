@@ -69,10 +69,10 @@ def test_a_finished_sweep_does_not_pass_for_one_on_other_images(mnorm, sweeps_in
     for root, images in (("first", 4), ("moved", 4), ("other", 5)):
         trees.tree(Path(root), "abc", classes=2, images=images)
         status, _, err = mnorm.run(command, small, root)
-        assert (status, "not those that this run began with" in err) == ((2, True) if root == "other" else (0, False))
+        assert (status, "began with" in err) == ((2, True) if root == "other" else (0, False))
     assert results(HOME / "norm=cbn")["config"]["model"]["pretrained"] is None
     trees.save(Path("first/b/class 00/0.png"), "replaced")
-    assert "not those that this run began with" in mnorm.refused(command, small, "first")
+    assert "began with" in mnorm.refused(command, small, "first")
     assert sweeps_in_process == ["fit"]
 
 

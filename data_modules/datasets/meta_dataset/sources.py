@@ -13,7 +13,7 @@ from tqdm import tqdm
 from data_modules.datasets.meta_dataset.records import RecordFile
 from data_modules.datasets.meta_dataset.specs import SourceSpec, read_spec
 from data_modules.errors import DataError, DataNotFound, truncated_list
-from data_modules.storage.decoding import open_picture, turned_upright
+from data_modules.storage.decoding import open_picture
 from data_modules.storage.downloading import Download, fetch
 from data_modules.storage.files import short_hash
 
@@ -46,10 +46,9 @@ class Source:
 
 
 class RecordSource(Source):
-    """Converted records. The official reader ignores EXIF, and so does this, unless images are to be `upright`."""
+    """Converted records. The official reader ignores EXIF, and so does this."""
 
-    def __init__(self, folder: Path, cache_dir: Path, upright: bool = False) -> None:
-        self.upright = upright
+    def __init__(self, folder: Path, cache_dir: Path) -> None:
         if not (folder / "dataset_spec.json").is_file():
             raise DataNotFound(
                 f"{folder / 'dataset_spec.json'} was not found. Convert {folder.name} with the scripts at "
@@ -72,7 +71,7 @@ class RecordSource(Source):
                 image.load()
             except (OSError, ValueError) as error:
                 raise file.damaged(f"an image cannot be decoded ({error})") from error
-            yield turned_upright(image) if self.upright else image
+            yield image
 
     def content_hash(self, class_id: int) -> int:
         return self.files[class_id].content_hash()

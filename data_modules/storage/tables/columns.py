@@ -86,10 +86,10 @@ class Table:
         def take(role: str, numbers: list[int]) -> None:
             if role in chosen or not numbers:
                 return
-            chosen[role] = own = (raw if role == "path" else cells)[numbers[0]]
+            chosen[role] = column = (raw if role == "path" else cells)[numbers[0]]
             # A class's name and its number say the same.
             says_more = len({*zip(*(cells[n] for n in numbers), strict=True)}) > min(len({*cells[n]}) for n in numbers)
-            if any(cells[n] != cells[numbers[0]] for n in numbers) and (says_more or len({*own}) == len(own)):
+            if any(cells[n] != cells[numbers[0]] for n in numbers) and (says_more or len({*column}) == len(column)):
                 names = [self.header[number] for number in numbers]
                 raise DataError(
                     f"{self} has several columns that may be the {role}: {truncated_list(names)}. "
@@ -112,11 +112,13 @@ class Table:
             others = {self.header[n]: cells[n] for n in free if keys[n] not in ("", "unnamed0", "index", "id")}
             if "label" not in chosen and (labels := _one_hot(others)):  # then even `train` is a class
                 chosen["label"], others = labels, {}
-            flags = {name: own for name, own in others.items() if options.is_only_a_split(name) and len({*own}) <= 3}
-            chosen.setdefault("label", _one_hot({name: own for name, own in others.items() if name not in flags}))
+            flags = {
+                name: column for name, column in others.items() if options.is_only_a_split(name) and len({*column}) <= 3
+            }
+            chosen.setdefault("label", _one_hot({name: column for name, column in others.items() if name not in flags}))
             if "split" not in chosen:
                 chosen["split"] = self._flagged_splits(flags)
-        return {role: own for role, own in chosen.items() if own}
+        return {role: column for role, column in chosen.items() if column}
 
     def _whole_line(self, number: int) -> list[str]:
         """A cell for each column."""
@@ -144,8 +146,8 @@ class Table:
                 )
             if values & YES and values & NO and split in ("train", *HELD_OUT):
                 marks.append([split if cell.casefold() in YES else "" for cell in cells])
-        rest = "test" if any("train" in own for own in marks) else "train"
-        return [stricter(*own) or rest for own in zip(*marks, strict=True)]
+        rest = "test" if any("train" in row_marks for row_marks in marks) else "train"
+        return [stricter(*row_marks) or rest for row_marks in zip(*marks, strict=True)]
 
 
 def check_columns(tables: Sequence[Table], roles: Iterable[str]) -> None:

@@ -33,7 +33,9 @@ def given_tables(path: Path, options: ReadingOptions, *roles: str) -> list[Table
     if not (tables := read_tables(path, options)):
         raise DataError(f"{path} lists no images. Add a line of path and label for each.")
     # A sheet of unlabelled images has its rows counted. One of notes has none.
-    tables = [own for own in tables if own.columns.keys() >= {*roles} or options.split_of(own.sheet)] or tables[:1]
+    tables = [table for table in tables if table.columns.keys() >= {*roles} or options.split_of(table.sheet)] or tables[
+        :1
+    ]
     check_columns(tables, roles)
     return tables
 
@@ -89,7 +91,7 @@ def _csv_lines(path: Path, options: ReadingOptions) -> Lines:
             raise DataError(f"Line {number} of {path} is not CSV ({error}). Check its quotes.") from error
         return {number: cells for number, cells in lines.items() if any(map(str.strip, cells))}
 
-    delimiter = max(DELIMITERS, key=lambda own: _header(split(text[:TITLE_LINES], own), options)[:2])
+    delimiter = max(DELIMITERS, key=lambda candidate: _header(split(text[:TITLE_LINES], candidate), options)[:2])
     return split(text, delimiter)
 
 
@@ -129,8 +131,8 @@ def _header(lines: Lines, options: ReadingOptions) -> Header:
         if any(has_image_suffix(cell.strip()) for cell in cells):
             return best if best.known_names or best.width >= width else Header(0, width, 0)
         names = known_names(cells, options)
-        own = Header(names, width, number) if width > 1 else Header(0, 1, number if names else 0)
-        best = max(best, own, key=lambda header: header[:2])
+        candidate = Header(names, width, number) if width > 1 else Header(0, 1, number if names else 0)
+        best = max(best, candidate, key=lambda header: header[:2])
     return best
 
 

@@ -65,7 +65,9 @@ class ImageFinder:
         for parts, entry in FolderScan(options=self.options).walk(self.folder):
             for name in (entry.name, PurePosixPath(entry.name).stem):
                 images[_key(name)].append((list(map(_key, parts)), entry.path))
-        return {str(int(name)): own for name, own in images.items() if name.isdecimal()} | images  # 007 in Excel is 7
+        return {
+            str(int(name)): image for name, image in images.items() if name.isdecimal()
+        } | images  # 007 in Excel is 7
 
 
 def _key(text: str) -> str:
@@ -133,7 +135,7 @@ def labelled_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) ->
 def _with_known_splits(rows: list[Row], options: ReadingOptions) -> list[Row]:
     # Test, test and testing in one column are one name, whereas id_test beside test is another.
     cells = {row.split for row in rows} - {""}
-    name_of = {own: own if options.given_split(own) else SPLIT_NAMES.get(plain_name(own), own) for own in cells}
+    name_of = {cell: cell if options.given_split(cell) else SPLIT_NAMES.get(plain_name(cell), cell) for cell in cells}
     names = set(name_of.values())
     splits = splits_among(names, names, options, f"the split column of {rows[0].table}")
     filled = {(row.table, role) for row in rows for role in ("domain", "split") if getattr(row, role)}
@@ -239,7 +241,9 @@ def with_marks(files: list[ImageFile], tables: Sequence[Table], finder: ImageFin
     lists = {table: options.split_of(table.sheet) or options.split_of(table.name) for table in listed}
     training = [table for table in lists if lists[table] == "train"]
     # A test list that repeats a whole training list, as PACS's do, names a domain and holds nothing out.
-    held_out = [t for t in lists if lists[t] in HELD_OUT and not any(listed[t] >= listed[own] for own in training)]
+    held_out = [
+        t for t in lists if lists[t] in HELD_OUT and not any(listed[t] >= listed[trained_on] for trained_on in training)
+    ]
     for table in held_out and held_out + training:
         for source in listed[table]:
             by_source[source] = by_source[source]._replace(split=stricter(by_source[source].split, lists[table]))

@@ -1,7 +1,0 @@
-# PACS at 64 px from three sources, read as plain folders. Give them with --data.root.
-config: folder_sites.yaml
-data: {image_size: 64}
-trainer: {max_steps: 60, val_check_interval: 60, precision: bf16-mixed}
-grid:
-  data.target: [sketch]
-  model.norm: [frozen, metanorm_site]
