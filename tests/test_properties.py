@@ -17,7 +17,8 @@ from tests.data_modules import trees
 
 quick = settings(max_examples=15, derandomize=True, database=None, deadline=None)
 # The first letter keeps a name from being a number, a hidden folder, or a word such as `test`.
-names = st.text("abcé9 -", max_size=5).map(lambda text: f"x{text}x")
+# A table's cells lose repeated spaces, so there are none.
+names = st.text("abcé9 -", max_size=5).map(lambda text: " ".join(f"x{text}x".split()))
 several_names = st.lists(names, min_size=2, max_size=3, unique_by=lambda name: name.replace("-", "").replace(" ", ""))
 INDUCTIVE = ["none", "cbn", "frozen", "ln", "in", "gn", "metabn", "instcal"]
 INDUCTIVE += [name for name in NORMS if name.startswith(("tasknorm", "metanorm"))]

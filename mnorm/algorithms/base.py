@@ -3,7 +3,7 @@
 import inspect
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pytorch_lightning as pl
@@ -203,6 +203,10 @@ class Algorithm(pl.LightningModule):
             return layer.tracks_statistics and not layer.spans_ranks
         return isinstance(layer, _BatchNorm) and layer.num_features > 0  # a norm's handle has no channels
 
+    def as_batch(self, batch: Any) -> Any:
+        """What a loader gave, as `losses` and `scores` take it."""
+        return batch
+
     def losses(self, batch: Any) -> Losses:
         """The terms of the loss on a training batch."""
         raise NotImplementedError
@@ -224,7 +228,7 @@ class Algorithm(pl.LightningModule):
         return {}
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        cross_entropy, accuracy, layer_kl, penalty = self.losses(batch)
+        cross_entropy, accuracy, layer_kl, penalty = self.losses(self.as_batch(batch))
         kl = sum(layer_kl.values(), start=torch.zeros_like(cross_entropy))
         loss = cross_entropy + self.kl_weight * kl + penalty
 
@@ -237,7 +241,7 @@ class Algorithm(pl.LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_index: int) -> dict[str, Scores]:
-        return {"scores": self.scores(batch)}
+        return {"scores": self.scores(self.as_batch(batch))}
 
     def test_step(self, batch: Any, batch_index: int) -> dict[str, Scores]:
         return self.validation_step(batch, batch_index)
@@ -261,7 +265,9 @@ class Algorithm(pl.LightningModule):
         checkpoint[CHECKPOINT_FORMAT_KEY] = FORMAT
         if self.calibration is not None:
             checkpoint[CALIBRATION_KEY] = self.calibration._asdict()
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data: Any = None
+        with suppress(RuntimeError):  # the model has no Trainer
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
         if hasattr(data, "source_images") and self.trainer.state.fn == "fit" and self.trainer.is_global_zero:
             images = data.source_images(MOST_SOURCE_IMAGES).to(self.device, self.dtype) / 255
             self.source = stored_source(self, checkpoint["state_dict"], images)

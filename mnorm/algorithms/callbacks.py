@@ -96,7 +96,7 @@ class MeasureAccuracy(_EvaluationCallback):
     ) -> None:
         if not isinstance(outputs, dict) or "scores" not in outputs:  # a subclass's own step did not return them
             with trainer.precision_plugin.forward_context():
-                outputs = {"scores": model.scores(batch)}
+                outputs = {"scores": model.scores(model.as_batch(batch))}
         self._scores.append(move_data_to_device(outputs["scores"], "cpu"))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
@@ -138,7 +138,7 @@ class ProbeTransduction(_EvaluationCallback):
     ) -> None:
         if index < self._batches:
             with trainer.precision_plugin.forward_context():  # the precision of the step itself
-                model.dependence = max(model.dependence, model.query_dependence(batch))
+                model.dependence = max(model.dependence, model.query_dependence(model.as_batch(batch)))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         dependence = torch.tensor(model.dependence, device=model.device)

@@ -163,7 +163,7 @@ class DomainGeneralization(Algorithm):
             features=features[0] if len(features) == 1 else None,  # a subclass may call the head in its own way
         )
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def as_batch(self, batch: Any) -> Any:
         """Takes a plain DataLoader's (images, labels) or (images, labels, domains) too."""
         if type(batch) not in (list, tuple) or not isinstance(batch[0], Tensor):
             return batch
@@ -180,7 +180,7 @@ class DomainGeneralization(Algorithm):
 
     def predict_step(self, batch: ImageBatch, batch_index: int) -> Tensor:
         """Class probabilities, (B, classes)."""
-        return self.probabilities(self.logits(batch))
+        return self.probabilities(self.logits(self.as_batch(batch)))
 
 
 class StartFromLinearProbe(pl.Callback):

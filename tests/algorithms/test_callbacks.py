@@ -100,6 +100,7 @@ def test_a_plain_loader_of_images_and_labels_trains_and_scores_each_image(tmp_pa
     plain = DataLoader(TensorDataset(*columns), batch_size=6)
     model = DomainGeneralization(spec_for("domain_generalization"), norm="metanorm_gated", backbone="conv4", filters=2)
     trainer_in(tmp_path, max_steps=2).fit(model, plain, plain)
+    trainer_in(tmp_path).test(model, plain, verbose=False)
     assert model.loss_terms["train/kl"] > 0
     assert model.evaluation.accuracy.n == 12
     expected = torch.nn.functional.cross_entropy(model.double().eval()(images), labels)

@@ -37,10 +37,9 @@ def test_torchs_seed_decides_the_mask_whatever_the_layout_and_precision():
     assert_close(masks[1:], masks[:-1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("p", "training", "by_torch"), [(0.5, True, True), (0.5, False, False), (1, True, False)])
-def test_otherwise_it_is_torchs(p, training, by_torch):
+@pytest.mark.parametrize(("p", "training"), [(0.5, False), (1, True)])
+def test_otherwise_it_is_torchs(p, training):
     ours, maps, outputs = Dropout(p), torch.rand(2, 3, 4, 5), []
-    ours.by_torch = by_torch
     for layer in (ours, torch.nn.Dropout(p)):
         torch.manual_seed(0)
         outputs.append(layer.train(training)(maps))

@@ -64,7 +64,7 @@ def test_no_setting_changes_the_norm(preset):
     ("norm", "expected"),
     [
         ("metanorm_gated", (GATED, 0.1, 2e-4)),
-        ("metanorm_direct", (None, 1e-3, 2e-6)),
+        ("metanorm_direct", (None, 1e-3, None)),
         ("metanorm", (None, 1e-3, None)),
         ("instcal", (None, 1e-3, 1e-3)),
         ("frozen", (None, 1e-3, None)),
@@ -89,7 +89,7 @@ def test_a_users_settings_for_one_norm(mnorm):
 def test_a_printed_config_gives_itself(mnorm):
     Path("printed.yaml").write_text(printed := mnorm("fit --config pacs_metanorm.yaml --print_config"))
     assert mnorm("fit --config printed.yaml --print_config") == printed
-    assert flatten(yaml.safe_load(printed)) == {"format_version": 2} | load("pacs_metanorm.yaml").flat()
+    assert flatten(yaml.safe_load(printed)) == {"format_version": 3} | load("pacs_metanorm.yaml").flat()
 
 
 @pytest.mark.parametrize("name", ["no", "Off", "2019", "010", "1.50", "2020-01-02", "Köln", "猫", "maçã"])

@@ -72,11 +72,10 @@ CONFIG = "algorithm: protonet\ndataset: generated_fewshot\nmodel:\n  lr: 1e-3\nt
 @pytest.mark.parametrize(
     "encoded",
     [
-        *(f"# Größe, café\n{CONFIG}".replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
+        *(f"# Größe, café\n{CONFIG}".replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16")),
         (CONFIG + "data:\n").encode(),
-        CONFIG.replace("  ", "\t").replace(": ", ":\xa0").encode(),
     ],
-    ids=["bom", "utf-16", "cp1252", "empty section", "odd spaces"],
+    ids=["bom", "utf-16", "empty section"],
 )
 def test_configs_as_people_save_them(mnorm, encoded):
     Path("saved.yaml").write_bytes(encoded)
@@ -91,14 +90,16 @@ def test_configs_as_people_save_them(mnorm, encoded):
         (CONFIG.replace("1e-3", ".nan"), "model.lr"),
         (CONFIG + "model:\n  norm: cbn\n", "line 7: model is set twice"),
         (CONFIG.replace("  lr", "`lr"), "line 4"),
-        (CONFIG + "format_version: 3\n", "Upgrade"),
+        (CONFIG + "format_version: 99\n", "Upgrade"),
+        (CONFIG.replace("  ", "\t"), "line 4"),
         (CONFIG.replace("protonet", "os.system"), "Choose one of: protonet"),
         (CONFIG + "data:\n  - shots: 2\n", "data must hold"),
+        (f"# café\n{CONFIG}", "UTF-8"),
         ("", "holds no settings"),
     ],
 )
 def test_bad_configs(mnorm, text, message):
-    Path("bad.yaml").write_text(text)
+    Path("bad.yaml").write_text(text, encoding="cp1252")
     assert message in mnorm.refused("fit --config bad.yaml")
 
 

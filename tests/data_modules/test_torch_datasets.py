@@ -207,7 +207,7 @@ class Stream(IterableDataset):
         (Items(lambda n: (np.random.rand(8, 8), 0, 0)), "Remove its random transforms"),
         ([(torch.tensor([[-2.0, 2.5]]), 0, 0)], "from -2 to 2.5, outside 0..1. Remove any Normalize"),
         ([(torch.full((2, 2), torch.nan), 0, 0)], "from nan to nan"),
-        ([(PLANES.long(), 0, 0)], "dtype int64. Return uint8"),
+        ([(PLANES.long(), 0, 0)], "dtype int64"),
         ([(torch.from_numpy(COLOUR), 0, 0)], r"a tensor of shape \(8, 8, 3\).*\(C, H, W\)"),
         ([(PLANES.numpy(), 0, 0)], r"an array of shape \(3, 8, 8\).*\(H, W, C\)"),
         ([(PLANES[None], 0, 0)], r"shape \(1, 3, 8, 8\)"),

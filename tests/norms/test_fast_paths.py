@@ -106,7 +106,9 @@ def test_the_kl_of_all_layers_at_once_is_each_layers_own(name, kl_target, monkey
     network = converted(name, of_two_widths(), (5, 5), kl_target=kl_target).train()
     one_by_one, images, ids = copy.deepcopy(network), maps(7, 3, 5, 5), torch.arange(7) % DOMAINS
     jointly = loss_and_gradients(network, [network.domains(images, ids, meta_target=1)])
-    monkeypatch.setattr(Context, "add_kl_jointly", lambda self, kl, own: self.add_kl(*kl([own], self.domains)))
+    monkeypatch.setattr(
+        Context, "add_kl_jointly", lambda self, kl, terms, group: self.add_kl(*kl([terms], self.domains))
+    )
     assert_close(jointly, loss_and_gradients(one_by_one, [one_by_one.domains(images, ids, meta_target=1)]))
     assert [kl > 0 for kl in jointly[1][0].values()] == [True, True]
 
@@ -128,7 +130,7 @@ def test_a_joint_support_call_ends_at_the_last_layer_that_adapts():
     network[2].register_forward_hook(lambda *_: pytest.fail("The pass went on."))
     sites = joint_calls.supports(network, maps(4, 3, 5, 5).split(2), with_kl=False)
     assert [list(site.moments) for site in sites] == [["1"], ["1"]]
-    assert network.conversion.current.frame is None
+    assert network.conversion.current.call is None
 
 
 @pytest.mark.slow

@@ -101,9 +101,9 @@ def test_example_scope_in_an_episode(name, kl_target):
 
 @pytest.mark.parametrize("ids", [None, IDS[:6]], ids=["Algorithm 1", "Algorithm 3"])
 def test_the_papers_algorithms_for_tasks_through_two_layers(ids):
-    original = nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 2), nn.BatchNorm2d(4))
+    original = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4))
     network = converted("metanorm_direct", original, size=(5, 5), hidden=8).train()
-    support, queries = activations(6), activations(5)
+    support, queries = activations(6)[:, :3], activations(5)[:, :3]
     a_s, a_q, kl = support, queries, 0
     for layer in network:
         if isinstance(layer, nn.Conv2d):

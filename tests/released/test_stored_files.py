@@ -70,8 +70,8 @@ def assert_same_experiment(run, stored):
     """The same split, test images and length. Training may differ from a release's in its details."""
     ours, theirs = results(run), results(stored)
     assert ours["protocol"] | theirs["protocol"] == ours["protocol"]
-    assert (ours["n"], ours["steps_trained"]) == (theirs["n"], theirs["steps_trained"])
-    assert dict(curve(run, "train/loss"))
+    assert ours["n"] == theirs["n"]
+    assert ours["steps_trained"] == max(dict(curve(run, "train/loss"))) == theirs["config"]["trainer"]["max_steps"]
 
 
 @each(FINISHED)
@@ -132,11 +132,10 @@ def test_half_a_sweep_of_the_first_release(mnorm, sweeps_in_process):
     assert figures("again.csv") == figures("report.csv")
 
 
-def test_half_a_sweep_whose_metanorm_was_gated_and_the_reports(mnorm, sweeps_in_process):
+def test_half_a_sweep_of_the_second_release_and_its_reports(mnorm, sweeps_in_process):
     assert "1 done, 1 new" in mnorm("sweep", unpack("d9cd579")["sweep"], "--sweep_dir sweep")
-    assert results("sweep/norm=metanorm")["config"]["model"]["norm"] == "metanorm_gated"
     assert_same_experiment("sweep/norm=metanorm", "whole_sweep/norm=metanorm")
-    for folders, stored in (("sweep --baseline metabn", "sweep_report.csv"), ("runs", "report.csv")):
+    for folders, stored in (("whole_sweep --baseline metabn", "sweep_report.csv"), ("runs", "report.csv")):
         mnorm("report", folders, "--output again.csv")
         assert figures("again.csv") == figures(stored)
         assert table("again.csv")[0].keys() >= table(stored)[0].keys()

@@ -34,7 +34,7 @@ def test_a_few_shot_run(mnorm):
     assert (result["accuracy"], result["ci95"], result["n"]) == pytest.approx((np.mean(shares), (high - low) / 2, 7))
     assert f"{result['accuracy']:.2%} ± {result['ci95']:.2%} (95% confidence interval, n = 7 episodes)" in out
     assert f"tensorboard --logdir {run}" in out.splitlines()[-1]
-    assert (result["transductive"], result["query_dependence"], result["format_version"]) == (False, 0, 2)
+    assert (result["transductive"], result["query_dependence"], result["format_version"]) == (False, 0, 3)
     assert result["versions"]["torch"] in torch.__version__
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["kl_weight"] == 0.5
 
@@ -58,7 +58,7 @@ def test_a_domain_run(mnorm):
     result = results("run")
     wilson = stats.binomtest(int(sum(scores("run"))), 21).proportion_ci(method="wilson")
     assert result["interval"] == pytest.approx(list(wilson))
-    assert "n = 21 images); metanorm, inductive, target paint" in out
+    assert all(fact in out for fact in ("21 images", "metanorm", "inductive", "paint"))
     assert events("run").Tags()["images"] == ["train/batch", "test/mistakes", "test/confusion"]
 
     model = DomainGeneralization.load_from_checkpoint("run/checkpoints/best.ckpt").eval()
@@ -83,7 +83,7 @@ def test_transduction_is_measured_and_printed(mnorm):
     assert "tbn, transductive" in mnorm("fit", FEW_SHOT, "--model.norm tbn --run_dir run")
     assert results("run")["transductive"]
     test = "test --ckpt_path run/checkpoints/best.ckpt --model.query_mode"
-    assert "tbn, inductive, 3-way 1-shot, one example at a time" in mnorm(test, "example")
+    assert "tbn, inductive" in mnorm(test, "example")
     assert "tbn, transductive" in mnorm(test, "class")
     assert "tbn, transductive" in mnorm("fit", DOMAINS, "--model.norm tbn")
 

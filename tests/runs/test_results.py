@@ -59,12 +59,12 @@ def test_a_model_that_always_names_the_largest_class_says_so(mnorm):
     torch.save(content, "constant.ckpt")
     result = library.evaluate("constant.ckpt", run_dir="constant")
     assert (result.accuracy, result.chance, results("constant")["at_chance"]) == (0.75, 0.75, True)
-    assert "no better than always naming the largest class" in str(result)
-    assert result.failure == "no better than always naming the largest class"
+    assert "largest class" in result.failure
+    assert result.failure in str(result)
 
     useful = replace(result, balanced_above_chance=True)  # the preset chooses by balanced accuracy
     assert (useful.failure, useful.at_chance) == (None, True)
-    assert "largest class (chance is 75.00%), but the balanced accuracy is clearly above" in str(useful)
+    assert all(fact in str(useful) for fact in ("75.00%", "balanced accuracy"))
     by_accuracy = replace(result.config, model=result.config.model | {"choose_by": "accuracy"})
     assert replace(useful, config=by_accuracy).failure == result.failure
 

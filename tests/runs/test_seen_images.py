@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from data_modules import DataError, FolderDomains, FolderFewShot, FolderFewShotDomains, Protocol
+from data_modules import DataError, FolderDomains, FolderFewShot, Protocol
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import _data_to_format_2
@@ -101,12 +101,6 @@ def test_the_count_is_the_checkpoints_even_if_the_training_copy_is_gone(tmp_path
     assert FolderFewShot(tmp_path, 8).protocol().test_images_trained_on is None
     (data := FolderFewShot(tmp_path, 8)).load_state_dict(state)
     assert data.protocol().test_images_trained_on == 1
-
-
-def test_without_keep_apart_the_queries_with_a_copy_in_the_sources_are_counted(tmp_path):
-    shutil.copytree(trees.tree(tmp_path, "ab", classes=8, images=2) / "a", tmp_path / "copy")
-    data = FolderFewShotDomains(tmp_path, 8, target="copy", keep_apart=False)
-    assert (data.protocol().queries_copied_from_sources, data.protocol().test_images_trained_on) == (4, None)
 
 
 def test_a_run_knows_its_images_at_any_path_and_without_opening_them_again(tmp_path, monkeypatch):

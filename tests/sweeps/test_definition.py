@@ -127,7 +127,14 @@ def test_a_shipped_sweeps_last_cell_parses(mnorm, name):
     assert "1 new" in mnorm("sweep", name, f"--dry_run --index {len(read_sweep(name, {}, []).cells) - 1}")
 
 
-@pytest.mark.parametrize("name", [name for name, path in presets(SWEEPS).items() if "paper" in path.read_text()])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, path in presets(SWEEPS).items()
+        if "TaskNorm paper" not in path.read_text() and "paper" in path.read_text()
+    ],
+)
 def test_each_experiment_of_the_paper_runs_the_papers_form(name):
     assert any(cell.settings.get("model.norm") == "metanorm_direct" for cell in read_sweep(name, {}, []).cells)
 
