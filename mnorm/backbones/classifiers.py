@@ -103,7 +103,7 @@ def _networks_named(architecture: Any, tensors: dict[str, Tensor], size: int | N
     if architecture in torchvision.models.list_models(torchvision.models):
         builders.append(partial(torchvision.models.get_model, architecture))
     for build in builders:
-        last_key = list(build().state_dict())[-1]  # of the head, whose size the weights then give
+        last_key = list(build(num_classes=2).state_dict())[-1]  # of the head, whose size the weights then give
         classes = next((len(tensor) for key, tensor in tensors.items() if f".{key}".endswith(f".{last_key}")), 1000)
         yield build(num_classes=classes)
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -64,7 +64,8 @@ class Examples(NamedTuple):
     classes: list[str]
 
 
-class Files(NamedTuple):
+@dataclass(frozen=True)
+class Files:
     """Image files: their paths as the user wrote them, their index, and how to read them."""
 
     paths: list[Path]

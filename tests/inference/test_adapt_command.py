@@ -188,3 +188,16 @@ def test_a_checkpoint_for_sharing_is_the_same_model_without_training_state_or_pa
     shutil.copy(BEST, "other.ckpt")
     assert "other.ckpt" in mnorm.refused(f"export --ckpt_path {BEST} --output other.ckpt")
     assert "--ckpt_path" in mnorm.refused(f"export --ckpt_path {BEST} --site {labs}/new_lab --output new.ckpt")
+
+
+def test_a_file_gives_its_head_to_an_architecture_that_is_published_without_one(tmp_path, monkeypatch):
+    def without_a_head_by_default(name, num_classes=0, **options):  # as DINOv2 is
+        return create_model(name, num_classes=num_classes, **options)
+
+    create_model = timm.create_model
+    trained = create_model("test_vit", num_classes=4, img_size=32).eval()
+    torch.save(trained.state_dict(), tmp_path / "vit.pt")
+    monkeypatch.setattr(timm, "create_model", without_a_head_by_default)
+    network = load_classifier(str(tmp_path / "vit.pt"), "test_vit", {"image_size": 32}).network
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(network(images), trained(images))

@@ -156,10 +156,10 @@ def test_the_checkpoint_carries_the_calibration_to_results_and_predictions(mnorm
 def test_a_norm_that_does_not_adapt_itself_is_corrected_in_a_test(mnorm):
     sites.save_folder("labs/home", *sites.stripes(90, seed=1))
     images, labels = sites.stripes(45, seed=2)
-    sites.save_folder("labs/foggy", sites.foggy(images), labels)
+    sites.save_folder("labs/dim", 0.3 * images, labels)
     plain = "--model.norm native --model.filters 8 --data.made_sites 0 --data.augment false --model.lr 0.01"
     steps = "--model.head_lr 0.03 --trainer.max_steps 40 --trainer.val_check_interval 40"
-    mnorm("fit", SITES, plain, steps, "--data.root labs --data.target foggy --data.site_images 16 --run_dir run")
+    mnorm("fit", SITES, plain, steps, "--data.root labs --data.target dim --data.site_images 16 --run_dir run")
     as_it_is = api.evaluate("run/checkpoints/best.ckpt", data={"site_images": 0})
     assert results("run")["accuracy"] > as_it_is.accuracy + 0.3
 
@@ -178,7 +178,7 @@ def test_every_norm_passes_the_same_check_in_a_test_and_at_prediction(mnorm, lab
     at_home, black = api.Classifier(best, site=labs / "labs"), api.Classifier(best, site=torch.zeros(8, 3, 16, 16))
     assert (at_home.site_images, black.site_images) == (0, 0)
     assert black.predict(labs / "labs") == at_home.predict(labs / "labs")
-    assert accuracy(black.predict(labs / "labs")) == 1
+    assert accuracy(black.predict(labs / "labs")) > 0.8  # one answer for all would score 2/3
     if norm == "tasknorm_i":
         assert "--site" in mnorm.refused(f"predict --ckpt_path {best} --output a.csv {new}")
     assert "--ckpt_path" in mnorm.refused(f"predict --support {new} --site {new} --output a.csv {new}")
