@@ -56,6 +56,7 @@ class DataModule(pl.LightningDataModule):
     title: str
     tests_on_imagenet = False
     _seen_by_checkpoint: SeenImages | None = None
+    _trained_on_before: tuple[np.ndarray, ...] = ()
 
     def __init__(
         self,
@@ -128,12 +129,18 @@ class DataModule(pl.LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning puts this into each checkpoint, which so knows the images that it was trained on."""
-        return {"seen_images": self._seen.as_tensors()}
+        train = np.unique(np.concatenate([self._seen.train, *self._trained_on_before]))
+        return {"seen_images": self._seen._replace(train=train).as_tensors()}
+
+    def count_as_trained_on(self, *hashes: np.ndarray) -> None:
+        """Adds images that the run's starting weights learned from, so that its checkpoints know them too."""
+        self._trained_on_before += hashes
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         try:
             if "seen_images" in state_dict:
                 self._seen_by_checkpoint = SeenImages.from_tensors(state_dict["seen_images"])
+                self.count_as_trained_on(self._seen_by_checkpoint.train)
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError("The checkpoint's list of its training images is damaged. Copy the file again.") from error
 

@@ -290,6 +290,8 @@ class Algorithm(pl.LightningModule):
         If the model was trained with your own norm or backbone, pass it again as `norm=` or `backbone=`.
         """
         location = kwargs.get("map_location", args[0] if args else None)
+        if location is None and not torch.cuda.is_available():  # the checkpoint may be from a GPU
+            location = "cpu"
         weights_only = kwargs.setdefault("weights_only", True)
         checkpoint = torch.load(checkpoint_path, location, weights_only=weights_only is not False)
         torch.save(migrate_checkpoint(checkpoint), migrated := io.BytesIO())

@@ -33,11 +33,11 @@ def _on_sources(candidate: Candidate, folds: Folds) -> float | None:
 
 
 def _on_left_out_sources(candidate: Candidate, folds: Folds) -> float | None:
-    return _mean([_mean([fold.result.accuracy for fold in of_seed]) for of_seed in _folds_of(candidate[0], folds)])
+    return _mean([_mean([fold.result.score for fold in of_seed]) for of_seed in _folds_of(candidate[0], folds)])
 
 
 def _on_target(candidate: Candidate, folds: Folds) -> float | None:
-    return _mean([record.result.accuracy for record in candidate if record.result.split == "test"])
+    return _mean([record.result.score for record in candidate if record.result.split == "test"])
 
 
 RULES = {

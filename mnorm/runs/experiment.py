@@ -14,7 +14,7 @@ from mnorm.errors import ConfigError, Stopped
 from mnorm.runs.checkpoints import SavedCheckpoint, load_weights
 from mnorm.runs.curves import LogHyperparameters, RunLogger
 from mnorm.runs.data_check import suggesting_download
-from mnorm.runs.first_stage import first_stage, refuse_leak, saw_only_training_classes
+from mnorm.runs.first_stage import first_stage, images_seen_by, refuse_leak, saw_only_training_classes
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.trainer import as_list, build_trainer
 from mnorm.text import show
@@ -66,9 +66,12 @@ class Experiment:
         if checkpoint is not None:
             load_weights(self.model, checkpoint)
             self.pretrained_on_own_split = checkpoint.record.pretrained_on_own_split
-        elif not self.data.has_fixed_classes and (earlier := first_stage(self.config.model.get("pretrained"))):
+        elif earlier := first_stage(self.config.model.get("pretrained")):
             refuse_leak(earlier, self.data)
-            self.pretrained_on_own_split = saw_only_training_classes(earlier, self.data)
+            for seen in images_seen_by(earlier):
+                self.data.count_as_trained_on(seen.train, seen.val)
+            is_few_shot = not self.data.has_fixed_classes
+            self.pretrained_on_own_split = is_few_shot and saw_only_training_classes(earlier, self.data)
         self.data.setup(stage)
         self.print(*self.data.describe())
         if self.saw_test_classes:

@@ -1,4 +1,4 @@
-"""A few-shot run whose pretrained weights are a checkpoint of mnorm, which says what they were trained on."""
+"""A run whose pretrained weights are a checkpoint of mnorm, which says what they were trained on."""
 
 from pathlib import Path
 
@@ -15,14 +15,18 @@ def first_stage(pretrained: str | None) -> SavedCheckpoint | None:
         return None
 
 
+def images_seen_by(stage: SavedCheckpoint) -> list[SeenImages]:
+    """Lightning stores them under the name of the data module's class. The earliest checkpoints have none."""
+    states = (entry for entry in stage.content.values() if isinstance(entry, dict))
+    return [SeenImages.from_tensors(state["seen_images"]) for state in states if "seen_images" in state]
+
+
 def refuse_leak(stage: SavedCheckpoint, data: DataModule) -> None:
-    """The weights must not have learned from this run's test images, or from another split of its images."""
+    """The weights must not have learned from this run's test images, nor from its test classes."""
     theirs, ours = stage.record.protocol, data.protocol()
-    stored = [
-        entry["seen_images"] for entry in stage.content.values() if isinstance(entry, dict) and "seen_images" in entry
-    ]
     is_other_split = theirs.fingerprint == ours.fingerprint and theirs.training_split != ours.training_split
-    if is_other_split or any(len(SeenImages.from_tensors(tensors).new_in("test", data.contents)) for tensors in stored):
+    saw_test_images = any(len(seen.new_in("test", data.contents)) for seen in images_seen_by(stage))
+    if saw_test_images or (is_other_split and not data.has_fixed_classes):
         raise ConfigError(
             f"{stage.path} was trained on these images under another split, so it may have seen the test classes or "
             "the target. Give both runs the same data.target, data.sources and data.split_seed."

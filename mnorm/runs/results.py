@@ -93,6 +93,13 @@ class Result:
         return self.chance if self.unit == "image" else None
 
     @property
+    def score(self) -> float:
+        """The accuracy of the kind by which the run chose its checkpoint. Every choice among runs goes by it."""
+        if self.metric == "balanced_accuracy" and self.balanced_accuracy is not None:
+            return self.balanced_accuracy
+        return self.accuracy
+
+    @property
     def diverged(self) -> bool:
         """Whether the loss has exploded, in this evaluation or by the end of the run."""
         return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY

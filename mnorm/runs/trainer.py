@@ -2,20 +2,23 @@
 
 import inspect
 import math
+import os
 import sys
 import time
+import warnings
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning import callbacks as shipped
 from pytorch_lightning.accelerators import MPSAccelerator
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm
 from pytorch_lightning.plugins import environments
 
 from mnorm.config.naming import state_digest
-from mnorm.errors import ConfigError, Stopped, one_line
+from mnorm.errors import ConfigError, Stopped, first_line, one_line
 from mnorm.runs.checkpoints import CheckpointIO
 from mnorm.runs.lightning_internals import RunTrainer, averaging_arguments, set_process_rank
 from mnorm.runs.process import StopRequest, is_one_device, launched_as_ranks
@@ -44,6 +47,7 @@ def build_trainer(arguments: dict[str, Any]) -> tuple[RunTrainer, "Stopping"]:
     _refuse_misleading(callbacks)
     if arguments["enable_progress_bar"] is not False and not any(isinstance(c, shipped.ProgressBar) for c in callbacks):
         callbacks.append(UpdatesBar())
+    _hide_unusable_gpus(arguments["accelerator"])
     # torch has open faults on Apple's GPUs, in channels-last backward passes.
     avoids_mps = arguments["accelerator"] == "auto" and MPSAccelerator.is_available()
     try:
@@ -76,6 +80,21 @@ def build_trainer(arguments: dict[str, Any]) -> tuple[RunTrainer, "Stopping"]:
         )
     set_process_rank(trainer.global_rank)
     return trainer, stopping
+
+
+def _hide_unusable_gpus(accelerator: Any) -> None:
+    """Lightning only counts the GPUs, and would fail later on one whose driver is too old for this torch."""
+    try:
+        if torch.cuda.is_available():
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        problem = f"torch {torch.__version__} cannot use this machine's GPU ({first_line(error)})"
+        fix = "Update the driver, or install a build of torch for the driver's CUDA version"
+        if accelerator in ("gpu", "cuda"):
+            raise ConfigError(f"{problem}. {fix}, or give --trainer.accelerator cpu.") from error
+        if accelerator == "auto":
+            warnings.warn(f"{problem}, so this run takes the CPU. {fix}.", stacklevel=1)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def _cluster(arguments: dict[str, Any]) -> list[environments.ClusterEnvironment]:

@@ -24,6 +24,7 @@ from mnorm.sweeps.steps import Job, Note, Step, is_locked, note_failure, run_ste
 from mnorm.text import show
 
 CORES_PER_JOB = 4  # unless --jobs says otherwise, or there are GPUs
+FOR_SBATCH = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")  # how to reach SLURM, and the user's defaults
 QUEUED_JOBS = 100  # well within the usual limit of a cluster
 QUEUE_SECONDS = 5.0  # between two looks at the queue
 SLURM_MINUTES = 240
@@ -85,8 +86,12 @@ class LocalLauncher(Launcher):
         executor.update_parameters(timeout_min=NO_TIME_LIMIT, stderr_to_stdout=True)
         # The job inherits this mask. On Ctrl-C, submitit would kill it before it has saved; `stop` lets it save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        kept = {name: value for name, value in os.environ.items() if name.startswith(FOR_SBATCH)}
         try:
-            job = executor.submit(Job(step.folder, pickle_for_worker(step)))
+            # A job would take the variables of an allocation that the sweep itself runs in for its own options.
+            with submitit.helpers.clean_env():
+                os.environ.update(kept)
+                job = executor.submit(Job(step.folder, pickle_for_worker(step)))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._started[step.folder], self._slots[step.folder] = job, slot
@@ -156,8 +161,12 @@ class SlurmLauncher(Launcher):
             wckey=None,
             additional_parameters={key: value for key, value in self.options.items() if value not in (None, False)},
         )
+        kept = {name: value for name, value in os.environ.items() if name.startswith(FOR_SBATCH)}
         try:
-            job = executor.submit(Job(step.folder, pickle_for_worker(step)))
+            # A job would take the variables of an allocation that the sweep itself runs in for its own options.
+            with submitit.helpers.clean_env():
+                os.environ.update(kept)
+                job = executor.submit(Job(step.folder, pickle_for_worker(step)))
         except submitit.core.utils.FailedJobError as error:
             raise ConfigError(f"SLURM refused a job: {one_line(error)} Check the sweep's slurm settings.") from error
         self._queue.add(job.job_id)

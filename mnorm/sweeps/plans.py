@@ -199,7 +199,7 @@ class Plan:
         """All that the search and the choice ever see of a trial. A fold's test is on a source domain."""
         if self._has_diverged(trial) or (result := trial.result()) is None:
             return None
-        folds = [fold.accuracy for run in self._folds(trial) if (fold := run.result())]
+        folds = [fold.score for run in self._folds(trial) if (fold := run.result())]
         return fmean(folds) if folds else result.val_accuracy
 
 

@@ -126,3 +126,14 @@ def test_a_real_run_finds_its_folds_by_their_settings(mnorm):
     assert len(report(".", select="leave_one_out").rows) == 1
     shutil.rmtree(sources[0])
     assert "--select leave_one_out" in mnorm.refused("report . --select leave_one_out")
+
+
+@pytest.mark.parametrize("rule", ["leave_one_out", "oracle"])
+def test_runs_that_choose_by_balanced_accuracy_are_selected_by_it(mnorm, run, rule):
+    for lr, right, balanced in [(0.1, 28, 0.5), (0.2, 24, 0.8)]:  # the first always names the largest class
+        shared = {"lr": lr, "balanced_accuracy": balanced, "config__model__choose_by": "balanced_accuracy"}
+        run(f"{lr}", right, **shared)
+        for source, other in ("bc", "cb"):
+            run(f"{lr}/fold={source}", right, target=source, sources=[other], **shared)
+    (row,) = report(".", select=rule).rows
+    assert row.selected == "seed 0: lr=0.2"

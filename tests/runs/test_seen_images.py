@@ -147,3 +147,18 @@ def test_a_run_of_the_first_release_keeps_its_view_of_the_files(tmp_path):
     assert replace(protocol, split_fingerprint=None) == Protocol.from_dict(FIRST_RELEASE_PROTOCOL)
     today = FolderDomains(root, 8, target="b", subfolders="own_class").protocol()
     assert today.images == {"train": 6, "val": 1, "test": 7}
+
+
+def test_what_any_ancestor_was_trained_on_is_never_scored_as_unseen(mnorm):
+    trees.tree(Path("mine"), "abcd", classes=2, images=5)
+    fit = f"fit --config folder_domains.yaml {SMALL} --model.probe_images null --data.root mine --trainer.max_steps 1"
+    mnorm(fit, "--data.sources [a] --data.target d --run_dir first")
+    from_first = f"{fit} --model.pretrained first/checkpoints/best.ckpt --data.sources [b]"
+    assert "another split" in mnorm.refused(from_first, "--data.target a --run_dir leaking")
+
+    mnorm(from_first, "--data.target d --run_dir second")
+    mnorm("fit --run_dir second --trainer.max_steps 2")  # a resume must not forget the first run
+    second = "second/checkpoints/last.ckpt"
+    assert "were trained on" in mnorm.refused(f"test --ckpt_path {second} --data.target a")
+    assert "another split" in mnorm.refused(fit, f"--model.pretrained {second} --data.sources [c] --data.target a")
+    mnorm(f"test --ckpt_path {second} --data.target c")
