@@ -13,10 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mnorm
 from benchmarks.measuring import Machine, Stopwatch
-from data_modules import GeneratedSites
-from mnorm.algorithms import SiteAdaptation
 from mnorm.algorithms.cuda_graphs import replayed
-from mnorm.inference.trained import FixedClasses
 
 IMAGES, DOMAINS = 48, 3
 
@@ -42,16 +39,6 @@ def resnet_kernels(metanorm: bool) -> int:
         _, modules = run_and_get_code(_resnet_step("cpu", metanorm, 224, replay=True))
     calls = re.findall(r"^ +(?:buf\d+ = )?(?:extern_kernels|torch\.ops)\.", "\n".join(modules), re.MULTILINE)
     return metrics.generated_kernel_count + len(calls)
-
-
-def site_prediction(machine: Machine, norm: str, steps: int, warm_up: int) -> Stopwatch:
-    """A batch through the model of folder_sites.yaml, as `mnorm predict` runs it."""
-    data = GeneratedSites(target="ink", image_size=112)
-    model = SiteAdaptation(data.spec, **mnorm.load_config("folder_sites.yaml", model={"norm": norm}).model)
-    images = torch.randint(256, (64, 112, 112, 3), dtype=torch.uint8, device=machine.device).permute(0, 3, 1, 2)
-    with torch.no_grad():
-        classifier = FixedClasses(model.to(machine.device), images[:32])
-        return _timed(lambda: classifier(images), machine, steps, warm_up)
 
 
 def versa_convolutions(machine: Machine, steps: int, warm_up: int) -> Stopwatch:

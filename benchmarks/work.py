@@ -82,15 +82,7 @@ GROUPS = {
             "≤ 2, memory ≤ 2",
         )
     ],
-    "sites": [
-        _against_norm("a step of `folder_sites.yaml`", SITES, "metanorm_site", "frozen", "≤ 1.15"),
-        Comparison(
-            "`metanorm_site`, adapted / `frozen`, predicting 64 images",
-            Contestant("networks:site_prediction", {"norm": "metanorm_site", **LONG_STEPS}),
-            Contestant("networks:site_prediction", {"norm": "frozen", **LONG_STEPS}),
-            "1.0",
-        ),
-    ],
+    "sites": [_against_norm("a step of `folder_sites.yaml`", SITES, "metanorm_site", "frozen", "≤ 1.15")],
     "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1), "≤ 1.5")],
     "scaling": [
         _tenfold("images", f"{GLYPH_DOMAINS} --data.images_per_class", 30),

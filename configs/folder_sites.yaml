@@ -1,6 +1,6 @@
 # Your own <site>/<class>/<image> folders, for a new site of which a few unlabelled images are at hand.
 # Set --data.root and --data.target: a site to leave out, all for each in turn, or none for the model to ship.
-# It trains DINOv2. With --model.norm frozen it trains a ResNet-18, which is faster and scores less.
+# It trains DINOv2. With --model.norm frozen it trains a ResNet-18, which is faster.
 algorithm: site_adaptation
 dataset: folder_sites
 seed_everything: 0

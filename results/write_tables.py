@@ -26,6 +26,7 @@ PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "sweeps.md", ROOT / "READ
 BLOCK = re.compile(r"^<!-- mnorm report (.*) -->\n(?:\|(?:.*\n)*?From `mnorm report .*\n)?", re.MULTILINE)
 SITE_BLOCK = re.compile(r"^<!-- by_target (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
 ADAPTING_BLOCK = re.compile(r"^<!-- adapting (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
+DATA_NAMES = {"white_cells": "White cells", "aerial": "Aerial scenes", "imagenet": "ImageNet", "office31": "Office-31"}
 GIVEN = {
     "32": "32 images of the site",
     "4": "4 images of the site",
@@ -144,7 +145,7 @@ def _gains(rows: pd.DataFrame) -> dict[str, str]:
 
 
 def _by_method(rows: pd.DataFrame) -> Rows:
-    """With 32 site images. Each baseline has the one of its settings with the best mean over all pairs."""
+    """With 32 site images. A baseline with several settings has the one with the best mean over all pairs."""
     rows = rows[rows.given == "32"]
     means = rows.groupby("method").gain.mean()
     adabn, tent = (means[means.index.str.startswith(name)].idxmax() for name in ("AdaBN", "Tent"))
@@ -163,7 +164,12 @@ def _by_data(rows: pd.DataFrame) -> Rows:
     rows = rows[(rows.given == "32") & (rows.method == "mnorm")]
     data_sets = rows.network.str.partition(" on ")[2].str.partition("/")[0]
     return [
-        {"Data": name, "Before": f"{pairs.before.mean():.1f}", "After": f"{pairs.after.mean():.1f}"} | _gains(pairs)
+        {
+            "Data": DATA_NAMES.get(name, name),
+            "Before": f"{pairs.before.mean():.1f}",
+            "After": f"{pairs.after.mean():.1f}",
+        }
+        | _gains(pairs)
         for name, pairs in [*rows.groupby(data_sets, sort=False), ("All", rows)]
     ]
 

@@ -24,8 +24,8 @@ from mnorm.runs.process import tune_allocator
 
 COLUMNS = ("network", "site", "chose_defaults", "method", "given", "before", "after", "verdict", "shift")
 SITE_IMAGES, TEST_IMAGES = 32, 150
-ADABN_SHARES, TENT_RATES = (0.25, 0.5, 1.0), (1e-3, 5e-3)
-TENT_SHARE = 0.5
+ADABN_SHARES = (0.25, 0.5, 1.0)
+TENT_RATE, TENT_SHARE = 1e-3, 0.5
 Method = Callable[[Tensor], tuple[nn.Module, str, float]]  # site images -> the model, its verdict and the shift
 
 
@@ -86,7 +86,7 @@ def _methods(model: nn.Module, source_images: Tensor) -> dict[str, Method]:
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         methods["mnorm without source"] = partial(ours, with_source=False)
         methods |= {f"AdaBN {share}": baseline(adabn, share=share) for share in ADABN_SHARES}
-    return methods | {f"Tent {lr}": baseline(tent, lr=lr, share=TENT_SHARE) for lr in TENT_RATES}
+    return methods | {f"Tent {TENT_RATE}": baseline(tent, lr=TENT_RATE, share=TENT_SHARE)}
 
 
 def _samples(network: Network, site: str, data: Path) -> dict[str, Tensor]:

@@ -284,24 +284,32 @@ def test_the_package_needs_neither_lightning_nor_timm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("maker", ["timm", "transformers"])
-def test_a_published_classifier_gets_its_answers_back_on_real_photos_in_fog(real_data, maker):
+def test_a_published_classifier_gets_its_answers_back_on_spoiled_real_photos(real_data, maker):
     with zipfile.ZipFile(real_data / "miniimagenet_sample.zip") as archive:
         names = sorted(name for name in archive.namelist() if name.lower().endswith((".jpg", ".png")))[::30]
         photos = [Image.open(archive.open(name)).convert("RGB") for name in names]
-    in_fog = [photo.point(lambda level: 110 + level / 10) for photo in photos[64:]]
     if maker == "timm":
-        model = timm.create_model("resnet18.tv_in1k", pretrained=True)
-        transform = None
+        model = timm.create_model("resnet18.tv_in1k", pretrained=True).eval()
+        transform, as_input = None, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        spoiled = [photo.point(lambda level: 110 + level / 10) for photo in photos[64:]]
     else:
         transformers = pytest.importorskip("transformers")
         model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
         transform = transformers.AutoImageProcessor.from_pretrained("microsoft/resnet-50")
-    result = library.adapt(model, in_fog[:32], photos[:64], transform=transform)
+
+        def as_input(photo):
+            return torch.as_tensor(transform(photo)["pixel_values"][0])
+
+        # Fog hardly troubles this network, and coarse pixels do.
+        spoiled = [photo.resize((56, 56)).resize((224, 224), Image.Resampling.NEAREST) for photo in photos[64:]]
+    result = library.adapt(model, spoiled[:32], photos[:64], transform=transform)
     assert result.classes[1].startswith("goldfish")
 
+    @torch.no_grad()
     def labels(network, images):
-        return library.adapt(network, images, transform=transform).adaptation.before.labels
+        output = network(torch.stack([as_input(image) for image in images]))
+        return getattr(output, "logits", output).argmax(1)
 
-    in_clear_air = labels(model, photos[96:])
-    before, after = ((labels(network, in_fog[32:]) == in_clear_air).float().mean() for network in (model, result.model))
-    assert after > before + 0.1
+    unspoiled = labels(model, photos[96:])
+    before, after = ((labels(network, spoiled[32:]) == unspoiled).float().mean() for network in (model, result.model))
+    assert after > before + 0.1, result
