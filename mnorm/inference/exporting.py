@@ -128,8 +128,9 @@ def _as_onnx(program: ExportedProgram, description: str) -> Serialized:
     assert converted is not None
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # where in the source code each came from
-    for value in (*converted.model.graph.inputs, *converted.model.graph.outputs, converted.model.graph):
+    for value in (*converted.model.graph.inputs, *converted.model.graph.outputs):
         value.metadata_props.clear()
+    converted.model.graph.metadata_props.clear()
     converted.model.ir_version = ONNX_IR_VERSION
     converted.model.metadata_props["mnorm"] = description
     content = converted.model_proto.SerializeToString()

@@ -5,7 +5,7 @@ Floats are taken to be what the model takes. Everything else is an image, and ge
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -176,6 +176,8 @@ def _stacked(images: list[Tensor]) -> Tensor:
 def _draw(given: Any, count: int) -> tuple[list[Item], int]:
     """An even draw, in the order given, and the number that it was drawn from. Only the drawn images are kept."""
     rng = np.random.RandomState(0)
+    positions: Sequence[int]
+    fetch: Callable[[int], tuple[Any, Any]]
     if isinstance(given, DataLoader) and given.batch_sampler and not isinstance(given.dataset, IterableDataset):
         positions = sorted({position for batch in given.batch_sampler for position in batch})
         fetch = partial(_from_loader, given)
