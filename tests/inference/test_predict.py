@@ -130,7 +130,7 @@ def test_the_bit_depth_of_training_reaches_predictions_and_the_export(mnorm):
     mnorm("export --output model.pt2 --ckpt_path", BEST, flag)
     torch.export.load("model.pt2", extra_files=(files := {"mnorm": ""}))
     described = json.loads(files["mnorm"])["preprocessing"]
-    assert json.loads(files["mnorm"])["format_version"] == 2
+    assert json.loads(files["mnorm"])["format_version"] == 3
     assert described == {"size": 16, "channels": 3, "resample": "bicubic", "bit_depth": 10}
 
 
