@@ -126,12 +126,9 @@ def _summary(runs: list[Record]) -> Summary:
     return summary
 
 
-def _over_seeds_text(summary: Summary) -> str:
-    return f"{100 * summary.mean:.1f}" + (f" (± {100 * summary.seed_ci95:.1f})" if summary.seed_ci95 else "")
-
-
 def _balanced(runs: list[Record]) -> str:
-    return _over_seeds_text(_summary(runs))
+    summary = _summary(runs)
+    return f"{100 * summary.mean:.1f}" + (f" (± {100 * summary.seed_ci95:.1f})" if summary.seed_ci95 else "")
 
 
 def _adapting_block(kind: str) -> str:

@@ -71,8 +71,7 @@ def test_the_model_opens_without_mnorm():
         (SITE[:1], [Verdict.ONE_IMAGE]),
         (SITE[:1].repeat(16, 1, 1, 1), [Verdict.ALL_ALIKE]),
         (foggy(stripes(16, seed=4, labels=[2] * 16)[0]), [Verdict.ONE_CLASS, Verdict.ALL_ALIKE]),
-        # Noise has no direction, and so can pass for an even mix of the classes.
-        (NOISE, [Verdict.SOMETHING_ELSE, Verdict.ALL_ALIKE, Verdict.ONE_CLASS, Verdict.LIKE_SOURCE]),
+        (NOISE, [Verdict.SOMETHING_ELSE, Verdict.ALL_ALIKE, Verdict.ONE_CLASS]),
     ],
     ids=["source", "one class of it", "black", "grey with noise", "one image", "copies", "one class", "noise"],
 )
