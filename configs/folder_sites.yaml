@@ -24,7 +24,6 @@ data:
   image_size: 112
   site_images: 32
   even_classes: true
-  augment: zoom  # the made sites change the colours
 trainer:
   max_steps: 200
   val_check_interval: 50

@@ -8,10 +8,9 @@ Images are known by their content, so their names do not matter.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from scipy.ndimage import morphological_gradient
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -23,11 +22,12 @@ from data_modules.seeding import digest
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.files import short_hash
 
-RULE_VERSION = 1  # part of the key under which the pairs of `find_resaved` are cached
 LEVEL = 256  # one of an image's 256 levels. Pixels are compared in integers, so that all machines find the same copies
 SMALLEST = 32  # pixels on a side. Smaller images show too little to tell a copy from a similar image
 NEAR = 5 * LEVEL  # the most distance between the 3×3 thumbnails of copies
 CROWD = 8  # eight close neighbours suggest a fixed camera, and not copies
+MOST_VERSIONS = 128  # more may be copies all the same, if they stand apart from the other images
+MOST_SHARE_OF_CLASS = 1 / 3  # and make up no more than this of their class
 AT_ONCE = 32  # images
 
 
@@ -36,22 +36,28 @@ def pixel_hashes(images: Iterable[Any]) -> np.ndarray:
     return np.array([short_hash(np.asarray(image).tobytes()) for image in images], np.int64).reshape(-1, 1)
 
 
-def find_resaved(images: ImageCache | Tensor, hashes: np.ndarray) -> list[list[int]]:
+def find_resaved(images: ImageCache | Tensor, hashes: np.ndarray, labels: np.ndarray | None = None) -> list[list[int]]:
     """The pairs of images that differ only as lossy saving or resizing makes them differ.
 
     Args:
         images: (N, C, S, S) uint8.
         hashes: (N,) of their pixels. One image stands for all that have its hash.
+        labels: (N,). With them, an image may have more versions than a `CROWD`.
     """
     numbers = np.sort(np.unique(hashes, return_index=True)[1])
     if images[numbers[:1]].shape[-1] < SMALLEST:
         return []
-    thumbnails = np.concatenate([_grey(_cells(images[part].numpy(), side=3)) for part in _batches(numbers)])
+    thumbnails = np.concatenate([grey_of(cell_means(images[part].numpy(), side=3)) for part in batches_of(numbers)])
     points = thumbnails.reshape(len(numbers), -1) // LEVEL
-    candidates = numbers[_near_pairs(points)]
+    pairs = _near_pairs(points)
+    if labels is not None:
+        class_sizes = np.bincount(labels[numbers])[labels[numbers]]
+        most_versions = np.minimum(class_sizes * MOST_SHARE_OF_CLASS, MOST_VERSIONS)
+        pairs = np.unique(np.vstack([pairs, _pairs_in_clusters(points, most_versions)]), axis=0)
+    candidates = numbers[pairs]
 
     copies = []
-    for pairs in _batches(candidates):
+    for pairs in batches_of(candidates):
         first, second = images[pairs[:, 0]].numpy(), images[pairs[:, 1]].numpy()
         side = min(max(first.shape[-1] // 4, 16), 32)  # of the grid on which they are compared
         are_copies = _share_their_noise(first, second, side) & _agree_in_every_cell(first, second, side)
@@ -77,22 +83,42 @@ def _near_pairs(points: np.ndarray) -> np.ndarray:
     return np.unique(np.sort(pairs), axis=0)
 
 
+def _pairs_in_clusters(points: np.ndarray, most_versions: np.ndarray) -> np.ndarray:
+    """(N, D) and (N,) -> (P, 2): links within each crowd that is three times nearer than all else, if not too large."""
+    tree = KDTree(points)
+    crowd_distances, _ = tree.query(points, [CROWD + 1], eps=8, distance_upper_bound=3 * NEAR)
+    beyond, _ = tree.query(points, [MOST_VERSIONS + 1], eps=8, distance_upper_bound=NEAR)
+    searched = np.flatnonzero(3 * crowd_distances[:, 0] < np.where(np.isinf(beyond[:, 0]), 9 * NEAR, beyond[:, 0]))
+
+    pairs = [np.zeros((0, 2), np.int64)]
+    for point in searched:
+        distances, neighbours = tree.query(points[point], MOST_VERSIONS + 1, distance_upper_bound=3 * NEAR)
+        sizes = np.arange(1, MOST_VERSIONS + 1)
+        inner, outer = distances[:-1], distances[1:]
+        is_apart = (inner < NEAR) & (outer > 3 * np.maximum(inner, LEVEL))
+        if len(fitting := sizes[is_apart & (sizes > CROWD) & (sizes <= most_versions[point])]):
+            cluster = neighbours[: fitting[-1]]
+            partners = {*cluster[:CROWD], cluster.min()} - {point}  # the first one holds the whole cluster together
+            pairs.append(np.sort([(point, partner) for partner in partners]))
+    return np.vstack(pairs)
+
+
 def _share_their_noise(first: np.ndarray, second: np.ndarray, side: int) -> np.ndarray:
     """(B, C, S, S) twice -> (B,). The noise of two shots adds up in their difference, and that of a copy cancels."""
 
     def grain(grey: np.ndarray) -> np.ndarray:
         steps = np.diff(grey, append=grey[..., -1:])  # from each pixel to the next
-        return np.asarray(np.median(_cells(steps**2, side), axis=(1, 2, 3)))
+        return np.asarray(np.median(cell_means(steps**2, side), axis=(1, 2, 3)))
 
-    one, other = _grey(first), _grey(second)
+    one, other = grey_of(first), grey_of(second)
     larger_grain = np.maximum(grain(one), grain(other))
     return np.asarray(2 * grain(one - other) <= 3 * larger_grain + LEVEL**3)
 
 
 def _agree_in_every_cell(first: np.ndarray, second: np.ndarray, side: int) -> np.ndarray:
     """(B, C, S, S) twice -> (B,)."""
-    colours = np.stack([_cells(first, side), _cells(second, side)])  # (2, B, C, side, side)
-    greys = _grey(colours)
+    colours = np.stack([cell_means(first, side), cell_means(second, side)])  # (2, B, C, side, side)
+    greys = grey_of(colours)
 
     # Two images with only a dot or two on a blank ground can agree by chance.
     ground = np.median(greys, axis=(3, 4), keepdims=True)
@@ -109,7 +135,7 @@ def _agree_in_every_cell(first: np.ndarray, second: np.ndarray, side: int) -> np
     return np.asarray(agree)
 
 
-def _cells(images: np.ndarray, side: int) -> np.ndarray:
+def cell_means(images: np.ndarray, side: int) -> np.ndarray:
     """(B, C, S, S) -> (B, C, side, side): the mean of each cell of a grid, times `LEVEL`."""
     starts = np.arange(side) * images.shape[-1] // side
     rows = np.stack([band.sum(2, np.int64) for band in np.split(images, starts[1:], axis=2)], axis=2)
@@ -117,14 +143,14 @@ def _cells(images: np.ndarray, side: int) -> np.ndarray:
     return np.asarray(LEVEL * np.add.reduceat(rows, starts, axis=3) // np.outer(widths, widths))
 
 
-def _grey(images: np.ndarray) -> np.ndarray:
+def grey_of(images: np.ndarray) -> np.ndarray:
     """(..., C, H, W) -> (..., 1, H, W), times `LEVEL`: JPEG's brightness, or the mean of other channels."""
     channels = images.shape[-3]
     weights = np.array([[77, 150, 29] if channels == 3 else [LEVEL // channels] * channels], np.int64)
     return np.asarray(np.einsum("gc,...chw->...ghw", weights, images))
 
 
-def _batches(items: np.ndarray) -> list[np.ndarray]:
+def batches_of(items: np.ndarray) -> list[np.ndarray]:
     return [items[start : start + AT_ONCE] for start in range(0, len(items), AT_ONCE)]
 
 
@@ -199,39 +225,3 @@ class Contents:
         """Those of `items` whose duplicate group has one of the `known` hashes."""
         is_known = np.isin(self.hashes, np.concatenate(known, axis=None)).any(1)
         return items[np.isin(self.duplicate_groups[items], self.duplicate_groups[is_known])]
-
-
-class SeenImages(NamedTuple):
-    """The hashes of the images that a run learned from, which its checkpoints hold.
-
-    Attributes:
-        val: These chose the checkpoint, so they cannot test it either.
-        copied: Those that the run itself tested on. There are none, unless its settings asked for a split that leaks.
-    """
-
-    train: np.ndarray
-    val: np.ndarray
-    copied: np.ndarray
-
-    @classmethod
-    def of(cls, contents: Contents) -> "SeenImages":
-        train, val = (np.unique(contents.hashes[contents.splits[split]]) for split in SPLITS[:2])
-        return cls(train, val, np.unique(contents.hashes[contents.among(contents.splits["test"], train, val)]))
-
-    def as_tensors(self) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(hashes) for name, hashes in self._asdict().items()}
-
-    @classmethod
-    def from_tensors(cls, stored: Mapping[str, Tensor]) -> "SeenImages":
-        return cls(*(stored[name].cpu().numpy() for name in cls._fields))
-
-    def in_test(self, contents: Contents) -> np.ndarray:
-        return contents.among(contents.splits["test"], self.train, self.val)
-
-    def new_in(self, split: Split, contents: Contents) -> np.ndarray:
-        """The seen items that have come into a held-out split since the run."""
-        if split == "test":
-            seen, from_the_start = self.in_test(contents), self.copied
-        else:
-            seen, from_the_start = contents.among(contents.splits[split], self.train), self.val
-        return np.setdiff1d(seen, contents.among(seen, from_the_start))

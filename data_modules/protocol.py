@@ -5,6 +5,7 @@ from typing import Any
 
 from data_modules.batches import Split
 
+WITHIN_DOMAINS = "no domain held out; "  # how the rule of a split without a target begins
 _REMARKS = (  # they do not decide what is scored
     *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out", "redrawn"),
     *("test_images_trained_on", "pretraining_saw_test_classes"),
@@ -75,6 +76,14 @@ class Protocol:
     def has_fixed_classes(self) -> bool:
         """Whether each image is scored, with the classes of training. If not, each episode is."""
         return self.images is not None
+
+    @property
+    def split_text(self) -> str:
+        """`split_rule` for a reader. A model that held no domain out may since have been tested on a new one."""
+        rule = self.split_rule.removeprefix(WITHIN_DOMAINS)
+        if rule == self.split_rule or self.target is None:
+            return rule
+        return f"all of the target is tested; in training, {rule}"
 
     @property
     def site_text(self) -> str:

@@ -70,6 +70,9 @@ def _migrate_run(config: Stored, protocol: Stored | None, version: int) -> None:
         _data_to_format_2(config, protocol)
     if version < 3:
         _settings_to_format_3(config)
+        data = config.get("data") or {}
+        if data.keys() & {"literal", "site_images"}:  # the user's own images, or sites
+            data["rules_version"] = 1
 
 
 def _name_the_form(config: Stored) -> None:

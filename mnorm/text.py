@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -30,9 +32,14 @@ def encodable(text: str, file: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def command_line(*words: object) -> str:
+    """The words, quoted for this system's shell. Windows' cmd.exe would keep single quotes."""
+    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(list(map(str, words)))
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]], line_end: str = "\r\n") -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([header, *(map(cell_text, row) for row in rows)])
+    csv.writer(text, lineterminator=line_end).writerows([header, *(map(cell_text, row) for row in rows)])
     return text.getvalue()
 
 

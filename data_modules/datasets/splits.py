@@ -12,8 +12,9 @@ import numpy as np
 
 from data_modules.batches import SPLITS, Split
 from data_modules.errors import DataError, truncated_list
+from data_modules.protocol import WITHIN_DOMAINS
 from data_modules.seeding import shuffled
-from data_modules.storage.files import normalize_name, normalize_path
+from data_modules.storage.files import name_key, normalize_name, normalize_path
 from data_modules.storage.index import ImageIndex
 
 NO_TARGET = -1
@@ -65,8 +66,8 @@ def is_no_target(target: str | None, names: list[str]) -> bool:
 def find_name(name: str | None, names: list[str], aliases: Mapping[str, int] | None = None) -> int | None:
     """The place of a domain or a class among `names`, however it is spelled."""
     exact = {**(aliases or {}), **{name: number for number, name in enumerate(names)}}
-    normalized = {normalize_name(name): number for number, name in enumerate(names)}
-    return None if name is None else exact.get(str(name), normalized.get(normalize_name(str(name))))
+    by_key = {name_key(name): number for number, name in enumerate(names)}
+    return None if name is None else exact.get(str(name), by_key.get(name_key(str(name))))
 
 
 def choose_domains(
@@ -131,7 +132,7 @@ def marked_class_split(index: ImageIndex, seed: int, where: object) -> ClassSpli
 
 def check_disjoint_classes(index: ImageIndex, labels: Mapping[Split, Iterable[int]], where: object, fix: str) -> None:
     """Raises a `DataError` if a class, in any spelling, is in two splits."""
-    names = {split: {normalize_name(n := index.class_names[i]): n for i in labels[split]} for split in labels}
+    names = {split: {name_key(n := index.class_names[i]): n for i in labels[split]} for split in labels}
     for first, second in combinations(names, 2):
         if shared := [name for key, name in names[first].items() if key in names[second]]:
             raise DataError(
@@ -190,14 +191,15 @@ def in_domain_split(index: ImageIndex, sources: list[int], seed: int, keeps_mark
     if not all(images.values()):
         raise DataError(
             "A class needs 3 images that are not copies of each other, nor of one group, so that one can validate "
-            "and one test. Add images, or label without training: mnorm predict --support FOLDER."
+            "and one test. Add images, or label without training: mnorm predict --support FOLDER. If a column or the "
+            "subfolders are wrongly taken for groups, pass --data.columns '{group: null}'."
         )
-    rules = ["no domain held out"]
+    rules = []
     if given:
         rules.append(f"the {' and '.join(given)} images as given")
     if missing:
         rules.append(f"{CLASS_SHARE:.0%} of each class drawn for {' and for '.join(missing)}, split_seed {seed}")
-    return ImageSplit(images, "; ".join(rules))
+    return ImageSplit(images, WITHIN_DOMAINS + "; ".join(rules))
 
 
 def _draw(

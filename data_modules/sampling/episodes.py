@@ -101,7 +101,7 @@ class EpisodeSampler:
             if all(len(of_class) == count for of_class in queries):
                 break
 
-        domains = torch.from_numpy(np.tile(np.arange(len(sides.support)).repeat(shots), ways))
+        domains = torch.from_numpy(np.tile(np.arange(len(sides.support), dtype=np.int64).repeat(shots), ways))
         return Episode(
             *self._labelled(classes, support),
             *self._labelled(classes, queries),
@@ -159,7 +159,7 @@ class EpisodeSampler:
         for task_class, class_pixels in zip(classes, by_class, strict=True):
             if task_class.quarter_turns:
                 class_pixels[:] = np.rot90(class_pixels, task_class.quarter_turns, (2, 3))
-        return pixels, torch.from_numpy(np.arange(len(classes)).repeat(len(images[0])))
+        return pixels, torch.arange(len(classes)).repeat_interleave(len(images[0]))
 
 
 def _by_class_and_domain(index: ImageIndex, images: np.ndarray) -> dict[tuple[int, int], np.ndarray]:

@@ -2,8 +2,9 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from data_modules.batches import DataSpec, Split
-from data_modules.copies import Contents, SeenImages, find_duplicate_groups
+from data_modules.copies import Contents, find_duplicate_groups
 from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_limit, check_range
 from data_modules.protocol import Protocol
@@ -26,6 +27,7 @@ from data_modules.sampling.loading import (
     ignore_signals_in_worker,
     start_method,
 )
+from data_modules.seen import NO_SKETCHES, SeenImages
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import cache_folder
 from data_modules.storage.stored_index import StoredIndex
@@ -48,6 +50,8 @@ class DataModule(pl.LightningDataModule):
         has_fixed_classes: Whether each image is scored, with the classes of training. If not, each episode is.
         downloadable: What `download` fetches, worded to follow "To download". Empty if there is nothing.
         tests_on_imagenet: Whether the test classes are ImageNet classes, which pretrained weights have usually seen.
+        group_unit: What one of `groups_of` is, such as a patient.
+        batch_arrived_at: The `time.perf_counter` at which the loader gave the latest batch.
     """
 
     setting: ClassVar[str]
@@ -56,7 +60,9 @@ class DataModule(pl.LightningDataModule):
     title: str
     tests_on_imagenet = False
     _seen_by_checkpoint: SeenImages | None = None
-    _trained_on_before: tuple[np.ndarray, ...] = ()
+    _seen_before: tuple[SeenImages, ...] = ()
+    group_unit = "group"
+    batch_arrived_at: float | None = None
 
     def __init__(
         self,
@@ -129,18 +135,18 @@ class DataModule(pl.LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning puts this into each checkpoint, which so knows the images that it was trained on."""
-        train = np.unique(np.concatenate([self._seen.train, *self._trained_on_before]))
-        return {"seen_images": self._seen._replace(train=train).as_tensors()}
+        seen = reduce(SeenImages.after, self._seen_before, self._seen_with_sketches)
+        return {"seen_images": seen.as_tensors()}
 
-    def count_as_trained_on(self, *hashes: np.ndarray) -> None:
+    def count_as_trained_on(self, seen: SeenImages) -> None:
         """Adds images that the run's starting weights learned from, so that its checkpoints know them too."""
-        self._trained_on_before += hashes
+        self._seen_before += (seen,)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         try:
             if "seen_images" in state_dict:
                 self._seen_by_checkpoint = SeenImages.from_tensors(state_dict["seen_images"])
-                self.count_as_trained_on(self._seen_by_checkpoint.train)
+                self.count_as_trained_on(self._seen_by_checkpoint)
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError("The checkpoint's list of its training images is damaged. Copy the file again.") from error
 
@@ -158,9 +164,22 @@ class DataModule(pl.LightningDataModule):
         """How the user knows each item of `contents`."""
         return list(self.contents.names)
 
+    def groups_of(self, images: np.ndarray) -> np.ndarray | None:
+        """The name of each image's group, for intervals. None if the images are independent of each other."""
+        return None
+
+    def sketches(self, items: np.ndarray) -> np.ndarray:
+        """Their `sketches_of`. There are none where resaved versions are not looked for."""
+        return NO_SKETCHES[:, 1:]
+
+    def seen_among(self, split: Split, seen: SeenImages) -> np.ndarray:
+        """The items of a held-out split that other weights have learned from."""
+        items = seen.new_in(split, self.contents)
+        return np.union1d(items, seen.resaved_in_test(self.contents, self.sketches)) if split == "test" else items
+
     def refuse_seen_images(self, split: Split) -> None:
         """Raises a `DataError` if images that the loaded checkpoint was trained on have since come into this split."""
-        if self._seen_by_checkpoint and len(items := self._seen_by_checkpoint.new_in(split, self.contents)):
+        if self._seen_by_checkpoint and len(items := self.seen_among(split, self._seen_by_checkpoint)):
             use = "were trained on, or validated on," if split == "test" else "were trained on"
             paths = self.relative_paths()
             raise DataError(
@@ -177,6 +196,13 @@ class DataModule(pl.LightningDataModule):
     @cached_property
     def _seen(self) -> SeenImages:
         return SeenImages.of(self.contents)
+
+    @cached_property
+    def _seen_with_sketches(self) -> SeenImages:
+        items = np.concatenate([self.contents.splits["train"], self.contents.splits["val"]])
+        if not len(sketches := self.sketches(items)):
+            return self._seen
+        return self._seen._replace(sketches=np.column_stack([self.contents.hashes[items, 0], sketches]))
 
     def _content_fields(self) -> dict[str, Any]:
         """The fields of `Protocol` that come from `contents`."""
@@ -225,18 +251,17 @@ class DataModule(pl.LightningDataModule):
         """The batches from the trainer's current step to its last, as one long epoch. Without one they never end."""
         trainer = self.trainer
         if trainer is None:
-            self.check_shares(ranks=1, passes=1)
-            stream = TrainingStream(self.training_batches(), range(sys.maxsize), self.update_size, 0, ranks=1, passes=1)
-            return self._loader(stream)
-        if trainer.max_steps < 0:
+            steps, rank, ranks, passes = range(sys.maxsize), 0, 1, 1
+        elif trainer.max_steps < 0:
             raise DataError("Training is counted in updates, not epochs: give the Trainer max_steps.")
-        ranks, passes = trainer.world_size, trainer.accumulate_grad_batches
+        else:
+            steps = range(trainer.global_step, trainer.max_steps)
+            rank, ranks, passes = trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
         self.check_shares(ranks, passes)
-        steps = range(trainer.global_step, trainer.max_steps)
         draw = self.training_batches()
         if self._feeds_a_gpu and isinstance(draw, AugmentedBatches):
             draw = draw.for_device
-        return self._loader(TrainingStream(draw, steps, self.update_size, trainer.global_rank, ranks, passes))
+        return self._loader(TrainingStream(draw, steps, self.update_size, rank, ranks, passes))
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("val")
@@ -248,6 +273,7 @@ class DataModule(pl.LightningDataModule):
         return self._evaluation_loader("test")
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        self.batch_arrived_at = time.perf_counter()
         if device.type == "cuda":
             batch = copy_beside_compute(batch, device)
         else:

@@ -81,7 +81,7 @@ class DomainsDataModule(ImageDataModule):
         if has_sources and protocol.target is not None:
             return
         found = [find_name(class_name, spec["classes"]) for class_name in index.class_names]
-        labels = np.array([-1 if label is None else label for label in found])[index.labels]
+        labels = np.array([-1 if label is None else label for label in found], np.int64)[index.labels]
         if len(unknown := np.unique(index.labels[(labels < 0) & (index.domains == target)])):
             raise DataError(
                 f"{name} has classes that the model does not know: "
@@ -107,12 +107,18 @@ class DomainsDataModule(ImageDataModule):
             rule = self._trained[1].split_rule
         elif target == NO_TARGET:
             images, rule = self.data_set.split_within(index, sources, self.split_seed)
+        elif index.question and self._target_shares_groups(index):
+            raise DataError(index.question)
         else:
             by_source, rule = self.data_set.split_sources(index, sources, self.split_seed, self.cache_dir)
             train, val = (np.concatenate(parts) for parts in zip(*by_source.values(), strict=True))
             images = {"train": train, "val": val, "test": np.flatnonzero(index.domains == target)}
         # Domain by domain, since the fingerprints cover the order.
         return ImageSplit({s: sorted(map(int, images[s]), key=lambda n: (index.domains[n], n)) for s in SPLITS}, rule)
+
+    def _target_shares_groups(self, index: ImageIndex) -> bool:
+        (target, sources), groups = self.domains, np.array(index.groups)
+        return bool(np.isin(groups[index.domains == target], groups[np.isin(index.domains, sources)]).any())
 
     def images_by_domain(self, split: Split) -> dict[int, np.ndarray]:
         """The numbers of a split's images, under each domain's id in batches."""

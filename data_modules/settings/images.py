@@ -13,20 +13,22 @@ from typing import Any
 import numpy as np
 
 from data_modules.batches import SPLITS, Split
-from data_modules.copies import RULE_VERSION, Contents, find_resaved
+from data_modules.copies import SMALLEST, Contents, find_resaved
 from data_modules.datasets.base import DataSet
 from data_modules.datasets.own_images import OwnImages
 from data_modules.datasets.splits import HeldOut, ImageSplit, choose_domains, is_no_target
 from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_range
-from data_modules.protocol import Protocol
+from data_modules.protocol import WITHIN_DOMAINS, Protocol
 from data_modules.seeding import digest
+from data_modules.seen import sketches_of
 from data_modules.settings.base import DataModule
 from data_modules.settings.inspection import copies_report, count_table
 from data_modules.storage.cache import ImageCache
 from data_modules.storage.decoding import Preprocessing
 from data_modules.storage.files import remembered
 from data_modules.storage.index import ImageIndex
+from data_modules.storage.options import RULES_VERSION
 from data_modules.storage.stored_index import StoredImage, StoredIndex
 
 
@@ -48,6 +50,7 @@ class ImageDataModule(DataModule):
         skip_images: Further images to leave out as if they were broken, by their names in a run's results.
         bit_depth: The bits in use in images deeper than 8 bits, such as 10 or 12. By default your own images are
             looked at to find it.
+        rules_version: That of the rules by which images are read, grouped and drawn. A stored run keeps its own.
         data_set: Finds the images and splits them.
     """
 
@@ -61,6 +64,7 @@ class ImageDataModule(DataModule):
         *,
         skip_images: list[str] | None = None,
         bit_depth: int | None = None,
+        rules_version: int = RULES_VERSION,
         data_set: DataSet,
         **kwargs: Any,
     ) -> None:
@@ -73,6 +77,7 @@ class ImageDataModule(DataModule):
         self.skip_broken = skip_broken
         self.skip_images = set(skip_images or ())
         self.bit_depth = bit_depth
+        self.has_latest_rules = rules_version >= RULES_VERSION
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -125,6 +130,7 @@ class ImageDataModule(DataModule):
             split_rule=self.prepared.split_rule,
             splits={split: images.tolist() for split, images in contents.assigned.items()},
             images=list(map(StoredImage, *columns)),
+            group_unit=index.group_unit,
         )
 
     def split(self, index: ImageIndex) -> ImageSplit:
@@ -152,14 +158,39 @@ class ImageDataModule(DataModule):
             raise DataError("\n".join([head, *lines]))
         return [n for n, name in enumerate(self.scanned.names) if n in cache.broken or name in self.skip_images]
 
-    def _resaved(self, cache: ImageCache, skipped: list[int]) -> list[list[int]]:
+    @property
+    def _looks_for_versions(self) -> bool:
         """Only among the user's own images: a benchmark keeps its published protocol."""
-        if not (self.keep_apart and isinstance(self.data_set, OwnImages)):
+        return self.keep_apart and isinstance(self.data_set, OwnImages)
+
+    def _resaved(self, cache: ImageCache, skipped: list[int]) -> list[list[int]]:
+        if not self._looks_for_versions:
             return []
-        pixels, left_out = cache.hashes[:, 1], set(skipped)
-        note = self.cache_dir / "copies" / digest([RULE_VERSION, *pixels.tolist()])[:24]
-        pairs = json.loads(remembered(note, lambda: json.dumps(find_resaved(cache, pixels))))
+        pixels, labels = cache.hashes[:, 1], self.scanned.labels.clip(0) if self.has_latest_rules else None
+        key = digest([RULES_VERSION, *pixels.tolist(), *([] if labels is None else labels.tolist())])
+        note = self.cache_dir / "copies" / key[:24]
+        pairs = json.loads(remembered(note, lambda: json.dumps(find_resaved(cache, pixels, labels))))
+        left_out = set(skipped)
         return [pair for pair in pairs if left_out.isdisjoint(pair)]
+
+    def sketches(self, items: np.ndarray) -> np.ndarray:
+        is_possible = self._looks_for_versions and self.image_size >= SMALLEST
+        return sketches_of(self.cache, items) if is_possible else super().sketches(items)
+
+    def groups_of(self, images: np.ndarray) -> np.ndarray | None:
+        """An image without a group is in one with its copies, under the name of the first."""
+        if not (self._looks_for_versions and self.has_latest_rules):
+            return None
+        index, first_copy = self.scanned, dict[int, str]()
+        names = [
+            index.groups[image] or first_copy.setdefault(duplicate_group, index.names[image])
+            for image, duplicate_group in zip(images, self.contents.duplicate_groups[images].tolist(), strict=True)
+        ]
+        return np.array(names) if len(set(names)) < len(names) else None
+
+    @property
+    def group_unit(self) -> str:  # type: ignore[override]
+        return self.scanned.group_unit
 
     @property
     def index(self) -> ImageIndex:
@@ -191,7 +222,7 @@ class ImageDataModule(DataModule):
             raise DataError("The checkpoint's preprocessing is damaged. Copy the file again.") from error
 
     def _split_note(self) -> str:
-        return f"Split: {self.prepared.split_rule}"
+        return f"Split: {self.prepared.split_rule.removeprefix(WITHIN_DOMAINS)}"
 
     def describe(self) -> list[str]:
         notes = [self._split_note()]

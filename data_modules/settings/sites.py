@@ -20,6 +20,7 @@ from data_modules.storage.cache import ImageCache
 
 EPISODES_IN_AN_UPDATE = 4
 TRAINING_SITE_IMAGES = (2, 4, 8, 16)
+LARGE_SITE = 4096  # images
 CONCENTRATION = 2  # of the Dirichlet that draws the class shares of site images. At 2, a few classes have most.
 
 Draw = tuple[int, np.ndarray, np.ndarray]  # a domain, the images to score, and the site images
@@ -87,26 +88,36 @@ class SitesDataModule(DomainsDataModule):
 
     def _draws(self, split: Split) -> list[Draw]:
         """Each image is scored once. A training site's images to adapt to may be its training images too."""
-        duplicate_groups, train, draws = self.contents.duplicate_groups, self.contents.splits["train"], list[Draw]()
+        duplicate_groups, train = self.contents.duplicate_groups, self.contents.splits["train"]
+        draws: list[Draw] = []
         for domain, images in self.images_by_domain(split).items():
             of_site = np.concatenate([images, train[self.index.domains[train] == self.index.domains[images[0]]]])
             size = max(min(self.eval_batch_size, len(of_site) - self.site_images), 1)
-            for part in _in_whole_duplicate_groups(
-                images, duplicate_groups, size, random_state(self.eval_seed, split, domain)
-            ):
-                rest = of_site[~np.isin(duplicate_groups[of_site], duplicate_groups[part])]
-                rest = random_state(self.eval_seed, split, "site images", len(draws)).permutation(rest)
-                if split == "test" and self.site_of_one_class:
-                    rest = self._of_one_class(rest, turn=len(draws))
-                if split == "test" and len(rest) < self.site_images:
-                    raise self._shortage(
-                        f"Beside the images that are scored, {self.index.domain_names[self.index.domains[part[0]]]} "
-                        f"has only {len(rest)} to set aside{' of one class' if self.site_of_one_class else ''}, and "
-                        f"data.site_images is {self.site_images}.",
-                        "Lower --data.site_images.",
-                    )
-                draws.append((domain, part, rest[: self.site_images]))
+            rng = random_state(self.eval_seed, split, domain)
+            for scored in _in_whole_duplicate_groups(images, duplicate_groups, size, rng):
+                draws.append((domain, scored, self._site_images_for(scored, of_site, split, turn=len(draws))))
         return draws
+
+    def _site_images_for(self, scored: np.ndarray, of_site: np.ndarray, split: Split, turn: int) -> np.ndarray:
+        duplicate_groups = self.contents.duplicate_groups
+        rng = random_state(self.eval_seed, split, "site images", turn)
+        pools = [of_site]
+        if self.has_latest_rules and len(of_site) > LARGE_SITE:  # a sample mostly does, and takes a constant time
+            pools.insert(0, of_site[np.unique(rng.randint(len(of_site), size=LARGE_SITE // 4))])
+        for pool in pools:
+            others = rng.permutation(pool[~np.isin(duplicate_groups[pool], duplicate_groups[scored])])
+            if split == "test" and self.site_of_one_class:
+                others = self._of_one_class(others, turn)
+            if len(others) >= self.site_images:
+                break
+        if split == "test" and len(others) < self.site_images:
+            site = self.index.domain_names[self.index.domains[scored[0]]]
+            raise self._shortage(
+                f"Beside the images that are scored, {site} has only {len(others)} to set aside"
+                f"{' of one class' if self.site_of_one_class else ''}, and data.site_images is {self.site_images}.",
+                "Lower --data.site_images.",
+            )
+        return others[: self.site_images].copy()  # a view would keep all the others in memory
 
     def _of_one_class(self, images: np.ndarray, turn: int) -> np.ndarray:
         """The classes that have enough images take turns. If none has, it is the largest."""

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from data_modules.errors import DataError, truncated_list
 from data_modules.seeding import digest
 
+SURE_OF_ENCODING = 0.5  # chardet gives Unicode 0.8 or more, and guesses a code page from a few words at under 0.1
 SEARCH_DEPTH = 4  # how many folders above its data a root may be
 SYSTEM_FILES = re.compile(r"\..*|__macosx|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 JUNK = re.compile(  # and what a NAS, a recycle bin, Office, Python or a training run leaves among the images
@@ -35,6 +36,14 @@ def cache_folder(given: str | Path | None = None) -> Path:
 def normalize_name(name: str) -> str:
     """A name without case, spaces, hyphens and underscores: `Real World` and `real_world` match."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def name_key(name: str) -> tuple[str, str]:
+    """Equal for the spellings of one name. It tells -1 from 1, HER2- from HER2, and 1-2 from 12."""
+    is_sign = re.search(r"(?<![^\W_])-\d|[^\W_]-(?![^\W_])", name)
+    numbers = re.findall(r"\d+", name)
+    marks = [*(["-"] if is_sign else []), *(numbers if len(numbers) > 1 else [])]
+    return normalize_name(name), " ".join(marks)
 
 
 def normalize_path(path: str) -> str:
@@ -77,12 +86,21 @@ def nearest(root: Path, what: str, find: Callable[[Path], list[Path]]) -> Path |
     return None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None, least_confidence: float = SURE_OF_ENCODING) -> str:
+    """`encoding` is that of a file whose bytes do not show theirs."""
     content, usual = path.read_bytes(), chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(content, encoding_era=usual, max_bytes=len(content) + 1, prefer_superset=True)
     if found["encoding"] is None:
         raise DataError(f"{path} is not text. Save it as CSV or plain text.")
-    return content.decode(found["encoding"], errors="replace")
+    if found["confidence"] >= least_confidence or content.isascii():
+        encoding = found["encoding"]
+    try:
+        return content.decode(encoding or "utf-8")
+    except UnicodeError as error:
+        raise DataError(
+            f"{path} is not in {encoding or 'UTF-8'}, and its encoding cannot be told for sure. Save it as CSV UTF-8, "
+            "or name its encoding, such as --data.encoding cp1252 (Western Europe), gbk (China) or cp932 (Japan)."
+        ) from error
 
 
 def read_lines(path: Path) -> list[str]:

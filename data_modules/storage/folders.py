@@ -6,16 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import filterfalse
+from itertools import filterfalse, zip_longest
 from pathlib import Path
 from typing import Literal
 
 from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.limits import check_limit
 from data_modules.storage.decoding import Picture, has_image_suffix, open_picture
-from data_modules.storage.files import JUNK, entries, normalize_name
+from data_modules.storage.files import JUNK, entries, name_key, normalize_name
+from data_modules.storage.groups import are_named_as_groups, level_of_groups
 from data_modules.storage.index import ImageFile, ImageIndex
-from data_modules.storage.options import HELD_OUT, LITERAL, SKIP, ReadingOptions, splits_among, stricter
+from data_modules.storage.options import HELD_OUT, LITERAL, RULES_VERSION, SKIP, ReadingOptions, splits_among, stricter
 
 Parts = tuple[str, ...]  # the folders on a path
 Found = tuple[Parts, os.DirEntry[str]]
@@ -41,6 +42,7 @@ class FolderScan:
         self.other_files: list[Path] = []
         self.ignored: list[str] = []  # the files and folders that `options.ignore` names
         self.notes: list[str] = []
+        self.group_unit, self.question = "group", ""  # as in `ImageIndex`
         self._visits = Counter[Path]()
         self._entries = 0
 
@@ -81,7 +83,11 @@ class FolderScan:
 
     def index(self, open: Callable[[str], Picture] = open_picture) -> ImageIndex:
         ignored = (*(path.name for path in self.other_files), *self.ignored)
-        return replace(ImageIndex.of(self.files, open), ignored_files=ignored, notes=tuple(self.notes))
+        is_latest = self.options.rules_version >= RULES_VERSION
+        index = ImageIndex.of(self.files, open, key=name_key if is_latest else lambda name: (normalize_name(name), ""))
+        return replace(
+            index, ignored_files=ignored, notes=tuple(self.notes), group_unit=self.group_unit, question=self.question
+        )
 
 
 def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "classes", domain: str = "") -> None:
@@ -102,20 +108,64 @@ def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "
         scan.notes.append(f"Left out {len(images) - len(kept):,} images that belong to no labelled split: {skipped}.")
     names_of = _classes_and_domains({parts for parts, _ in kept}, splits)
 
-    class_level = None
-    if options.subfolders == "same_class":
-        class_level = 2 if needs == "domains" else 1
-    depths = Counter(len(names_of[parts][:class_level]) for parts, _ in kept)
-    depth = class_level or max((1,) if domain else (1, 2), key=depths.__getitem__)
-    if odd := ["/".join((*parts, file.name)) for parts, file in kept if len(names_of[parts][:class_level]) != depth]:
-        raise DataError(_misfit_message(root, odd, domain, is_too_deep=max(depths) > 1 and 0 not in depths))
-    if depth == 2 and options.subfolders != "own_class" and not options.literal:
-        _check_domains(root, {names[:2] for names in names_of.values()}, needs)
+    paths: dict[Parts, list[str]] = defaultdict(list)
+    for parts, entry in kept:
+        paths[names_of[parts]].append("/".join((*parts, entry.name)))
+    levels = (
+        _given_levels(root, paths, options.levels) if options.levels else _levels(root, paths, options, needs, domain)
+    )
     for parts, entry in kept:
         split, names = split_of[parts], names_of[parts]
-        own_domain, class_name = domain or (names[0] if depth == 2 else ""), names[depth - 1]
-        name = "/".join(filter(None, (own_domain, class_name, split, *names[depth:], entry.name)))
-        scan.files.append(ImageFile.at(entry, own_domain, class_name, name, split))
+        named = dict(zip(levels, names, strict=False))
+        image_domain, class_name = domain or named.get("domain", ""), named["class"]
+        rest = [name for level, name in zip_longest(levels, names) if level not in ("domain", "class")]
+        name = "/".join(filter(None, (image_domain, class_name, split, *rest, entry.name)))
+        file = ImageFile.at(entry, image_domain, class_name, name, split)
+        scan.files.append(file._replace(group=named.get("group", "")))
+
+
+def _levels(root: Path, paths: dict[Parts, list[str]], options: ReadingOptions, needs: Needs, domain: str) -> list[str]:
+    """What each level of folders is. `paths` has the images by their folders' names, less splits and wrappers."""
+    most_levels = None  # that are a domain or a class
+    if options.subfolders == "same_class":
+        # The folder of a lone domain has been taken for a wrapper.
+        has_domains = needs == "domains" and (not options.has_latest_rules or _share_subfolders(paths))
+        most_levels = 2 if has_domains else 1
+    depths = Counter(len(names[:most_levels]) for names, images in paths.items() for _ in images)
+    depth = most_levels or max((1,) if domain else (1, 2), key=depths.__getitem__)
+    if odd := [image for names, images in paths.items() if len(names[:most_levels]) != depth for image in images]:
+        raise DataError(_misfit_message(root, odd, domain, is_too_deep=max(depths) > 1 and 0 not in depths))
+    if depth == 2 and options.subfolders != "own_class" and not options.literal:
+        _check_domains(root, {names[:2] for names in paths}, needs)
+
+    levels = ["domain", "class"][-depth:]
+    if not options.has_latest_rules or options.has_no("group"):
+        return levels
+    if depth == 2 and needs == "classes" and are_named_as_groups({names[0] for names in paths}):
+        return ["group", "class"]
+    if (group_level := level_of_groups(paths, class_level=depth - 1)) is not None:
+        levels += ["part"] * (group_level - depth) + ["group"]
+    return levels
+
+
+def _given_levels(root: Path, paths: dict[Parts, list[str]], levels: list[str]) -> list[str]:
+    if max(map(len, paths)) < len(levels):  # the folder of a lone domain has been taken for a wrapper
+        levels = [level for level in levels if level != "domain"]
+    if odd := [image for names, images in paths.items() if len(names) < len(levels) for image in images]:
+        raise DataError(
+            f"In {root} these images have fewer levels of folders than data.levels names: {truncated_list(odd, 4)}. "
+            "Move them, or leave them out with --data.ignore. A level with only one name does not count."
+        )
+    return levels
+
+
+def _share_subfolders(paths: Collection[Parts]) -> bool:
+    uses = _uses_of_subfolders({names[:2] for names in paths if len(names) > 1})
+    return sum(count > 1 for count in uses.values()) >= max(MIN_SHARED * len(uses), 1)
+
+
+def _uses_of_subfolders(pairs: Collection[Parts]) -> Counter[str]:
+    return Counter(inner for _, inner in {(normalize_name(outer), normalize_name(inner)) for outer, inner in pairs})
 
 
 def no_images(root: Path, scan: FolderScan) -> DataNotFound:
@@ -185,9 +235,9 @@ def _classes_and_domains(folders: Collection[Parts], splits: Collection[Parts]) 
 def _check_domains(root: Path, pairs: set[Parts], needs: Needs) -> None:
     """Asks unless the outer of two levels must be domains: cat/front looks just like sketch/dog."""
     outer, inner = (sorted(set(level)) for level in zip(*pairs, strict=True))
-    uses = Counter(name for _, name in {(normalize_name(a), normalize_name(b)) for a, b in pairs})
-    shared = sum(count > 1 for count in uses.values())
-    if shared < MIN_SHARED * len(uses):
+    uses = _uses_of_subfolders(pairs)
+    if not _share_subfolders(pairs):
+        shared = sum(count > 1 for count in uses.values())
         doubt = f"share {f'only {shared}' if shared else 'none'} of their {len(uses):,} subfolders' names"
     elif needs == "domains" or (needs == "episodes" and len(outer) < EPISODE_CLASSES):
         return
@@ -196,7 +246,8 @@ def _check_domains(root: Path, pairs: set[Parts], needs: Needs) -> None:
     preset = "use folder_classes.yaml or folder_fewshot.yaml with" if needs == "domains" else "pass"
     raise DataError(
         f"In {root}, the folders {truncated_list(outer, 3)} {doubt}. If they are the classes, {preset} "
-        f"--data.subfolders same_class. If {truncated_list(inner, 3)} are, pass --data.subfolders own_class."
+        f"--data.subfolders same_class. If {truncated_list(inner, 3)} are, pass --data.subfolders own_class. If one "
+        "level is patients or other groups, pass --data.levels '[class, group]' or '[group, class]' instead."
     )
 
 
@@ -210,4 +261,5 @@ def _misfit_message(root: Path, images: list[str], domain: str, is_too_deep: boo
     )
     if is_too_deep:
         message += " With --data.subfolders same_class, all below a class's folder belongs to it."
+        message += " Or name each level, as in --data.levels '[domain, class, group]', where a group is a patient."
     return message

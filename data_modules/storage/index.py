@@ -13,7 +13,7 @@ import numpy as np
 from data_modules.errors import DataError
 from data_modules.seeding import digest
 from data_modules.storage.decoding import Picture, has_image_suffix, open_picture
-from data_modules.storage.files import file_hash, file_stamp, normalize_name, normalize_path
+from data_modules.storage.files import file_hash, file_stamp, name_key, normalize_path
 
 
 class ImageFile(NamedTuple):
@@ -49,6 +49,8 @@ class ImageIndex:
         notes: For the user: how the files were read, and what was left out.
         container: The archive or parquet files that the images were unpacked from.
         listing, folder: For a user's own files: a hash of their listing, and the folder that their paths start from.
+        group_unit: What a group is, such as patient or slide.
+        question: What the user must answer before a domain is held out, if anything.
     """
 
     names: list[str]
@@ -70,6 +72,8 @@ class ImageIndex:
     container: str = ""
     listing: str = ""
     folder: str = ""
+    group_unit: str = "group"
+    question: str = ""
 
     @classmethod
     def of(
@@ -77,15 +81,19 @@ class ImageIndex:
         files: Iterable[ImageFile],
         open: Callable[[str], Picture] = open_picture,
         identify: Callable[[str], str] = file_hash,
+        key: Callable[[str], tuple[str, str]] = name_key,
     ) -> "ImageIndex":
+        """`key` is equal for the spellings of one class or domain."""
         ordered = sorted(files, key=lambda file: (normalize_path(file.name), file.name))
-        domain_names = sorted({file.domain for file in ordered}, key=lambda name: (normalize_name(name), name))
+        domain_names = sorted({file.domain for file in ordered}, key=lambda name: (key(name), name))
         for first, second in pairwise(domain_names):
-            if normalize_name(first) == normalize_name(second):
+            if key(first) == key(second):
                 raise DataError(
                     f"The folders {first!r} and {second!r} name the same domain. Merge them, or rename one."
                 )
-        class_names, labels = _number_classes({(f"{file.domain}/{file.split}", file.class_name) for file in ordered})
+        class_names, labels = _number_classes(
+            {(f"{file.domain}/{file.split}", file.class_name) for file in ordered}, key
+        )
         domains = {name: number for number, name in enumerate(domain_names)}
         return cls(
             names=[file.name for file in ordered],
@@ -148,19 +156,18 @@ class ImageIndex:
         return {split: [label for other, label in pairs if other == split] for split, _ in pairs}
 
 
-def _number_classes(classes: set[tuple[str, str]]) -> tuple[list[str], dict[str, int]]:
+def _number_classes(
+    classes: set[tuple[str, str]], key: Callable[[str], tuple[str, str]]
+) -> tuple[list[str], dict[str, int]]:
     """Takes (parent folder, class) pairs. Returns the class names in label order, and each spelling's label.
 
     `Alarm Clock` in one folder is `alarm_clock` in another. But `a` and `A` side by side are two classes.
     """
     spellings = defaultdict(set)
     for parent, name in classes:
-        spellings[parent, normalize_name(name)].add(name)
-    side_by_side = {key for (_, key), names in spellings.items() if len(names) > 1}
-    keys = {
-        name: (normalize_name(name), name if normalize_name(name) in side_by_side else "")
-        for _, name in sorted(classes)
-    }
-    shown = dict(sorted((key, name) for name, key in keys.items()))
-    labels = {key: label for label, key in enumerate(shown)}
-    return list(shown.values()), {name: labels[key] for name, key in keys.items()}
+        spellings[parent, key(name)].add(name)
+    side_by_side = {shared_key for (_, shared_key), names in spellings.items() if len(names) > 1}
+    identities = {name: (key(name), name if key(name) in side_by_side else "") for _, name in sorted(classes)}
+    shown = dict(sorted((identity, name) for name, identity in identities.items()))
+    labels = {identity: label for label, identity in enumerate(shown)}
+    return list(shown.values()), {name: labels[identity] for name, identity in identities.items()}

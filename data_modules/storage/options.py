@@ -10,6 +10,8 @@ from data_modules.errors import DataError, truncated_list
 from data_modules.storage.files import normalize_name
 
 Subfolders = Literal["same_class", "own_class"]
+LEVELS = ("domain", "class", "group", "part")  # of folders
+RULES_VERSION = 2
 ROLES = ("path", "label", "domain", "split", "group")  # of a table's columns
 HELD_OUT = ("val", "test")
 SKIP, NO_SPLIT = "skip", "none"
@@ -39,13 +41,18 @@ class ReadingOptions:
     Args:
         subfolders: What the inner of two levels of folders is: `same_class` for parts of the class above them, as in
             cat/front, or `own_class` for the classes, as in <domain>/<class>.
+        levels: What each level of folders is, from the outside in, such as [domain, class, group]. A group is a
+            patient, slide or video. A part is neither class, domain nor group. Splits and wrappers do not count.
         split_names: What a name of a folder, file or split means, such as {id_test: test, extra: skip}: train, val,
             test, skip to leave its images out, or none if it is a class or domain.
         columns: Which of a table's columns is the path, label, domain, split or group, such as {label: breed}.
             With null, the table has no such column.
+        groups_span_domains: Whether a group's name means the same patient or slide in every domain.
+        encoding: That of a table which is not in Unicode, such as cp1252 or gbk.
         ignore: Files and folders to pass over, by name or path, such as [masks, "*_thumb.jpg"].
         literal: Guess nothing. Only whole names such as train and test mark a split, labels stand as they are spelled,
             there are no groups, and an image is read as a viewer shows it: its first page, on the scale of its format.
+        rules_version: That of the rules by which images are read, grouped and drawn. A stored run keeps its own.
     """
 
     subfolders: Subfolders | None = None
@@ -53,17 +60,37 @@ class ReadingOptions:
     columns: dict[str, str | None] | None = None
     ignore: list[str] | None = None
     literal: bool = False
+    levels: list[str] | None = None
+    groups_span_domains: bool | None = None
+    encoding: str | None = None
+    rules_version: int = RULES_VERSION
 
     def __post_init__(self) -> None:
+        for key, value in (("ignore", self.ignore), ("levels", self.levels)):
+            if isinstance(value, str):
+                raise DataError(f"data.{key} is a list. Write [{value!r}].")
         for key, given, choices in (
             ("subfolders", filter(None, [self.subfolders]), get_args(Subfolders)),
+            ("levels", self.levels or (), LEVELS),
             ("split_names", (self.split_names or {}).values(), ("train", *HELD_OUT, SKIP, NO_SPLIT)),
             ("columns", self.columns or {}, ROLES),
         ):
             if wrong := [value for value in given if value not in choices]:
                 raise DataError(f"data.{key} has {wrong[0]!r}. Choose from: {', '.join(choices)}.")
-        if isinstance(self.ignore, str):
-            raise DataError(f"data.ignore is a list. Write [{self.ignore!r}].")
+        if self.levels and ("class" not in self.levels or any(self.levels.count(level) > 1 for level in LEVELS[:3])):
+            raise DataError("data.levels needs class once, and takes domain and group at most once.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError as error:
+            raise DataError(f"data.encoding is {self.encoding!r}, which is unknown. Try cp1252 or gbk.") from error
+
+    @property
+    def has_latest_rules(self) -> bool:
+        return self.rules_version >= RULES_VERSION and not self.literal
+
+    def has_no(self, role: str) -> bool:
+        """Whether `columns` says null for this role."""
+        return role in (self.columns or {}) and role not in self.named_columns
 
     @property
     def named_columns(self) -> dict[str, str]:

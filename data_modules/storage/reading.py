@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,27 +10,27 @@ from data_modules.errors import DataError, DataNotFound, truncated_list
 from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.decoding import has_image_suffix, is_image, open_image, open_picture
 from data_modules.storage.files import JUNK, SYSTEM_FILES, absolute, file_stamp
-from data_modules.storage.folders import FolderScan, Found, Needs, add_tree, no_images
+from data_modules.storage.folders import FolderScan, Found, Needs, no_images
+from data_modules.storage.groups import PEOPLE, unit_of, with_groups_by_site, with_groups_in_paths
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import ImageFile, ImageIndex
+from data_modules.storage.masks import find_masks
 from data_modules.storage.options import HELD_OUT, SKIP, ReadingOptions
 from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.stored_index import StoredIndex, digest_of_listing
+from data_modules.storage.tables.beside_folders import add_folder, add_table, as_folders_say, lists_beside
+from data_modules.storage.tables.columns import INSTITUTIONS, NAMES, Table, plain_name
 from data_modules.storage.tables.formats import given_tables, is_table
 from data_modules.storage.tables.images import (
     ImageFinder,
     as_image_files,
-    found_tables,
-    listed_files,
     located,
-    with_marks,
 )
 from data_modules.storage.torch_datasets import DatasetReader
 
 __all__ = ["Needs", "ReadingOptions", "read_images"]
 
 ROBOFLOW = re.compile(r"(.+)\.rf\.\w{16,}\.\w+")  # <photo>_jpg.rf.<hash>.jpg is one augmented version of a photo
-SPLIT_FILE = re.compile(r"((train|val|test|data|set)_?)*splits?\.(txt|csv|json|mat)|(val|test)\.(json|mat)")
 
 
 def read_images(
@@ -61,7 +60,7 @@ def read_images(
     images = list(scan.walk(root)) if root.is_dir() else []
     others = scan.other_files if root.is_dir() else [root]
     parquets = [path for path in others if is_parquet(path)]
-    has_own_images = images and (needs == "images" or (parquets and _has_class_folders(root, images, options)))
+    has_own_images = images and (needs == "images" or (parquets and as_folders_say(root, images, options)))
     parquets = [] if has_own_images else list(filter(embeds_images, parquets))
     if root == given and not images and not parquets and len(archives := list(filter(is_archive, others))) == 1:
         return read_images(archives[0], cache_dir, options, needs, stored)
@@ -72,10 +71,15 @@ def read_images(
     listing = ""
     if needs != "images" and not parquets:
         names = ("/".join((*parts, entry.name)) for parts, entry in images)
-        listing = digest_of_listing(names, tables=filter(is_table, others))
+        lists = [] if root.is_dir() else lists_beside(root, options)
+        listing = digest_of_listing(names, tables=[*filter(is_table, others), *lists])
     if stored is not None and stored.listing == listing and (index := stored.index_in(folder, opener)):
         return replace(index, container=container, listing=listing, folder=str(folder))
 
+    if options.has_latest_rules and (masks := find_masks(images)):
+        images = [(parts, entry) for parts, entry in images if entry.path not in masks]
+        scan.notes.append(f"Left out {len(masks):,} masks of other images, such as {os.path.basename(min(masks))}.")
+    tables: list[Table] = []
     if parquets:
         scan.other_files = []
     elif root.is_dir() and not images and (needs == "images" or not any(map(is_table, others))):
@@ -83,12 +87,12 @@ def read_images(
     if needs == "images":
         scan.files = _unlabelled_files(root, images, parquets, scan, cache_dir)
     elif parquets:
-        scan.files = as_image_files(read_parquet(parquets, cache_dir, options, scan.notes), options)
+        rows = read_parquet(parquets, cache_dir, options, scan.notes)
+        scan.files, tables = as_image_files(rows, options), [rows[0].table]
     elif root.is_dir():
-        _add_folder(root, images, scan, needs)
+        tables = add_folder(root, images, scan, needs)
     else:
-        tables = given_tables(root, options, "path", "label", *options.named_columns)
-        scan.files = listed_files(tables, ImageFinder(root.parent, options, cache_dir), scan.notes)
+        tables = add_table(root, scan, cache_dir)
 
     if skipped := sum(file.split == SKIP for file in scan.files):
         scan.notes.append(f"Left out {skipped:,} images that a table puts in no labelled split.")
@@ -97,44 +101,37 @@ def read_images(
         raise DataError(f"{source} has no images that are not marked as unlabelled or to be skipped. Give others.")
     if not literal and needs != "images":
         scan.files = _with_marks_in_names(scan.files, options)
+    if options.has_latest_rules and needs != "images":
+        _settle_groups(scan, tables, needs)
     return replace(scan.index(opener), container=container, listing=listing, folder=str(folder))
 
 
-def _has_class_folders(root: Path, images: list[Found], options: ReadingOptions) -> bool:
-    """Whether the folders label the images, so that a table beside them is not needed for that."""
-    with suppress(DataError):
-        add_tree(root, images, FolderScan(options=replace(options, subfolders=options.subfolders or "own_class")))
-        return True
-    return False
+def _settle_groups(scan: FolderScan, tables: list[Table], needs: Needs) -> None:
+    """Gives each group one name among all sites, and says how they were found."""
+    options, columns = scan.options, {role: name for table in tables for role, name in table.column_names.items()}
+    if not options.has_no("group") and not any(file.group for file in scan.files):
+        scan.files = with_groups_in_paths(scan.files)
+    groups = {file.group for file in scan.files} - {""}
+    unit = unit_of([columns["group"]] if "group" in columns else groups)
 
+    site_column = columns.get("domain", NAMES["domain"][0])
+    is_guessed = plain_name(site_column) not in NAMES["domain"] and "domain" not in options.named_columns
+    are_hospitals = unit in PEOPLE and plain_name(site_column).startswith(INSTITUTIONS)
+    scan.files, scan.question = with_groups_by_site(scan.files, options.groups_span_domains, are_hospitals)
 
-def _add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs) -> None:
-    """Adds the images as the folders label them, or as the tables among them do."""
-    if scan.options.literal:
-        return add_tree(root, images, scan, needs)
-    finder = ImageFinder(root, scan.options)
-    tables = found_tables(scan.other_files, finder)
-    labelling = [table for table in tables if "label" in table.columns]
-    if labelling and (labelling[0].name == "metadata" or not _has_class_folders(root, images, scan.options)):
-        scan.files = listed_files(labelling, finder, scan.notes)
-        names = dict.fromkeys(table.path.relative_to(root) for table in labelling)
-        scan.notes.append(f"The labels are those of {truncated_list(names)}.")
-        listed = {file.source for file in scan.files}
-        if unlisted := [entry.name for _, entry in images if entry.path not in listed]:
-            names_shown = truncated_list(unlisted, 3)
-            scan.notes.append(f"Left out {len(unlisted):,} images to which no table gives a label: {names_shown}.")
-    else:
-        add_tree(root, images, scan, needs)
-        labelling = []
-    scan.files = with_marks(scan.files, [table for table in tables if table not in labelling], finder)
-    used = {table.path for table in tables}
-    scan.other_files = [path for path in scan.other_files if path not in used]
-    unread = [path for path in scan.other_files if SPLIT_FILE.fullmatch(path.name.lower())]
-    if unread and not any(file.split in HELD_OUT for file in scan.files):
+    if is_guessed and needs != "domains":
+        scan.files = [file._replace(domain="") for file in scan.files]
+    elif is_guessed:
+        scan.notes.append(f"The domains are those of the column {site_column}.")
+    if any(file.domain for file in scan.files) and (siteless := [file for file in scan.files if not file.domain]):
         raise DataError(
-            f"{unread[0]} may hold images out, in a form that is not known. List them in a test.txt, one path in a "
-            f"line, or pass over it with --data.ignore '[{unread[0].name}]'."
+            f"No table gives a {site_column} for {truncated_list((f.name for f in siteless), 3)}. Add them."
         )
+    if named := {file.group for file in scan.files} - {""}:
+        source = f"the column {columns['group']}" if "group" in columns else "their names or folders"
+        by_site = ", with each site numbering its own" if named != groups else ""
+        scan.notes.append(f"The images are of {len(named):,} {unit}s, by {source}{by_site}.")
+        scan.group_unit = unit
 
 
 def _unlabelled_files(

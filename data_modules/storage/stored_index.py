@@ -57,6 +57,7 @@ class StoredIndex:
     split_rule: str
     splits: dict[str, list[int]]
     images: list[StoredImage]
+    group_unit: str = "group"
 
     def as_bytes(self) -> bytes:
         return json.dumps({MARK: FORMAT} | asdict(self)).encode()
@@ -87,6 +88,7 @@ class StoredIndex:
             identify=file_hash,
             ignored_files=tuple(self.ignored_files),
             notes=tuple(self.notes),
+            group_unit=self.group_unit,
         )
 
 

@@ -21,7 +21,7 @@ from mnorm.algorithms.optimization import Optimization, OptimizerName, Schedule,
 from mnorm.analysis.accuracy import Evaluation, Scores, Unit
 from mnorm.analysis.classes import Answers, Calibration
 from mnorm.backbones.factory import BackboneLike, choose_architecture, create_backbone
-from mnorm.backbones.pretrained import load_norm_weights, weights_from_checkpoint
+from mnorm.backbones.pretrained import ARCHITECTURE_KEY, load_norm_weights, weights_from_checkpoint
 from mnorm.errors import ConfigError, check_count, check_limit, check_number
 from mnorm.migrations import CHECKPOINT_FORMAT_KEY, FORMAT, migrate_checkpoint
 from mnorm.norms import Norm, NormalizedNetwork, NormFactory, NormLike, convert
@@ -51,7 +51,8 @@ class Algorithm(pl.LightningModule):
         kl_weight: The weight λ of the KL term. At 0 the term is not computed.
         backbone: conv4, conv5, conv4_finn, conv4_versa, conv5_versa, a timm architecture, your own nn.Module, or a
             class or function that returns one. By default, the architecture that `pretrained` implies.
-        pretrained: timm/<name>, torchvision for its ImageNet weights, a file, or null for a random start.
+        pretrained: timm/<name>, hf-hub:<repository>, a folder that timm saved, torchvision for its ImageNet weights, a
+            file, or null for a random start.
         filters: The number of channels in each layer of the conv networks, at most 2048.
         lr: The learning rate. Under a schedule, its peak. With null it suits the pretrained network: 2e-4 for one with
             batch norm, and 2e-5 for others, such as a ViT or a ConvNeXt.
@@ -134,6 +135,7 @@ class Algorithm(pl.LightningModule):
         )
         self.standardize = built.standardize
         self.num_features = built.num_features
+        self.trained_head = built.head
         self.network = self._convert(self.prepare_backbone(built.network))
         load_norm_weights(self.network, built.norm_weights, pretrained)
         if compile:
@@ -263,6 +265,7 @@ class Algorithm(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_FORMAT_KEY] = FORMAT
+        checkpoint[ARCHITECTURE_KEY] = self.architecture
         if self.calibration is not None:
             checkpoint[CALIBRATION_KEY] = self.calibration._asdict()
         data: Any = None
@@ -297,7 +300,7 @@ class Algorithm(pl.LightningModule):
         torch.save(migrate_checkpoint(checkpoint), migrated := io.BytesIO())
         migrated.seek(0)
         try:
-            with weights_from_checkpoint():
+            with weights_from_checkpoint(checkpoint):
                 # Lightning would import and call a function that the checkpoint names as its instantiator.
                 return super().load_from_checkpoint(migrated, *args, **kwargs | {"_instantiator": None})
         except UnknownNameError as error:

@@ -11,6 +11,7 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from data_modules.settings.base import DataModule
 from mnorm.algorithms.optimization import AverageWeights
 from mnorm.analysis.accuracy import Evaluation, Scores
 from mnorm.analysis.classes import Answers, Calibration
@@ -100,13 +101,15 @@ class MeasureAccuracy(_EvaluationCallback):
         self._scores.append(move_data_to_device(outputs["scores"], "cpu"))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
-        model.evaluation = evaluation = Evaluation.of(self._gathered(trainer), model.unit)
+        scores, data = self._gathered(trainer), getattr(trainer, "datamodule", None)
+        groups = data.groups_of(scores.ids.numpy()) if isinstance(data, DataModule) and data.has_fixed_classes else None
+        model.evaluation = evaluation = Evaluation.of(scores, model.unit, groups)
         accuracy = evaluation.accuracy
         logs = {"accuracy": accuracy.mean, "cross_entropy": evaluation.cross_entropy}
         if accuracy.interval is not None and accuracy.ci95 is not None:
             low, high = accuracy.interval
             logs |= {"ci95": accuracy.ci95, "accuracy_low": low, "accuracy_high": high}
-        model.answers = answers = Answers.of(evaluation.scores)
+        model.answers = answers = Answers.of(evaluation)
         if answers is not None:
             logs["balanced_accuracy"] = answers.balanced_accuracy
             if trainer.state.fn == "fit":

@@ -36,7 +36,8 @@ class DomainGeneralization(Algorithm):
 
     Args:
         probe_images: If set, the head starts as a logistic regression on the features of this many training images.
-            It suits pretrained weights, whose features a random head's gradients would distort.
+            It suits pretrained weights, whose features a random head's gradients would distort. Weights whose own head
+            is for these classes keep that instead.
         choose_by: The validation score that chooses the best checkpoint: accuracy, or balanced_accuracy, the mean over
             the classes.
         cuda_graphs: Whether a training step's forward and backward pass are compiled, and on a GPU replayed as CUDA
@@ -58,6 +59,10 @@ class DomainGeneralization(Algorithm):
     ) -> None:
         super().__init__(spec, **kwargs)
         self.head = nn.Linear(self.num_features, len(spec["classes"]))
+        trained = self.trained_head and self.trained_head.for_classes(spec["classes"])
+        self.keeps_head = trained is not None
+        if trained is not None:
+            self.head.load_state_dict(trained)
         if probe_images is not None:
             check_count("model.probe_images", probe_images)
             check_limit("model.probe_images", probe_images, "probe images")
@@ -195,7 +200,7 @@ class StartFromLinearProbe(pl.Callback):
         self.on_train_start(trainer, model)  # a validation before training is to score the probe
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if not model.probe_images or trainer.global_step > 0 or self._is_fitted:
+        if not model.probe_images or model.keeps_head or trainer.global_step > 0 or self._is_fitted:
             return
         self._is_fitted = True
         if not hasattr(trainer.datamodule, "training_batches"):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mnorm.analysis.intervals import Estimate, student_interval, wilson_interval
+from mnorm.analysis.intervals import Estimate, share_interval, student_interval, wilson_interval
 
 Unit = Literal["episode", "image"]
 
@@ -43,20 +43,23 @@ class Scores(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """The result of evaluating a split."""
+    """The result of evaluating a split. `groups` names each image's patient or other group, if some share one."""
 
     accuracy: Estimate
     cross_entropy: float
     scores: Scores
+    groups: np.ndarray | None = None
 
     @classmethod
-    def of(cls, scores: Scores, unit: Unit) -> "Evaluation":
-        """With Student's t interval over episodes, or Wilson's binomial interval over images."""
-        if unit == "image":
+    def of(cls, scores: Scores, unit: Unit, groups: np.ndarray | None = None) -> "Evaluation":
+        """With an interval over the groups, or else Wilson's over the images, or Student's over the episodes."""
+        if groups is not None:
+            accuracy = share_interval(scores.correct.numpy(), groups)
+        elif unit == "image":
             accuracy = wilson_interval(int(scores.correct.sum()), len(scores.ids))
         else:
             accuracy = student_interval((scores.correct.double() / scores.total).tolist())
-        return cls(accuracy, fmean(scores.cross_entropy.tolist()), scores)
+        return cls(accuracy, fmean(scores.cross_entropy.tolist()), scores, groups)
 
     @property
     def rows(self) -> list[tuple[int, int, int, float]]:

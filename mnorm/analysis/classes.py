@@ -1,6 +1,7 @@
 """With fixed classes: scores that unbalanced classes cannot flatter, and how far a probability can be trusted."""
 
 import math
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
+from torchmetrics.functional.classification import binary_auroc
 
 from mnorm.adaptation.labelling import UNSURE_BELOW
-from mnorm.analysis.accuracy import Scores
-from mnorm.analysis.intervals import wilson_interval
+from mnorm.analysis.accuracy import Evaluation
+from mnorm.analysis.intervals import Estimate, class_weights, share_interval
 
 UNLIKE_SHARE = 0.01  # of the validation images, the least like any class
 TEMPERATURES = (0.05, 20)
@@ -25,14 +27,21 @@ def balanced_accuracy(labels: np.ndarray, correct: np.ndarray) -> float:
     return float((np.bincount(labels, correct)[sizes > 0] / sizes[sizes > 0]).mean())
 
 
-def balanced_above_chance(labels: np.ndarray, correct: np.ndarray) -> bool:
+def balanced_estimate(labels: np.ndarray, correct: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
+    return share_interval(correct, groups, class_weights(labels))
+
+
+def balanced_above_chance(labels: np.ndarray, correct: np.ndarray, groups: np.ndarray | None = None) -> bool:
     """Whether the balanced accuracy's 95% interval lies above 1 / classes, which is what any guess scores."""
-    sizes = np.unique(labels, return_counts=True)[1]
-    effective_sample_size = int(len(sizes) ** 2 / (1 / sizes).sum() + 0.5)  # Kish's
-    interval = wilson_interval(
-        effective_sample_size * balanced_accuracy(labels, correct), effective_sample_size
-    ).interval
-    return interval is not None and interval[0] > 1 / len(sizes)
+    interval = balanced_estimate(labels, correct, groups).interval
+    return interval is not None and interval[0] > 1 / len(np.unique(labels))
+
+
+def auroc(probabilities: Tensor, labels: Tensor) -> float | None:
+    """(N, classes) and (N,) -> the mean area under the ROC curve, of each class with images against the rest."""
+    if len(classes := labels.unique()) < 2:
+        return None
+    return fmean(binary_auroc(probabilities[:, label], (labels == label).long()).item() for label in classes)
 
 
 def macro_f1(labels: np.ndarray, predictions: np.ndarray) -> float:
@@ -48,6 +57,7 @@ class Answers(NamedTuple):
     Attributes:
         logits: (N, classes).
         features: (N, D), the input of the head.
+        groups: (N,), as in `Evaluation`.
     """
 
     ids: Tensor
@@ -55,13 +65,15 @@ class Answers(NamedTuple):
     correct: Tensor
     logits: Any
     features: Any
+    groups: np.ndarray | None = None
 
     @classmethod
-    def of(cls, scores: Scores) -> "Answers | None":
+    def of(cls, evaluation: Evaluation) -> "Answers | None":
         """None for episodes."""
+        scores = evaluation.scores
         if scores.labels is None:
             return None
-        return cls(scores.ids, scores.labels, scores.correct, scores.logits, scores.features)
+        return cls(scores.ids, scores.labels, scores.correct, scores.logits, scores.features, evaluation.groups)
 
     @property
     def balanced_accuracy(self) -> float:
@@ -69,14 +81,19 @@ class Answers(NamedTuple):
 
     @property
     def balanced_above_chance(self) -> bool:
-        return balanced_above_chance(self.labels.numpy(), self.correct.numpy())
+        return balanced_above_chance(self.labels.numpy(), self.correct.numpy(), self.groups)
+
+    @property
+    def balanced_interval(self) -> tuple[float, float] | None:
+        return balanced_estimate(self.labels.numpy(), self.correct.numpy(), self.groups).interval
 
     @property
     def macro_f1(self) -> float | None:
         return None if self.logits is None else macro_f1(self.labels.numpy(), self.logits.argmax(1).numpy())
 
     def probabilities(self, calibration: "Calibration | None") -> Tensor:
-        return (self.logits / (calibration.temperature if calibration else 1)).softmax(1)
+        """(N, classes), in float64, where confident answers do not tie at 1."""
+        return (self.logits.double() / (calibration.temperature if calibration else 1)).softmax(1)
 
     def confidence(self, calibration: "Calibration | None") -> dict[str, Any]:
         """The entry `confidence` of results.json.
@@ -88,7 +105,7 @@ class Answers(NamedTuple):
         if self.logits is None:
             return {}
         probabilities, correct = self.probabilities(calibration), self.correct.double()
-        confidence = probabilities.amax(1).double()
+        confidence = probabilities.amax(1)
         bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
         ranked = correct[confidence.argsort(descending=True, stable=True)]
         entry = {

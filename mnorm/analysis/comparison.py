@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from mnorm.analysis.accuracy import Unit
-from mnorm.analysis.intervals import student_interval, wilson_interval
+from mnorm.analysis.intervals import mean_interval, share_interval, student_interval, wilson_interval
 
 BySeed = dict[int, np.ndarray]  # each seed's accuracy on each episode or image, in one order
 Score = tuple[float, float]  # an accuracy, and half its 95% interval
@@ -39,24 +39,37 @@ class Summary:
         return math.hypot(self.ci95 or 0, self.seed_ci95 or 0)
 
 
-def summarize(scores: BySeed, unit: Unit) -> Summary:
+def summarize(
+    scores: BySeed, unit: Unit, groups: np.ndarray | None = None, weights: np.ndarray | None = None
+) -> Summary:
+    """With `groups`, the interval is over those. With `weights`, the means are weighted."""
     # All seeds are tested on the same episodes, so they are averaged per episode and do not increase n.
     shares = _over_seeds(scores)
     is_binomial = unit == "image" and len(scores) == 1 and np.isin(shares, (0, 1)).all()  # not a mean of repeats
-    estimate = wilson_interval(round(shares.sum()), len(shares)) if is_binomial else student_interval(shares.tolist())
-    return Summary(estimate.mean, estimate.ci95, {seed: float(of_seed.mean()) for seed, of_seed in scores.items()})
+    if groups is not None or weights is not None:
+        estimate = share_interval(shares, groups, weights)
+    elif is_binomial:
+        estimate = wilson_interval(round(shares.sum()), len(shares))
+    else:
+        estimate = student_interval(shares.tolist())
+    by_seed = {seed: float(np.average(of_seed, weights=weights)) for seed, of_seed in scores.items()}
+    return Summary(estimate.mean, estimate.ci95, by_seed)
 
 
-def paired_difference(scores: BySeed, baseline: BySeed) -> Summary:
+def paired_difference(
+    scores: BySeed, baseline: BySeed, groups: np.ndarray | None = None, weights: np.ndarray | None = None
+) -> Summary:
     """The difference from the baseline, paired by episode or image. Seeds are paired too, if both sides share them."""
-    estimate = student_interval((_over_seeds(scores) - _over_seeds(baseline)).tolist())
+    estimate = mean_interval(_over_seeds(scores) - _over_seeds(baseline), groups, weights)
     seeds = scores if scores.keys() == baseline.keys() else ()
-    by_seed = {seed: float((scores[seed] - baseline[seed]).mean()) for seed in seeds}
+    by_seed = {seed: float(np.average(scores[seed] - baseline[seed], weights=weights)) for seed in seeds}
     return Summary(estimate.mean, estimate.ci95, by_seed)
 
 
 def difference_margin(difference: Summary, first: Summary, second: Summary) -> float:
     """The margin of `first` minus `second`. If seeds cannot be paired, each side's own spread over them counts."""
+    if difference.ci95 is None and difference.seed_ci95 is None:
+        return math.inf
     if difference.by_seed:
         return difference.margin
     return math.hypot(difference.margin, first.seed_ci95 or 0, second.seed_ci95 or 0)

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from data_modules.storage.decoding import Preprocessing
 from mnorm.backbones.factory import Standardize, size_options
+from mnorm.backbones.heads import names_in_order
 from mnorm.backbones.pretrained import find_weights, is_file
-from mnorm.backbones.weights import architecture_of, read_weights
+from mnorm.backbones.weights import IMAGENET, architecture_of, read_weights
 from mnorm.errors import ConfigError
-
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interpolation": "bilinear"}
 
 
 class LoadedClassifier(NamedTuple):
@@ -41,9 +40,11 @@ def load_classifier(
     network = weights.network or _network_for(weights.tensors, architecture, name, size)
 
     description = dict(weights.description)
-    if not description:  # a file. Training code of one's own mostly resizes the whole image
+    if "input_size" not in description:  # a file. Training code of one's own mostly resizes the whole image
         of_architecture = getattr(network, "pretrained_cfg", IMAGENET)
-        description = IMAGENET | {key: of_architecture[key] for key in ("mean", "std")} | {"crop_mode": "squash"}
+        description = (
+            IMAGENET | {key: of_architecture[key] for key in ("mean", "std")} | {"crop_mode": "squash"} | description
+        )
     description |= {key: overrides[key] for key in ("mean", "std") if overrides.get(key) is not None}
     if overrides.get("crop") is not None:
         description |= {"crop_pct": overrides["crop"], "crop_mode": "center"}
@@ -61,14 +62,12 @@ def class_names(network: Any) -> list[str] | None:
     """Those that a network of timm's or of Hugging Face's `transformers` carries, in the order of its outputs."""
     description = getattr(network, "pretrained_cfg", {})
     names = description.get("label_names") or getattr(getattr(network, "config", None), "id2label", None)
-    if isinstance(names, Mapping):
-        return [str(names[key]) for key in sorted(names, key=int)]
     if names is None and "in1k" in str(description.get("tag")) and network.num_classes == 1000:
         from timm.data import ImageNetInfo
 
         imagenet = ImageNetInfo()
         return [imagenet.index_to_description(number).partition(",")[0] for number in range(1000)]
-    return names and list(map(str, names))
+    return names_in_order(names)
 
 
 def _network_for(tensors: dict[str, Tensor], architecture: Any, name: str, size: int | None) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from mnorm.backbones.convnet import DESIGNS, ConvNet
-from mnorm.backbones.pretrained import RGB, load_pretrained, weights_to_load
-from mnorm.backbones.weights import TIMM_PREFIX, architecture_of
+from mnorm.backbones.heads import TrainedHead, head_among
+from mnorm.backbones.pretrained import RGB, load_pretrained, stored_architecture, weights_to_load
+from mnorm.backbones.weights import IMAGENET, architecture_of
 from mnorm.errors import ConfigError, first_line
 from mnorm.norms.originals import is_batch_norm
 from mnorm.norms.registry import UnknownNameError
@@ -35,6 +36,12 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
+    def adopt(self, description: Mapping[str, Any]) -> None:
+        """Takes the mean and std that weights came with."""
+        for key in description.keys() & {"mean", "std"}:
+            buffer, values = getattr(self, key), description[key]
+            buffer.copy_(torch.tensor(values if len(values) == buffer.numel() else [fmean(values)]).view(1, -1, 1, 1))
+
     def forward(self, images: Tensor) -> Tensor:
         scale = 1 / (self.std * (255 if images.dtype == torch.uint8 else 1))
         # Broadcasting repeats a grey image over a colour backbone's channels.
@@ -52,6 +59,7 @@ class Backbone(NamedTuple):
     standardize: Standardize
     num_features: int
     norm_weights: dict[str, Tensor] | None = None  # pretrained weights that only a converted network can take
+    head: TrainedHead | None = None  # the pretrained weights' own
 
 
 def backbone_name(backbone: BackboneLike) -> str:
@@ -70,7 +78,7 @@ def choose_architecture(backbone: BackboneLike | None, pretrained: str | None, d
         return backbone_name(backbone)
     if pretrained is None:
         return default
-    return architecture_of(pretrained) or "resnet18"
+    return stored_architecture() or architecture_of(pretrained) or "resnet18"
 
 
 def create_backbone(
@@ -95,14 +103,16 @@ def create_backbone(
         convnet = ConvNet(DESIGNS[source], channels, filters, image_size)
         backbone = Backbone(convnet, Standardize([0.0] * channels, [1.0] * channels), convnet.num_features)
     else:
-        backbone = _timm_backbone(source, pretrained, channels, image_size, needs_batch_norm)
+        backbone = _timm_backbone(source, channels, image_size, needs_batch_norm)
     name = backbone_name(source)
     options = size_options(name, image_size) if isinstance(source, str) and source not in DESIGNS else {}
     weights = weights_to_load(pretrained, name, options)
     if weights is None:
         return backbone
     norm_weights = load_pretrained(backbone.network, weights.tensors, name, str(pretrained))
-    return backbone._replace(norm_weights=norm_weights)
+    backbone.standardize.adopt(weights.description)
+    head = head_among(weights.tensors, backbone.network, backbone.num_features, weights.description.get("label_names"))
+    return backbone._replace(norm_weights=norm_weights, head=head)
 
 
 def size_options(architecture: str, image_size: int) -> dict[str, Any]:
@@ -113,9 +123,7 @@ def size_options(architecture: str, image_size: int) -> dict[str, Any]:
     return {"img_size": image_size} if is_tied else {}
 
 
-def _timm_backbone(
-    architecture: str, pretrained: str | None, channels: int, image_size: int, needs_batch_norm: bool
-) -> Backbone:
+def _timm_backbone(architecture: str, channels: int, image_size: int, needs_batch_norm: bool) -> Backbone:
     import timm  # slow to import
 
     # Registered names only: timm treats other strings as addresses to download from.
@@ -136,8 +144,6 @@ def _timm_backbone(
             "layers, or choose a backbone that has batch norm, such as resnet18."
         )
     inputs = network.pretrained_cfg
-    if pretrained in [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture}.*")]:
-        inputs = vars(timm.models.get_pretrained_cfg(str(pretrained).removeprefix(TIMM_PREFIX)))
     mean, std = (_for_channels(inputs[key], channels) for key in ("mean", "std"))
     try:
         with torch.no_grad():
@@ -162,6 +168,8 @@ def _users_backbone(source: nn.Module | Callable[[], nn.Module], channels: int, 
         _for_channels(inputs.get(key, [value] * channels), channels) for key, value in (("mean", 0.0), ("std", 1.0))
     )
     standardize = Standardize(mean, std, channels_last=False)
+    if not inputs and type(network).__module__.startswith("torchvision.models."):
+        standardize.adopt(IMAGENET)
     shape = (2, len(mean), image_size, image_size)
     try:
         with torch.no_grad():

@@ -15,17 +15,24 @@ from mnorm.errors import ConfigError
 RGB = 3
 MOMENTUM_COPIES = ("encoder_k.", "momentum_encoder.")  # MoCo's second encoder, which is only an aid in training
 
-_checkpoint_follows = ContextVar("checkpoint_follows", default=False)
+ARCHITECTURE_KEY = "architecture"  # in a checkpoint
+
+_checkpoint_to_load: ContextVar[Mapping[str, Any] | None] = ContextVar("checkpoint_to_load", default=None)
 
 
 @contextmanager
-def weights_from_checkpoint() -> Iterator[None]:
-    """Skips loading pretrained weights within this block, for a caller that loads a checkpoint next."""
-    token = _checkpoint_follows.set(True)
+def weights_from_checkpoint(checkpoint: Mapping[str, Any]) -> Iterator[None]:
+    """Within this block a model needs no pretrained weights, for a caller that loads this checkpoint next."""
+    token = _checkpoint_to_load.set(checkpoint)
     try:
         yield
     finally:
-        _checkpoint_follows.reset(token)
+        _checkpoint_to_load.reset(token)
+
+
+def stored_architecture() -> str | None:
+    """That of the checkpoint which is loaded next. The folder or repository that once gave it may be gone."""
+    return (_checkpoint_to_load.get() or {}).get(ARCHITECTURE_KEY)
 
 
 def is_file(pretrained: str) -> bool:
@@ -34,7 +41,7 @@ def is_file(pretrained: str) -> bool:
 
 def weights_to_load(pretrained: str | None, architecture: str, timm_options: Mapping[str, Any]) -> Weights | None:
     """None for a random start, and where a checkpoint follows."""
-    if pretrained is None or _checkpoint_follows.get():
+    if pretrained is None or _checkpoint_to_load.get() is not None:
         return None
     return read_weights(pretrained, architecture, timm_options)
 

@@ -1,10 +1,12 @@
 """The one reader of weights: a name or a folder of timm's, a repository on the Hub, torchvision's, or a file."""
 
+import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mnorm.errors import ConfigError, first_line
@@ -12,6 +14,7 @@ from mnorm.migrations import migrate_state
 
 TIMM_PREFIX, HUB_PREFIX = "timm/", "hf-hub:"
 TORCHVISION = "torchvision"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "interpolation": "bilinear"}
 MAX_NESTING = 3  # of the dicts around a state dict
 
 
@@ -20,8 +23,8 @@ class Weights(NamedTuple):
 
     Attributes:
         tensors: By their dotted keys, which may have any prefix.
-        description: With the keys of timm's `pretrained_cfg`, such as mean, std, input_size and label_names. A file
-            has none.
+        description: With the keys of timm's `pretrained_cfg`, such as mean, std, input_size and label_names. Most files
+            have none.
         network: The whole network, if the source says how to build it.
     """
 
@@ -71,7 +74,18 @@ def read_weights(name: str, architecture: str, timm_options: Mapping[str, Any]) 
         content = dict(timm.models.load_state_dict(str(path), weights_only=True))
     tensors = _flattened(content, MAX_NESTING)
     migrate_state(tensors)
-    return Weights(tensors, {})
+    return Weights(tensors, _description_in(path, tensors))
+
+
+def _description_in(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Of all files, only a checkpoint of mnorm says how its images are standardized and what its classes are."""
+    if "standardize.mean" not in tensors:
+        return {}
+    description: dict[str, Any] = {key: tensors[f"standardize.{key}"].flatten().tolist() for key in ("mean", "std")}
+    with suppress(KeyError, pickle.UnpicklingError, RuntimeError):  # its state dict alone
+        spec = torch.load(path, "cpu", weights_only=True, mmap=True)["hyper_parameters"]["spec"]
+        description["label_names"] = spec["classes"]
+    return description
 
 
 def _torchvisions(architecture: str) -> Weights:

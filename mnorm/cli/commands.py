@@ -1,6 +1,5 @@
 """Each command as a call of the Python interface. Whatever needs torch is imported inside the command."""
 
-import shlex
 import sys
 import warnings
 from argparse import Namespace
@@ -14,7 +13,7 @@ import mnorm
 from mnorm.cli.listing import listing
 from mnorm.config.files import dump_config, read_value
 from mnorm.errors import Stopped
-from mnorm.text import encodable, show
+from mnorm.text import command_line, encodable, show
 
 DOUBTFUL_SHOWN = 20
 
@@ -38,7 +37,7 @@ def run_fit(options: Namespace, flags: list[str]) -> None:
         again += [word for module in options.trust for word in ("--trust", module)]
         again += [] if options.test == "true" else ["--test", "false"]
         again += [*flags, *(["--run_dir", str(stopped.run_dir)] if stopped.run_dir else [])]
-        rank_zero_only(show)(f"{stopped} To resume: mnorm fit {shlex.join(again)}", file=sys.stderr)
+        rank_zero_only(show)(f"{stopped} To resume: mnorm fit {command_line(*again)}", file=sys.stderr)
         raise
 
 
@@ -169,7 +168,7 @@ def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Cla
         if len(doubtful) > DOUBTFUL_SHOWN:
             show(f"  So may be {len(doubtful) - DOUBTFUL_SHOWN:,} more. `Classifier.leave_one_out` lists them all.")
     elif options.ckpt_path is None:
-        show("The accuracy cannot be estimated: that takes two examples of a class that share no group.")
+        show("The accuracy cannot be estimated: that takes two unrelated examples of a class, new to the weights.")
     return classifier
 
 

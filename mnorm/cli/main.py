@@ -5,7 +5,7 @@ import sys
 
 from mnorm.cli import commands, options
 from mnorm.errors import ConfigError, RunError, Stopped
-from mnorm.runs.process import claim_process
+from mnorm.runs.process import claim_process, is_launched_by_first_rank
 from mnorm.text import show
 
 OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory")
@@ -18,7 +18,8 @@ def main(args: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Stopped as stopped:
-        return stopped.status
+        # Lightning takes any status but 0 of its own ranks for a crash, and kills the first one as it closes down.
+        return 0 if is_launched_by_first_rank() else stopped.status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

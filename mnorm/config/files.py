@@ -18,7 +18,7 @@ SWEEPS = PRESETS / "sweeps"
 
 # Keys whose values are text, although YAML would read `no`, `2019` or `10:00:00:00` as something else.
 TEXT_KEY = re.compile(
-    r"(.*\.)?(data\.(target|sources|root|lists|cache_dir|ignore|columns|split_names)|max_time)(\..*)?"
+    r"(.*\.)?(data\.(target|sources|root|lists|cache_dir|ignore|encoding|columns|split_names)|max_time)(\..*)?"
 )
 
 

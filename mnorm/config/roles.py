@@ -34,6 +34,10 @@ class KeyRules:
     same_as_unset: tuple[Any, ...] = ()
 
 
+READING = (  # how files are read belongs to those files
+    *("subfolders", "levels", "split_names", "columns", "groups_span_domains", "encoding", "ignore", "literal"),
+    *("keep_apart", "rules_version"),
+)
 SETTINGS = {
     "save_minutes": KeyRules(KeyRole.MACHINE),
     "model.compile": KeyRules(KeyRole.MACHINE),
@@ -51,10 +55,8 @@ SETTINGS = {
     "data.lists": KeyRules(KeyRole.FREE, is_data_path=True),
     "data.num_workers": KeyRules(KeyRole.FREE),
     "data.cache_dir": KeyRules(KeyRole.MACHINE),
-    **{
-        f"data.{key}": KeyRules(KeyRole.EXPERIMENT, shown_by_protocol=True)
-        for key in ("keep_apart", "literal", "ignore", "skip_images")
-    },
+    "data.skip_images": KeyRules(KeyRole.EXPERIMENT, shown_by_protocol=True),
+    **{f"data.{key}": KeyRules(KeyRole.TEST, shown_by_protocol=True) for key in READING},
     "data.bit_depth": KeyRules(KeyRole.TEST),
     "data.value_range": KeyRules(KeyRole.TEST),
     "data.ways": KeyRules(KeyRole.TEST, chooses_test_set=True, shapes_training=True),
@@ -90,4 +92,5 @@ SETTINGS = {
 
 def rules_for(key: str) -> KeyRules:
     """A key that is not in the table belongs to the experiment. One of the trainer's belongs to the machine."""
-    return SETTINGS.get(key) or KeyRules(KeyRole.MACHINE if key.startswith("trainer.") else KeyRole.EXPERIMENT)
+    argument = ".".join(key.split(".")[:2])  # data.columns.label is a part of data.columns
+    return SETTINGS.get(argument) or KeyRules(KeyRole.MACHINE if key.startswith("trainer.") else KeyRole.EXPERIMENT)

@@ -1,7 +1,9 @@
 """`mnorm.adapt`: joins `mnorm.adaptation` to the user's models and files."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -128,11 +130,18 @@ class Adapted:
     @measuring()
     def _use_labels(self, sample: Sample) -> None:
         labels = label_numbers(sample.labels, self.classes)
+        for seen in self._trained.seen:
+            if (is_seen := seen.has(self._trained.pixels_of(sample.images.cpu()))).any():
+                names = truncated_list(compress(sample.names, is_seen), 3)
+                raise ConfigError(
+                    f"This model learned from {is_seen.sum():,} of the labelled images, or from other versions of "
+                    f"them, so they cannot measure it: {names}. Take these out."
+                )
         temperature = 1 if self.calibration is None else self.calibration.temperature
         labelling: Labelling = use_labels(self.adaptation, sample.images, labels, temperature)
         self.adaptation, self.model = labelling.adaptation, labelling.model
-        self.accuracy = _estimate(labelling.expected, len(labels))
-        self.original_accuracy = _estimate(labelling.original, len(labels))
+        self.accuracy = _estimate(labelling.expected, sample)
+        self.original_accuracy = _estimate(labelling.original, sample)
         if self.calibration is not None:
             self.calibration = self.calibration.with_examples(labelling.examples.features, labels)
 
@@ -208,9 +217,13 @@ def label_numbers(labels: Sequence[Any], classes: list[str]) -> Tensor:
     return torch.tensor([numbers[label] for label in labels])
 
 
-def _estimate(measured: StratifiedAccuracy, count: int) -> Estimate:
+def _estimate(measured: StratifiedAccuracy, sample: Sample) -> Estimate:
     """The part of the site that no labelled image stands for may be all wrong, or all right."""
-    interval = wilson_interval(measured.accuracy * measured.effective_images, measured.effective_images).interval
+    count = len(sample.labels)
+    sizes = Counter(group or number for number, group in enumerate(sample.groups or [""] * count)).values()
+    effective_groups = count**2 / sum(size**2 for size in sizes)  # Kish's: the images of a patient count as one
+    independent = min(measured.effective_images, effective_groups)
+    interval = wilson_interval(measured.accuracy * independent, independent).interval
     assert interval is not None
     low, high = (measured.covered * end for end in interval)
     return Estimate(measured.accuracy, count, (low, min(high + 1 - measured.covered, 1.0)))

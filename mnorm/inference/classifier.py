@@ -29,6 +29,7 @@ from mnorm.inference.samples import is_one_image, is_path, picture_in_memory, pi
 from mnorm.inference.sharing import save_for_sharing
 from mnorm.inference.trained import FewShot, FixedClasses
 from mnorm.norms import norm_layers
+from mnorm.runs.first_stage import first_stage, images_seen_by
 
 Unread = tuple[Path | None, Callable[[], Tensor]]  # an image's path, and the call that gives its (C, S, S) pixels
 
@@ -45,8 +46,7 @@ class Classifier:
         site, source, labelled: For a model with fixed classes, as `mnorm.adapt` takes them.
         pretrained, image_size: Without a checkpoint: the weights, such as timm/<name>, and the side of their input.
         architecture: The network that a `pretrained` file is for.
-        data: How files are read, as in a config: subfolders, split_names, columns, ignore, literal, bit_depth and
-            value_range.
+        data: How files are read, with the keys of a config, such as subfolders, columns, ignore and bit_depth.
         trust: The modules from which the checkpoint may import its plug-ins.
         algorithm, norm, backbone: A plug-in that has no import path, such as an nn.Module, given again.
 
@@ -124,6 +124,10 @@ class Classifier:
         examples = self._reader.examples(support, trained=False)  # first, so that a refusal needs no download
         module = NearestMean(pretrained, size, self._reader.preprocessing.channels, architecture).to(self._device)
         self.leave_one_out = summarize(module.adapt(examples), examples)
+        earlier = first_stage(pretrained)
+        if earlier is not None and any(seen.has(examples.images).any() for seen in images_seen_by(earlier)):
+            warnings.warn(f"{pretrained} learned from some of the examples, so they cannot measure it.", stacklevel=3)
+            self.leave_one_out = None
         self.classes, self._real_images = examples.classes, examples.images[:4]
         self._name = Path(pretrained).name
         self._module: NearestMean | FewShot | FixedClasses = module

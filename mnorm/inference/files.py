@@ -112,7 +112,8 @@ class ImageReader:
         kept = np.sort(np.unique(np.column_stack([hashes, index.labels]), axis=0, return_index=True)[1])
         if copies := len(images) - len(kept):
             note(f"Left out {copies:,} example(s) that are copies of others in their class.")
-        all_duplicate_groups = find_duplicate_groups(hashes, index.groups, find_resaved(images, hashes[:, 0]))
+        resaved = find_resaved(images, hashes[:, 0], index.labels)
+        all_duplicate_groups = find_duplicate_groups(hashes, index.groups, resaved)
         labels, duplicate_groups = (torch.from_numpy(values[kept]) for values in (index.labels, all_duplicate_groups))
         return Examples(
             images[kept], labels, duplicate_groups, [_as_given(support, index, n) for n in kept], index.class_names

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from data_modules.limits import check_limit
+from data_modules.seen import SeenImages
 from data_modules.storage.decoding import Preprocessing
 from mnorm.algorithms import Algorithm
 from mnorm.backbones.classifiers import class_names, input_channels, load_classifier
@@ -18,10 +19,11 @@ from mnorm.backbones.pretrained import weights_from_checkpoint
 from mnorm.backbones.weights import timm_address
 from mnorm.config.components import build_model
 from mnorm.config.plugins import Plugins
-from mnorm.config.settings import Config, agree
+from mnorm.config.settings import agree
 from mnorm.errors import ConfigError, check_count, check_number, first_line
 from mnorm.inference.trained import Scale
-from mnorm.runs.checkpoints import load_weights, read_checkpoint
+from mnorm.runs.checkpoints import SavedCheckpoint, load_weights, read_checkpoint
+from mnorm.runs.first_stage import images_seen_by
 
 NO_SIZE = 1  # of the `Preprocessing` of a module whose transform does the resizing
 
@@ -37,6 +39,7 @@ class TrainedModel:
         transform: From a PIL image to what the network takes, if that is known.
         is_literal: Whether it was trained on pixels as a viewer shows them, with no scale of their own.
         checkpoint: Its file, if `mnorm fit` wrote it.
+        seen: The images that such a checkpoint learned from.
     """
 
     network: nn.Module
@@ -47,6 +50,7 @@ class TrainedModel:
     transform: Callable[[Any], Any] | None = None
     is_literal: bool = False
     checkpoint: Path | None = None
+    seen: Sequence[SeenImages] = ()
 
     def transformed(self, image: Image.Image) -> Tensor:
         if self.transform is None:
@@ -139,20 +143,22 @@ def load_checkpoint(path: Path, plugins: Plugins, given: dict[str, Any]) -> Trai
         value = value.func if key == "model.norm" and isinstance(value, functools.partial) else value
         if value is not None and not agree(stored := config.flat().get(key), name := plugins.add(key, value)):
             raise ConfigError(f"{path} was trained with the {key} {stored}, not {name}. Pass that one.")
-    model = _build(config, checkpoint.content["hyper_parameters"]["spec"], plugins, path)
+    model = _build(checkpoint, plugins)
     load_weights(model, checkpoint)
     trained = of_module(model.requires_grad_(False).eval())
     name = f"{path.name} ({trained.name}, step {checkpoint.step})"
-    return replace(trained, name=name, is_literal=bool(config.data.get("literal")), checkpoint=path)
+    is_literal = bool(config.data.get("literal"))
+    return replace(trained, name=name, is_literal=is_literal, checkpoint=path, seen=images_seen_by(checkpoint))
 
 
-def _build(config: Config, spec: Any, plugins: Plugins, path: Path) -> Algorithm:
+def _build(checkpoint: SavedCheckpoint, plugins: Plugins) -> Algorithm:
+    config, spec = checkpoint.record.config, checkpoint.content["hyper_parameters"]["spec"]
     algorithm = plugins.load("algorithm", config.algorithm)
-    with weights_from_checkpoint(), torch.random.fork_rng(devices=[]):
+    with weights_from_checkpoint(checkpoint.content), torch.random.fork_rng(devices=[]):
         try:
             return build_model(algorithm, spec, config, plugins)
         except TypeError as error:
             raise ConfigError(
-                f"The settings in {path} do not fit {config.algorithm} ({first_line(error)}). Use the versions of "
-                "mnorm and of any plug-in that trained it."
+                f"The settings in {checkpoint.path} do not fit {config.algorithm} ({first_line(error)}). Use the "
+                "versions of mnorm and of any plug-in that trained it."
             ) from error

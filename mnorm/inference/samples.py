@@ -51,6 +51,7 @@ class Sample(NamedTuple):
         names: For each, its path, or else its position among the `total` that were given.
         labels: For each, what was given: a name, a number or None.
         folders: The names of the folders that hold the files, sorted.
+        groups: For each file, its patient or other group, or else "".
     """
 
     images: Tensor
@@ -58,6 +59,7 @@ class Sample(NamedTuple):
     labels: list[Any]
     total: int
     folders: Sequence[str] = ()
+    groups: Sequence[str] = ()
 
 
 def is_path(value: object) -> bool:
@@ -129,7 +131,9 @@ class Sampler:
         if not images:
             raise DataError(f"None of the images beside {files.paths[0]} could be read. Give others.")
         labels = [index.class_names[label] for label in index.labels[numbers]]
-        return Sample(_stacked(images), [files.paths[number] for number in numbers], labels, len(files.paths))
+        paths: list[Path | int] = [files.paths[number] for number in numbers]
+        groups = [index.groups[number] for number in numbers]
+        return Sample(_stacked(images), paths, labels, len(files.paths), groups=groups)
 
     def _from_memory(self, given: Any, count: int) -> Sample:
         with seeded_generators(0):  # for a loader that shuffles, and for random transforms

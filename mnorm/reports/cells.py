@@ -8,6 +8,7 @@ import pandas as pd
 
 from mnorm.analysis import comparison
 from mnorm.analysis.comparison import BySeed, Summary
+from mnorm.analysis.intervals import class_weights
 from mnorm.reports.published import Published, published_for
 from mnorm.reports.records import Record
 from mnorm.reports.tables import MEAN, Table, grouped, settings_text
@@ -22,6 +23,7 @@ class Cell(NamedTuple):
     Attributes:
         name: The row's short name, with its marks.
         evaluation: The column, but with Meta-Dataset's sources as one, since they come from the same runs.
+        accuracy: The balanced one, in a table that has that as its score.
         failure: Why some of its runs failed, if any did. Their scores count all the same.
         difference: From the baseline, paired.
         is_best: Whether it is the best of its column, or ties with it. A failed cell never is.
@@ -70,24 +72,33 @@ class Row(NamedTuple):
     balanced_accuracy: float | None = None
     macro_f1: float | None = None
     largest_class_share: float | None = None
+    auroc: float | None = None
+    groups: int | None = None
+    accuracy_by_group: float | None = None
+    score_name: str | None = None
+    score: float | None = None
+    score_ci95: float | None = None
+    score_difference: float | None = None
+    score_difference_ci95: float | None = None
 
 
-def cells_of(table: Table, baseline: str | None = None) -> pd.DataFrame:
-    """The fields of `Cell`, row by row. A cell without runs has no line."""
+def cells_of(table: Table, baseline: str | None = None, plain: bool = False) -> pd.DataFrame:
+    """The fields of `Cell`, row by row, in the table's score or else the `plain` accuracy. Empty cells have none."""
+    is_balanced = table.is_balanced and not plain
     names = {row: " ".join([name, *marks(table.in_row(row))]) for row, name in table.names.items()}
     cells = {
-        (row, column): _cell(row, names[row], column, list(records))
+        (row, column): _cell(row, names[row], column, list(records), is_balanced)
         for (row, column), records in table.runs.groupby(["row", "column"], sort=False).record
     }
     for (row, column), cell in cells.items():
-        if row != baseline and (other := cells.get((baseline, column))):
-            difference = comparison.paired_difference(_by_seed(cell.runs), _by_seed(other.runs))
-            cells[row, column] = cell._replace(difference=difference)
+        if other := cells.get((table.baseline_of(row, baseline), column)):
+            cells[row, column] = cell._replace(difference=_difference(cell, other, is_balanced))
     for row in table.names if table.has_mean else ():
         if mean := _mean([cells.get((row, column)) for column in table.columns]):
             cells[row, MEAN] = mean
-    if (baseline, MEAN) not in cells:
-        cells |= {place: cell._replace(difference=None) for place, cell in cells.items() if cell.column == MEAN}
+    for (row, column), cell in cells.items():
+        if column == MEAN and (table.baseline_of(row, baseline), MEAN) not in cells:
+            cells[row, column] = cell._replace(difference=None)
 
     places = [(row, column) for row in table.names for column in [*table.columns, MEAN]]
     frame = pd.DataFrame([cells[place] for place in places if place in cells], columns=Cell._fields, dtype=object)
@@ -120,7 +131,9 @@ def marks(records: list[Record]) -> list[str]:
 def rows_of(table: Table, cells: pd.DataFrame, baseline: str | None, with_test: bool) -> list[Row]:
     """Without the test, a row has only its validation accuracy."""
     rows = []
-    for cell in cells[cells.column != MEAN].itertuples():
+    plain = cells_of(table, baseline, plain=True) if table.is_balanced and with_test else cells
+    of_tests = (frame[frame.column != MEAN].itertuples() for frame in (plain, cells))
+    for cell, scored in zip(*of_tests, strict=True):
         first = cell.runs[0]
         row = Row(
             table.title,
@@ -136,8 +149,18 @@ def rows_of(table: Table, cells: pd.DataFrame, baseline: str | None, with_test: 
             name=table.names[cell.row],
             site_images=first.protocol.site_images,
         )
-        rows.append(_with_test(row, cell, baseline) if with_test else row)
+        if with_test:
+            row = _with_test(row, cell, table.baseline_of(cell.row, baseline) or baseline)
+            row = _with_score(row, scored, "balanced_accuracy" if table.is_balanced else "accuracy")
+        rows.append(row)
     return rows
+
+
+def _with_score(row: Row, cell: Cell, name: str) -> Row:
+    row = row._replace(score_name=name, score=cell.accuracy.mean, score_ci95=cell.accuracy.ci95)
+    if gain := cell.difference:
+        row = row._replace(score_difference=gain.mean, score_difference_ci95=gain.ci95)
+    return row._replace(groups=cell.runs[0].result.by_group.get("n"))
 
 
 def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
@@ -148,7 +171,7 @@ def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
     if paper := cell.published:
         ci95 = None if paper.ci95 is None else paper.ci95 / 100
         row = row._replace(published=paper.accuracy / 100, published_ci95=ci95, published_source=paper.source)
-    for metric in ("balanced_accuracy", "macro_f1", "largest_class_share"):
+    for metric in ("balanced_accuracy", "macro_f1", "largest_class_share", "auroc", "accuracy_by_group"):
         if summary := over_seeds(cell.runs, metric):
             row = row._replace(**{metric: summary.mean})  # type: ignore[arg-type]
     choices = {run.seed: run.choice.settings for run in cell.runs if run.choice and run.choice.settings}
@@ -156,13 +179,38 @@ def _with_test(row: Row, cell: Cell, baseline: str | None) -> Row:
     return row._replace(failure=cell.failure or None, selected=selected or None)
 
 
-def _cell(row: str, name: str, column: str, records: list[Record]) -> Cell:
+def _cell(row: str, name: str, column: str, records: list[Record], is_balanced: bool) -> Cell:
     runs = [copies[0] for copies in grouped(records, lambda run: (run.seed, run.scores.tobytes())).values()]
     first = runs[0]
     evaluation = column.replace(printable(first.source), "all sources", 1) if first.source else column
     failure = "; ".join(dict.fromkeys(f"seed {run.seed}: {run.result.failure}" for run in runs if run.result.failure))
-    accuracy = comparison.summarize(_by_seed(runs), first.result.unit)
+    weights = _class_weights(runs) if is_balanced else None
+    accuracy = comparison.summarize(_by_seed(runs), first.result.unit, _groups(runs), weights)
+    if is_balanced and weights is None:
+        accuracy = over_seeds(runs, "balanced_accuracy") or accuracy
     return Cell(row, name, column, evaluation, runs, failure, accuracy, _validation(runs), published_for(first))
+
+
+def _difference(cell: Cell, baseline: Cell, is_balanced: bool) -> Summary:
+    runs = [*cell.runs, *baseline.runs]
+    weights = _class_weights(runs) if is_balanced else None
+    if is_balanced and weights is None:
+        ours, theirs = cell.accuracy, baseline.accuracy
+        seeds = ours.by_seed if ours.by_seed.keys() == theirs.by_seed.keys() else ()
+        return Summary(
+            ours.mean - theirs.mean, None, {seed: ours.by_seed[seed] - theirs.by_seed[seed] for seed in seeds}
+        )
+    return comparison.paired_difference(_by_seed(cell.runs), _by_seed(baseline.runs), _groups(runs), weights)
+
+
+def _groups(runs: list[Record]) -> np.ndarray | None:
+    return next((run.groups for run in runs if run.groups is not None), None)
+
+
+def _class_weights(runs: list[Record]) -> np.ndarray | None:
+    """None if no run has kept its predictions.csv, which has the images' classes."""
+    predictions = (run.predictions() for run in runs)
+    return next((class_weights(pairs[:, 0]) for pairs in predictions if pairs is not None), None)
 
 
 def _by_seed(runs: list[Record]) -> BySeed:

@@ -92,11 +92,13 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
     tests = cells[cells.column != MEAN]
     evaluations = tests.drop_duplicates(["row", "evaluation"])
     figures = {
-        "Accuracy, with 95% intervals over episodes or images, not over seeds.": accuracy_panels(table, cells),
+        "Accuracy, with 95% intervals over episodes, images or patients, not over seeds.": accuracy_panels(
+            table, cells
+        ),
         "Training curves, as means over seeds.": _curves(evaluations),
         "Accuracy against the size of the target set in training, with 95% intervals.": _by_target_set(table, tests),
         "Accuracy against the shots at test, with 95% intervals.": _by_shots(table, tests),
-        "Accuracy against the number of unlabelled site images, with 95% intervals.": _by_site_images(tests),
+        "Accuracy against the number of unlabelled site images, with 95% intervals.": _by_site_images(table, tests),
         "α, the weight of the support's moments, by layer. A run has seen only the support sizes of its training, "
         "and the rest of its curve is the formula's extrapolation.": _alphas(evaluations),
         "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
@@ -109,7 +111,9 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
 def accuracy_panels(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
     for column in [*table.columns, MEAN]:
         if of_column := list(cells[cells.column == column].itertuples()):
-            yield Panel(column, "accuracy, %", "", {_name(cell): _accuracies({0: cell}) for cell in of_column})
+            yield Panel(
+                column, f"{table.score_name}, %", "", {_name(cell): _accuracies({0: cell}) for cell in of_column}
+            )
 
 
 def _name(cell: Cell) -> str:
@@ -174,7 +178,9 @@ def _by_target_set(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
         return count // len(protocol.sources) if protocol.sources else None
 
     for column, of_panel in cells.groupby("column", sort=False):
-        yield Panel(column, x_label, "accuracy, %", _against(of_panel, lambda cell: _series(table, cell, key), size))
+        yield Panel(
+            column, x_label, f"{table.score_name}, %", _against(of_panel, lambda cell: _series(table, cell, key), size)
+        )
 
 
 def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
@@ -190,16 +196,19 @@ def _by_shots(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
 
     titles = cells.runs.map(lambda runs: printable(f"{runs[0].protocol.target or ''} {runs[0].protocol.ways}-way"))
     for title, of_panel in cells.groupby(titles, sort=False):
-        yield Panel(title.strip(), "shots", "accuracy, %", _against(of_panel, series, lambda run: run.protocol.shots))
+        yield Panel(
+            title.strip(), "shots", f"{table.score_name}, %", _against(of_panel, series, lambda run: run.protocol.shots)
+        )
 
 
-def _by_site_images(cells: pd.DataFrame) -> Iterator[Panel]:
+def _by_site_images(table: Table, cells: pd.DataFrame) -> Iterator[Panel]:
     def count(run: Record) -> int | None:
         return None if run.protocol.site_of_one_class else run.protocol.site_images
 
     titles = cells.runs.map(lambda runs: printable(runs[0].protocol.target or "within the training sites"))
     for title, of_panel in cells.groupby(titles, sort=False):
-        yield Panel(title, "site images", "accuracy, %", _against(of_panel, lambda cell: cell.name, count))
+        lines = _against(of_panel, lambda cell: table.methods[cell.row], count)
+        yield Panel(title, "site images", f"{table.score_name}, %", lines)
 
 
 def _by_layer(cell: Cell, key: str) -> dict[str, list[float]]:

@@ -42,6 +42,7 @@ class Record:
 
     Attributes:
         scores: The accuracy on each episode or image of `ids`.
+        groups: The patient or other group of each, if some images share one.
         settings: All that can tell this model from another on the same test set, but the seed.
         axes: Its place in a sweep, such as {"lr": "0.001", "norm": "no_kl", "trial": "3"}.
         options: Those of the axes that name a method, and are not simply one setting: {"norm": "no_kl"}.
@@ -56,6 +57,7 @@ class Record:
     axes: dict[str, str]
     options: dict[str, str]
     choice: Choice | None = None
+    groups: np.ndarray | None = None
 
     @property
     def protocol(self) -> Protocol:
@@ -73,7 +75,8 @@ class Record:
     def test_set(self) -> str:
         """Equal for two records only if they were scored on the very same episodes or images."""
         split: Any = self.result.split
-        return json.dumps([split, self.protocol.test_set(split), self.source, hash(self.ids)], sort_keys=True)
+        without_site_images = replace(self.protocol, site_images=None, site_of_one_class=None)  # those make a row
+        return json.dumps([split, without_site_images.test_set(split), self.source, hash(self.ids)], sort_keys=True)
 
     @property
     def val_accuracy(self) -> float | None:
@@ -121,9 +124,10 @@ def find_records(roots: Iterable[Path]) -> tuple[list[Record], list[Path]]:
             settings["model.pretrained"] = weights[result.pretrained_sha256]
         axes = _sweep_axes(path.absolute())
         options = {axis: label for axis, label in axes.items() if axis not in not_options}
-        for source, scores in _scores_by_source(RunFolder(path), result).items():
+        by_source, groups = _read_scores(RunFolder(path), result)
+        for source, scores in by_source.items():
             values = np.array(list(scores.values()))
-            records.append(Record(path, result, source, tuple(scores), values, settings, axes, options))
+            records.append(Record(path, result, source, tuple(scores), values, settings, axes, options, groups=groups))
     return records, unfinished
 
 
@@ -140,16 +144,21 @@ def as_validated(records: list[Record]) -> list[Record]:
         if record.result.split == "val" or score is None or other is None:
             return record
         result = replace(record.result, split="val", accuracy=score, balanced_accuracy=score)
-        return replace(record, result=result, ids=other.ids, scores=np.full(len(other.ids), score))
+        return replace(record, result=result, ids=other.ids, scores=np.full(len(other.ids), score), groups=None)
 
     return list(map(validated, records))
 
 
-def _scores_by_source(folder: RunFolder, result: Result) -> dict[str | None, dict[int, float]]:
-    """The accuracy on each episode or image, by its id. Only Meta-Dataset has sources other than None."""
+def _read_scores(folder: RunFolder, result: Result) -> tuple[dict[str | None, dict[int, float]], np.ndarray | None]:
+    """For each source, the accuracy on each episode or image by its id; and the images' groups.
+
+    Only Meta-Dataset has sources other than None.
+    """
     try:
         with folder.scores.open(encoding="utf-8-sig", newline="") as file:
-            scores = sorted((int(row["id"]), int(row["correct"]) / int(row["total"])) for row in csv.DictReader(file))
+            rows = sorted(csv.DictReader(file), key=lambda row: int(row["id"]))
+        scores = [(int(row["id"]), int(row["correct"]) / int(row["total"])) for row in rows]
+        groups = np.array([row["group"] for row in rows]) if result.by_group else None
         if len(dict(scores)) != result.n or not math.isclose(np.mean(scores, axis=0)[1], result.accuracy):
             raise ValueError
         by_source: dict[str | None, dict[int, float]] = {
@@ -161,7 +170,7 @@ def _scores_by_source(folder: RunFolder, result: Result) -> dict[str | None, dic
             f"In {folder.path}, scores.csv is missing, or does not agree with results.json. Restore both as the run "
             "wrote them, or delete results.json and run it again."
         ) from error
-    return by_source or {None: dict(scores)}
+    return by_source or {None: dict(scores)}, groups
 
 
 def _settings(result: Result) -> Settings:

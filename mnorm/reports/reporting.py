@@ -18,7 +18,7 @@ from mnorm.reports.cells import Row, cells_of, rows_of
 from mnorm.reports.records import as_validated, find_records
 from mnorm.reports.render import Gallery, Picture, Section
 from mnorm.reports.sheets import Sheet
-from mnorm.reports.tables import MEAN, Table, build_tables
+from mnorm.reports.tables import MEAN, Table, build_tables, label
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result
 from mnorm.text import as_csv, show
@@ -68,10 +68,10 @@ class Report:
         if self._validation:
             return [sheets.validation_sheet(table, cells)]
         made = [sheets.accuracy_sheet(table, cells, for_paper)]
-        if any(record.result.metric == "balanced_accuracy" for record in table.records):
-            made.append(sheets.balanced_sheet(table, cells, for_paper))
-        if baseline and len(table.names) > 1:
+        if baseline and len(set(table.methods.values())) > 1:
             made.append(sheets.difference_sheet(table, cells, baseline, for_paper))
+        if any(record.result.is_balanced or record.result.by_group for record in table.records):
+            made.append(sheets.other_scores_sheet(table, cells))
         if self._rule:
             made.append(sheets.choice_sheet(table, cells, selection.RULES[self._rule], self._left_out))
         return made
@@ -159,7 +159,7 @@ def report(
     records = as_validated(records) if validation else records
     tables = build_tables(records, pool_precisions, selection.RULES[select].title if select else "")
     name = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
-    made = Report(_parts(tables, name), validation, select, left_out, unfinished)
+    made = Report(_parts(tables, name, validation), validation, select, left_out, unfinished)
 
     render.print_sheets([sheet for part in made._parts for sheet in made._sheets(part)])
     if unfinished:
@@ -192,20 +192,21 @@ def _check_output(path: Path) -> None:
     check_output(path, lambda content: content.startswith(start) and (suffix != ".pdf" or creator in content))
 
 
-def _parts(tables: list[Table], baseline: str | None) -> list[Part]:
+def _parts(tables: list[Table], baseline: str | None, validation: bool) -> list[Part]:
     rows = [_baseline_row(table, baseline) if baseline else None for table in tables]
     if baseline and not any(rows):
         names = dict.fromkeys(name for table in tables for name in table.names.values())
         raise ConfigError(f"--baseline {baseline} is not a row. The rows are: {'; '.join(names)}.")
-    return [Part(table, cells_of(table, row), row) for table, row in zip(tables, rows, strict=True)]
+    return [Part(table, cells_of(table, row, plain=validation), row) for table, row in zip(tables, rows, strict=True)]
 
 
 def _baseline_row(table: Table, name: str) -> str | None:
     """The row with that name or those settings, or else the only row of that norm."""
-    rows = [row for row in table.names if table.names[row] == name] or [row for row in table.names if row == name]
+    rows = [row for row in table.names if name in (table.names[row], table.methods[row])]
+    rows = rows or [row for row in table.names if name in (row, label(table.in_row(row)[0], table.row_keys))]
     rows = rows or [row for row in table.names if table.in_row(row)[0].norm == name]
-    if len(rows) > 1:
-        names = "; ".join(table.names[row] for row in rows)
+    if len(methods := dict.fromkeys(table.methods[row] for row in rows)) > 1:
+        names = "; ".join(methods)
         raise ConfigError(f"--baseline {name} fits several rows of {table.title}. Give one of: {names}.")
     return rows[0] if rows else None
 

@@ -16,12 +16,21 @@ from mnorm.reports.tables import (
     VALIDATION_SPLIT,
     Table,
     grouped,
+    label,
     settings_text,
     short_keys,
     value_text,
 )
 
 MISSING = "–"
+WORST = "Worst"
+OTHER_SCORES = {  # fields of `Result`, by their titles
+    "Accuracy": "accuracy",
+    "Largest class": "largest_class_share",
+    "Balanced": "balanced_accuracy",
+    "F1": "macro_f1",
+    "AUROC": "auroc",
+}
 MARKS = {
     TRANSDUCTIVE: "Transductive: a prediction depends on the other test images.",
     SAW_TEST_CLASSES: "The pretrained weights may have seen the test classes.",
@@ -56,14 +65,21 @@ class Sheet(NamedTuple):
 
 
 def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -> Sheet:
-    """For a paper, a row has only its name, and a cell one interval."""
+    """For a paper, a row has only its name, and a cell one interval. So has a table of sites, with the worst one."""
+    is_of_sites = _is_of_sites(table)
+    for_paper = for_paper or is_of_sites
     header, starts = _row_starts(table, cells, for_paper)
     columns = _columns(table)
     entries = {
         (cell.row, cell.column): Entry(_cell_text(cell, cell.accuracy, for_paper), cell.is_best)
         for cell in cells.itertuples()
     }
-    ranks = ranks_of(table, cells)
+    ranks = {} if is_of_sites else ranks_of(table, cells)
+    if is_of_sites and table.has_mean:
+        columns = [*columns, WORST]
+        for row in cells.row[cells.column == MEAN]:
+            worst = min(summary.mean for summary in cells.accuracy[cells.row == row])
+            entries[row, WORST] = Entry(f"{100 * worst:.1f}")
     published = [cell for cell in cells.itertuples() if cell.published]
     follows = {cell.published.row: cell.row for cell in published}  # the last of our rows that compares with it
     rows = []
@@ -75,7 +91,7 @@ def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -
             texts = [f"{name} (published)", *[""] * (len(header) - 1), *texts, *[""] * len(rank)]
             rows.append([*map(Entry, texts)])
 
-    legend = [f"Accuracy in %, {_intervals(table, cells, for_paper)}"]
+    legend = [f"{table.score_name.capitalize()} in %, {_intervals(table, cells, for_paper)}"]
     if cells.is_best.any():
         legend.append("Bold: the best, and those that tie with it within their intervals.")
     if ranks:
@@ -85,45 +101,48 @@ def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -
         legend.append("Site images: unlabelled images of the test site. With them, this is not domain generalization.")
     sources = sorted({cell.published.source for cell in published})
     legend += [f"Published: from {source}. Its training differs from these runs'." for source in sources]
-    titles = [*header, *_titles(table, cells, for_paper), *(["Rank"] if ranks else [])]
+    titles = [*header, *_titles(table, cells, columns, for_paper), *(["Rank"] if ranks else [])]
     remarks = [*_row_remarks(table, for_paper), *_run_remarks(table, cells)]
     return Sheet(table.title, titles, rows, len(header), [*legend, *_warnings(cells)], remarks)
 
 
 def difference_sheet(table: Table, cells: pd.DataFrame, baseline: str, for_paper: bool = False) -> Sheet:
+    for_paper = for_paper or _is_of_sites(table)
     header, starts = _row_starts(table, cells, for_paper)
     paired = [cell for cell in cells.itertuples() if cell.difference]
     texts = {(cell.row, cell.column): _cell_text(cell, cell.difference, for_paper, "+") for cell in paired}
     rows = [
         [*start, *(Entry(texts.get((row, column), MISSING)) for column in _columns(table))]
         for row, start in starts.items()
-        if row != baseline
+        if table.baseline_of(row, baseline)
     ]
     unit = table.records[0].result.unit
-    legend = [f"Points of accuracy, paired on identical {unit}s, {_intervals(table, cells, for_paper)}"]
+    legend = [f"Points of {table.score_name}, paired on identical {unit}s, {_intervals(table, cells, for_paper)}"]
     if unpaired := dict.fromkeys(table.names[cell.row] for cell in paired if not cell.difference.by_seed):
         legend.append(f"These have other seeds than the baseline, so seeds are not paired: {'; '.join(unpaired)}.")
-    title = f"{table.title}: difference from {table.names[baseline]}"
+    title = f"{table.title}: difference from {table.methods[baseline]}"
+    if table.has_site_images:
+        legend.append("Each row is compared with the baseline at the same number of site images, if that was tested.")
     legend += _failures(cells)
-    return Sheet(title, [*header, *_titles(table, cells, for_paper)], rows, len(header), legend, [])
+    return Sheet(title, [*header, *_titles(table, cells, _columns(table), for_paper)], rows, len(header), legend, [])
 
 
-def balanced_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -> Sheet:
-    """For fixed classes. Unlike the accuracy, these scores gain nothing from favouring the largest class."""
-    header, starts = _row_starts(table, cells, for_paper)
-    texts, largest = {}, {}
-    for cell in cells.itertuples():
-        balanced, f1 = (over_seeds(cell.runs, metric) for metric in ("balanced_accuracy", "macro_f1"))
-        if balanced and f1:
-            texts[cell.row, cell.column] = f"{_cell_text(cell, balanced, for_paper)}; F1 {100 * f1.mean:.1f}"
-        if cell.column != MEAN and (share := cell.runs[0].result.largest_class_share):
-            largest[cell.column] = f"{100 * share:.1f}"
-    columns = _columns(table)
-    rows = [[*start, *(Entry(texts.get((row, title), MISSING)) for title in columns)] for row, start in starts.items()]
-    shares = ["Largest class", *[""] * (len(header) - 1), *(largest.get(column, "") for column in columns)]
-    legend = ["The mean accuracy of the classes in %, with its 95% interval over seeds, and the macro-F1."]
-    titles = [*header, *_titles(table, cells, for_paper)]
-    return Sheet(f"{table.title}: balanced accuracy", titles, [*rows, [*map(Entry, shares)]], len(header), legend, [])
+def other_scores_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
+    """For fixed classes: a line for each cell, with the scores that chose nothing."""
+    header, starts = _row_starts(table, cells, for_paper=True)
+    tests = list(cells[cells.column != MEAN].itertuples())
+    offered = OTHER_SCORES | {f"By {_unit(table)}": "accuracy_by_group"}
+    del offered["Balanced" if table.is_balanced else "Accuracy"]
+    scores = {title: name for title, name in offered.items() if any(over_seeds(cell.runs, name) for cell in tests)}
+    rows = []
+    for cell in tests:
+        summaries = [over_seeds(cell.runs, name) for name in scores.values()]
+        texts = [f"{100 * summary.mean:.1f}" if summary else MISSING for summary in summaries]
+        rows.append([*starts[cell.row], *map(Entry, [cell.column, *texts])])
+    legend = ["In %, as means over seeds. Largest class is the accuracy of always naming that class."]
+    if "accuracy_by_group" in scores.values():
+        legend.append(f"By {_unit(table)} is the mean of their own accuracies.")
+    return Sheet(f"{table.title}: other scores", [*header, "Test", *scores], rows, len(header) + 1, legend, [])
 
 
 def validation_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
@@ -171,8 +190,8 @@ def class_sheet(column: str, predictions: dict[str, list[np.ndarray]]) -> Sheet:
     shares = (frame.label == frame.prediction).groupby([frame.label, frame.name]).mean()
     labels, counts = np.unique(next(iter(predictions.values()))[0][:, 0], return_counts=True)
     rows = [
-        [label, f"{count:,}", *(f"{100 * shares.get((label, name), np.nan):.1f}" for name in predictions)]
-        for label, count in zip(labels.tolist(), counts, strict=True)
+        [class_name, f"{count:,}", *(f"{100 * shares.get((class_name, name), np.nan):.1f}" for name in predictions)]
+        for class_name, count in zip(labels.tolist(), counts, strict=True)
     ]
     entries = [[*map(Entry, row)] for row in rows]
     title = f"{column}: accuracy by class, and mistakes"
@@ -185,13 +204,19 @@ def findings(table: Table, cells: pd.DataFrame, baseline: str | None) -> list[st
     for column in [MEAN] if sum(cells.column == MEAN) == len(table.names) else table.columns:
         by_row = {cell.row: cell for cell in cells[cells.column == column].itertuples()}
         verdicts = defaultdict(list)
-        is_compared = baseline in by_row and len(by_row) > 1
-        better = f"Better than {by_row[baseline].name}{_failed(by_row[baseline])}" if is_compared else ""
+        is_compared = any(cell.difference for cell in by_row.values())
+        failed = _failed(by_row[baseline]) if baseline in by_row else ""
+        better = (
+            f"Better than {' '.join([table.methods[baseline], *marks(table.in_row(baseline))])}{failed}"
+            if baseline
+            else ""
+        )
         for cell in sorted(by_row.values(), key=lambda cell: -cell.accuracy.mean):
             if cell.failure:
                 verdicts["Failed"].append(cell.name)
             elif is_compared and (gain := cell.difference):
-                is_clear = abs(gain.mean) > difference_margin(gain, cell.accuracy, by_row[baseline].accuracy)
+                other = by_row[table.baseline_of(cell.row, baseline)]
+                is_clear = abs(gain.mean) > difference_margin(gain, cell.accuracy, other.accuracy)
                 verdict = (better if gain.mean > 0 else "Worse") if is_clear else "No clear difference"
                 verdicts[verdict].append(f"{cell.name} ({100 * gain.mean:+.1f})")
             elif not is_compared and (cell.is_best or len(by_row) == 1):
@@ -208,18 +233,37 @@ def _columns(table: Table) -> list[str]:
     return [*table.columns, MEAN] if table.has_mean else table.columns
 
 
+def _is_of_sites(table: Table) -> bool:
+    """Such tables have many columns, and must fit a terminal."""
+    return table.has_site_images or (table.is_balanced and table.has_mean)
+
+
+def _unit(table: Table) -> str:
+    """What the intervals are over."""
+    units = {record.result.by_group.get("unit", record.result.unit) for record in table.records}
+    return "s or ".join(sorted(units))
+
+
 def _sizes(table: Table, cells: pd.DataFrame) -> dict[str, int]:
-    sizes = {cell.column: len(cell.runs[0].ids) for cell in cells.itertuples()}
+    """How many of the `_unit` each column has."""
+    sizes = {cell.column: cell.runs[0].result.by_group.get("n", len(cell.runs[0].ids)) for cell in cells.itertuples()}
     return {column: sizes[column] for column in table.columns}
 
 
-def _titles(table: Table, cells: pd.DataFrame, for_paper: bool) -> list[str]:
+def _titles(table: Table, cells: pd.DataFrame, columns: list[str], for_paper: bool) -> list[str]:
     sizes = {} if for_paper else _sizes(table, cells)
-    return [f"{column} (n = {sizes[column]:,})" if column in sizes else column for column in _columns(table)]
+    return [f"{column} (n = {sizes[column]:,})" if column in sizes else column for column in columns]
 
 
 def _row_starts(table: Table, cells: pd.DataFrame, for_paper: bool) -> tuple[list[str], dict[str, list[Entry]]]:
     """The columns that say what each row is: its name in the sweep, its norm, and the settings in which rows differ."""
+    if table.has_site_images:
+        starts = {}
+        for row, method in table.methods.items():
+            protocol = table.in_row(row)[0].protocol
+            site_images = f"{protocol.site_images}{' of one class' if protocol.site_of_one_class else ''}"
+            starts[row] = [" ".join([method, *marks(table.in_row(row))]), site_images]
+        return ["Method", "Site images"], {row: [*map(Entry, start)] for row, start in starts.items()}
     if for_paper:
         return ["Method"], {cell.row: [Entry(cell.name)] for cell in cells.itertuples()}
     header, starts = ["Norm", *short_keys(table.row_keys).values()], {}
@@ -266,8 +310,10 @@ def _published_texts(table: Table, cells: list[Cell], for_paper: bool) -> list[s
 def _intervals(table: Table, cells: pd.DataFrame, for_paper: bool) -> str:
     counts = [f"{n:,}" for n in _sizes(table, cells).values()] if for_paper else ["n"]
     sizes = " / ".join(counts if len(set(counts)) > 1 else counts[:1])
-    over = f"± the 95% interval over the {sizes} {table.records[0].result.unit}s"
+    over = f"± the 95% interval over the {sizes} {_unit(table)}s"
     seeds = sorted({len(summary.by_seed) for summary in cells.accuracy})
+    if all(summary.ci95 is None for summary in cells.accuracy):
+        return "± the 95% interval over the training seeds, where there are several."
     if seeds == [1]:
         return f"{over}. One training seed each, so the spread over seeds is not known."
     if for_paper:
@@ -291,7 +337,8 @@ def _warnings(cells: pd.DataFrame) -> list[str]:
 
 def _row_remarks(table: Table, for_paper: bool) -> list[str]:
     if for_paper:
-        return [f"{name} is {row}." for row, name in table.names.items() if name != row]
+        labels = {method: label(table.in_row(row)[0], table.row_keys) for row, method in table.methods.items()}
+        return [f"{method} is {in_full}." for method, in_full in labels.items() if method != in_full]
     return ["An empty setting is at its default, or does not apply."] if table.row_keys else []
 
 
@@ -323,7 +370,7 @@ def _run_remarks(table: Table, cells: pd.DataFrame) -> list[str]:
     shared = [key for key in RECIPE if all(r.settings.get(key) == records[0].settings.get(key) for r in records)]
     if any(record.result.stopped_early for record in records):
         shared = [key for key in shared if key != "trainer.max_steps"]
-    notes.append(f"Split: {'; or '.join(sorted({record.protocol.split_rule for record in records}))}.")
+    notes.append(f"Split: {'; or '.join(sorted({record.protocol.split_text for record in records}))}.")
     if recipe := settings_text(records[0].settings, shared):
         notes.append(f"All runs: {recipe}.")
     return notes

@@ -29,8 +29,9 @@ class Table:
 
     Attributes:
         runs: A line for each record: its `row`, `column` and `seed`, and the `record`. A row is known by its norm
-            and all the settings in which the rows differ, as in "frozen, lr=0.001".
+            and all the settings in which the rows differ, as in "frozen, lr=0.001", and by its site images.
         names: Each row's short name, in the order of the rows.
+        methods: Those names without the site images.
         row_keys: The settings in which the rows differ.
         has_mean: Whether the columns differ in nothing but the target domain or source, and the precision.
     """
@@ -38,6 +39,7 @@ class Table:
     title: str
     runs: pd.DataFrame
     names: dict[str, str]
+    methods: dict[str, str]
     columns: list[str]
     row_keys: list[str]
     has_mean: bool
@@ -46,8 +48,29 @@ class Table:
     def records(self) -> list[Record]:
         return list(self.runs.record)
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether its score is the balanced accuracy, as it is if all its runs chose by that."""
+        return all(record.result.is_balanced for record in self.records)
+
+    @property
+    def score_name(self) -> str:
+        return "balanced accuracy" if self.is_balanced else "accuracy"
+
+    @property
+    def has_site_images(self) -> bool:
+        return self.records[0].protocol.site_images is not None
+
     def in_row(self, row: str) -> list[Record]:
         return list(self.runs.record[self.runs.row == row])
+
+    def baseline_of(self, row: str, baseline: str | None) -> str | None:
+        """The row of the baseline's method that has the same site images as `row`, or else the baseline itself."""
+        if baseline is None or self.methods[row] == self.methods[baseline]:
+            return None
+        site_text = self.in_row(row)[0].protocol.site_text
+        namesakes = (other for other in self.names if self.methods[other] == self.methods[baseline])
+        return next((other for other in namesakes if self.in_row(other)[0].protocol.site_text == site_text), baseline)
 
 
 def build_tables(records: list[Record], pool_precisions: bool = False, remark: str = "") -> list[Table]:
@@ -96,9 +119,8 @@ def label(record: Record, keys: Collection[str]) -> str:
 
 
 def episode_shape(record: Record) -> str:
-    """What the model adapts to at test. So a score with site images never passes for one without."""
     protocol = record.protocol
-    return f"{protocol.ways}-way {protocol.shots}-shot" if protocol.ways else protocol.site_text
+    return f"{protocol.ways}-way {protocol.shots}-shot" if protocol.ways else ""
 
 
 def _joined(parts: Iterable[str]) -> str:
@@ -139,19 +161,23 @@ def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:
     )
 
     lines = [
-        (label(record, row_keys), column, record.seed, record)
+        (_joined([label(record, row_keys), record.protocol.site_text]), column, record.seed, record)
         for column, of_test_set in zip(columns, test_sets, strict=True)
         for record in of_test_set
     ]
     lines.sort(key=lambda line: (_row_order(line[-1], row_keys), line[-1].seed))
     runs = pd.DataFrame(lines, columns=["row", "column", "seed", "record"], dtype=object)
-    names = _names({row: list(of_row) for row, of_row in runs.groupby("row", sort=False).record}, row_keys)
+    names_by_label = _names(grouped(runs.record, lambda record: label(record, row_keys)), row_keys)
+    first_of_row = dict(zip(runs.row, runs.record, strict=True))
+    methods = {row: names_by_label[label(record, row_keys)] for row, record in first_of_row.items()}
+    names = {row: _joined([methods[row], record.protocol.site_text]) for row, record in first_of_row.items()}
 
     recipe_keys = [key for key in column_keys if key not in CIRCUMSTANCES]
     shapes = {episode_shape(of_test_set[0]) for of_test_set in test_sets}
     domains = {of_test_set[0].source or of_test_set[0].protocol.target for of_test_set in test_sets}
     is_one_recipe = len(shapes) == len({settings_text(of_test_set, recipe_keys) for of_test_set in recipes}) == 1
-    return Table(title, runs, names, columns, row_keys, is_one_recipe and len(domains - {None}) == len(columns) > 1)
+    has_mean = is_one_recipe and len(domains - {None}) == len(columns) > 1
+    return Table(title, runs, names, methods, columns, row_keys, has_mean)
 
 
 def _values(records: Sequence[Record], key: str) -> set[str]:
@@ -175,7 +201,8 @@ def _row_order(record: Record, keys: list[str]) -> tuple[Any, ...]:
     """Norms in the order of `mnorm list`, and numbers by their size."""
     values = [record.settings.get(key, "") for key in keys]
     order = [(1, value, "") if isinstance(value, int | float) else (0, 0, str(value)) for value in values]
-    return [*CHOICES, record.norm].index(record.norm), record.norm, order
+    site = bool(record.protocol.site_of_one_class), record.protocol.site_images or 0
+    return [*CHOICES, record.norm].index(record.norm), record.norm, order, site
 
 
 def _names(rows: dict[str, list[Record]], row_keys: list[str]) -> dict[str, str]:
@@ -200,8 +227,7 @@ def _names(rows: dict[str, list[Record]], row_keys: list[str]) -> dict[str, str]
 
 def _column_order(record: Record) -> tuple[Any, ...]:
     protocol = record.protocol
-    support = protocol.ways or 0, protocol.shots or 0, bool(protocol.site_of_one_class), protocol.site_images or 0
-    return protocol.target or "", support, record.ids[0], protocol.sources or []
+    return protocol.target or "", protocol.ways or 0, protocol.shots or 0, record.ids[0], protocol.sources or []
 
 
 def _domains(record: Record) -> str:

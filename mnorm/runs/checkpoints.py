@@ -39,7 +39,7 @@ class RunRecord:
         config: The experiment, without the settings that belong to a machine.
         best_step: The step of best.ckpt, and `best_accuracy` its validation accuracy.
         initial_accuracy: From pretrained weights, the validation accuracy before the first update.
-        last_cross_entropy: That of the latest validation.
+        last_cross_entropy: That of the latest validation, and `last_train_cross_entropy` that of the update before it.
         validation_due: Whether this step's validation is still to come.
         stop_requested: Whether a callback has asked to end the training before max_steps.
         seconds: Time spent training, summed over resumes.
@@ -57,6 +57,7 @@ class RunRecord:
     best_accuracy: float | None = None
     initial_accuracy: float | None = None
     last_cross_entropy: float | None = None
+    last_train_cross_entropy: float | None = None
     validation_due: bool = False
     stop_requested: bool = False
     seconds: float = 0.0
@@ -284,6 +285,8 @@ class SaveCheckpoints(Checkpoint):
         record, accuracy = self.record, model.validation_score
         self._check_finite(trainer, math.isfinite(model.evaluation.cross_entropy))
         record.last_cross_entropy, self._validated_step = model.evaluation.cross_entropy, trainer.global_step
+        if (training_loss := model.loss_terms.get("train/cross_entropy")) is not None:
+            record.last_train_cross_entropy = float(training_loss)
         if record.best_accuracy is None or accuracy >= record.best_accuracy:  # a tie goes to the later step
             record.best_step, record.best_accuracy = trainer.global_step, accuracy
             self._save(trainer, self.folder.best, self.folder.last)  # so last.ckpt never names an unwritten best

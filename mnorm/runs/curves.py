@@ -121,7 +121,7 @@ class LogFirstBatch(pl.Callback):
 
 
 class LogDataWait(pl.Callback):
-    """Logs the share of training time between one batch's end and the next one's start, validation left out."""
+    """Logs the share of training time between one batch's end and the next one's arrival, validation left out."""
 
     def on_train_start(self, *args: Any) -> None:
         self._waited = self._worked = 0.0
@@ -130,8 +130,9 @@ class LogDataWait(pl.Callback):
     def on_validation_end(self, *args: Any) -> None:
         self._since = None  # this gap holds the validation and its checkpoint
 
-    def on_train_batch_start(self, *args: Any) -> None:
-        self._waited += self._lap()
+    def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
+        # Moving a batch to a GPU, and augmenting it there, is work.
+        self._waited += self._lap(trainer.datamodule.batch_arrived_at)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._worked += self._lap()
@@ -142,8 +143,8 @@ class LogDataWait(pl.Callback):
                 logger.log_metrics({"time/data_wait": share}, trainer.global_step)
             self._waited = self._worked = 0.0
 
-    def _lap(self) -> float:
-        before, self._since = self._since, time.perf_counter()
+    def _lap(self, end: float | None = None) -> float:
+        before, self._since = self._since, end or time.perf_counter()
         return 0.0 if before is None else self._since - before
 
 

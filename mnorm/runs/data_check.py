@@ -1,7 +1,6 @@
 """Downloads a data set and checks a copy of it, for `mnorm data`."""
 
 import json
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from mnorm.config.files import presets, written_settings
 from mnorm.config.parser import ParsedConfig, parse
 from mnorm.config.request import Request
 from mnorm.errors import ConfigError, check_choice
+from mnorm.text import command_line
 
 
 def check_data(request: Request, download: bool, mirror: str | None) -> None:
@@ -57,4 +57,4 @@ def suggesting_download(parsed: ParsedConfig) -> Iterator[None]:
         words = ["mnorm", "data", config.dataset, "--data.root", str(root), "--download"]
         if config.data.get("sources"):  # then only these domains are needed
             words += ["--data.target", str(config.data["target"]), "--data.sources", json.dumps(config.data["sources"])]
-        raise DataError(f"{error} To download {what}:\n  {shlex.join(words)}") from error
+        raise DataError(f"{error} To download {what}:\n  {command_line(*words)}") from error

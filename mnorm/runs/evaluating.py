@@ -20,6 +20,8 @@ import mnorm
 from data_modules.batches import Split
 from mnorm.algorithms.measurements import describe_layers
 from mnorm.analysis.accuracy import Evaluation, Scores
+from mnorm.analysis.classes import Answers, Calibration, auroc
+from mnorm.analysis.groups import by_group
 from mnorm.analysis.intervals import student_interval
 from mnorm.config.components import seeded_globally
 from mnorm.config.parser import parse_test
@@ -32,6 +34,7 @@ from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
 from mnorm.runs.mistakes import ImageResult, Mistakes
+from mnorm.runs.new_files import reads_otherwise, with_own_reading
 from mnorm.runs.process import call_in_worker, needs_worker
 from mnorm.runs.results import Result, largest_share, read_results, write_results
 
@@ -76,6 +79,7 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
     saved = parsed.with_defaults(checkpoint.record.config, ckpt_path)
     advice = f"They must stay as in training. `mnorm {STAGES[split]}` needs no --config."
     parsed.config.refuse_changes_from(saved, parsed.may_change_at_test, advice)
+    parsed = with_own_reading(parsed, saved, checkpoint.record.protocol)
     folder = None if run_dir is None else RunFolder(run_dir)
     if folder is not None:
         if folder.is_own(folder.config) or folder.is_own(folder.results):
@@ -87,6 +91,8 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
 
     with seeded_globally(parsed.config.seed_everything):
         experiment = Experiment(parsed, run_dir, trains=False)
+        if not reads_otherwise(parsed.config, saved):
+            experiment.use_images_of(checkpoint)
         _prepare(experiment, split, checkpoint)
         folder = folder if experiment.trainer.is_global_zero else None
         with folder.locked() if folder else nullcontext():
@@ -105,7 +111,6 @@ def run_evaluation(request: Request, ckpt_path: Path, split: Literal["test", "va
 def _prepare(experiment: Experiment, split: Split, checkpoint: SavedCheckpoint) -> None:
     """Also refuses held-out images that the checkpoint was trained on, under whatever names."""
     data, saved = experiment.data, checkpoint.record.protocol
-    experiment.use_images_of(checkpoint)
     if (state := checkpoint.content.get(type(data).__qualname__)) is not None:  # Lightning's key for a data module
         data.load_state_dict(state)
     if split == "test":
@@ -130,7 +135,11 @@ def _with_end_of_run(result: Result, run: RunFolder | None) -> Result:
         return result
     config = replace(result.config, trainer=result.config.trainer | {"max_steps": final.config.max_steps})
     return replace(
-        result, config=config, extensions=final.extensions, last_val_cross_entropy=final.last_val_cross_entropy
+        result,
+        config=config,
+        extensions=final.extensions,
+        last_val_cross_entropy=final.last_val_cross_entropy,
+        last_train_cross_entropy=final.last_train_cross_entropy,
     )
 
 
@@ -167,12 +176,10 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
         unit=model.unit,
         split=split,
         chance=_chance(evaluation.scores),
-        balanced_accuracy=None if answers is None else answers.balanced_accuracy,
-        balanced_above_chance=answers is not None and answers.balanced_above_chance,
-        macro_f1=None if answers is None else answers.macro_f1,
-        confidence={} if answers is None else answers.confidence(model.calibration),
+        **{} if answers is None else _scores_of_classes(answers, model.calibration, data.group_unit),
         cross_entropy=evaluation.cross_entropy,
         last_val_cross_entropy=record.last_cross_entropy,
+        last_train_cross_entropy=record.last_train_cross_entropy,
         transductive=model.transductive,
         query_dependence=model.dependence,
         step=step,
@@ -206,6 +213,20 @@ def score(experiment: Experiment, split: Split, record: RunRecord, step: int) ->
     best = answers.probabilities(model.calibration).max(1)
     columns = (answers.ids, answers.labels, best.indices, best.values)
     return Scored(result, evaluation, Mistakes(list(map(ImageResult, *(column.tolist() for column in columns))), data))
+
+
+def _scores_of_classes(answers: Answers, calibration: Calibration | None, group_unit: str) -> dict[str, Any]:
+    """The fields of `Result` that only fixed classes have."""
+    probabilities = None if answers.logits is None else answers.probabilities(calibration)
+    return {
+        "balanced_accuracy": answers.balanced_accuracy,
+        "balanced_interval": answers.balanced_interval,
+        "balanced_above_chance": answers.balanced_above_chance,
+        "macro_f1": answers.macro_f1,
+        "auroc": None if probabilities is None else auroc(probabilities, answers.labels),
+        "by_group": by_group(answers, probabilities, group_unit),
+        "confidence": answers.confidence(calibration),
+    }
 
 
 def _chance(scores: Scores) -> float | None:

@@ -61,7 +61,7 @@ class Experiment:
             spec = self.data.spec
         if checkpoint is not None:
             _refuse_other_training_data(checkpoint.record.protocol, self.data.protocol())
-        with nullcontext() if checkpoint is None else weights_from_checkpoint():
+        with nullcontext() if checkpoint is None else weights_from_checkpoint(checkpoint.content):
             self.model = build_model(self.parsed.components.algorithm, spec, self.config, self.parsed.request.plugins)
         if checkpoint is not None:
             load_weights(self.model, checkpoint)
@@ -69,7 +69,7 @@ class Experiment:
         elif earlier := first_stage(self.config.model.get("pretrained")):
             refuse_leak(earlier, self.data)
             for seen in images_seen_by(earlier):
-                self.data.count_as_trained_on(seen.train, seen.val)
+                self.data.count_as_trained_on(seen)
             is_few_shot = not self.data.has_fixed_classes
             self.pretrained_on_own_split = is_few_shot and saw_only_training_classes(earlier, self.data)
         self.data.setup(stage)

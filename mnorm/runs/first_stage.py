@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from data_modules import DataModule
-from data_modules.copies import SeenImages
+from data_modules.seen import SeenImages
 from mnorm.errors import ConfigError
 from mnorm.runs.checkpoints import SavedCheckpoint, read_checkpoint
 
@@ -25,7 +25,7 @@ def refuse_leak(stage: SavedCheckpoint, data: DataModule) -> None:
     """The weights must not have learned from this run's test images, nor from its test classes."""
     theirs, ours = stage.record.protocol, data.protocol()
     is_other_split = theirs.fingerprint == ours.fingerprint and theirs.training_split != ours.training_split
-    saw_test_images = any(len(seen.new_in("test", data.contents)) for seen in images_seen_by(stage))
+    saw_test_images = any(len(data.seen_among("test", seen)) for seen in images_seen_by(stage))
     if saw_test_images or (is_other_split and not data.has_fixed_classes):
         raise ConfigError(
             f"{stage.path} was trained on these images under another split, so it may have seen the test classes or "

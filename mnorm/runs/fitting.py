@@ -1,7 +1,6 @@
 """`mnorm.fit`: starts or resumes a run, trains, and tests the best checkpoint."""
 
 import os
-import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data_modules.batches import Split
-from mnorm.algorithms import Pretraining
+from mnorm.algorithms import DomainGeneralization, Pretraining
 from mnorm.config.components import seeded_globally
 from mnorm.config.request import ConfigLike, PathLike, Request, as_path
 from mnorm.config.settings import Config
@@ -24,6 +23,7 @@ from mnorm.runs.lightning_internals import lightning_contained
 from mnorm.runs.process import call_in_worker, needs_worker
 from mnorm.runs.results import Result, archive_results
 from mnorm.runs.resuming import RUN_DIR_VARIABLE, ResumePoint, adopt, open_record
+from mnorm.text import command_line
 
 
 def fit(
@@ -93,10 +93,10 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None, test
             experiment.print("This run is finished. A higher --trainer.max_steps would extend it.")
     if result.initial_val_accuracy is not None and result.val_accuracy is not None:
         experiment.print(_gain(result.initial_val_accuracy, result.val_accuracy, result.step))
-    path = shlex.quote(str(result.run_dir))
+    path = command_line(result.run_dir)
     experiment.print(result, f"The run is in {path}. For its curves: tensorboard --logdir {path}")
     if issubclass(parsed.components.algorithm, Pretraining):
-        weights, backbone = shlex.quote(str(result.checkpoint)), parsed.config.model["backbone"] or "conv4"
+        weights, backbone = command_line(result.checkpoint), parsed.config.model["backbone"] or "conv4"
         experiment.print(f"To start from its weights, add: --model.pretrained {weights} --model.backbone {backbone}")
     return result
 
@@ -166,6 +166,9 @@ def _train(
     start = f"resumed at step {step}" if checkpoint else f"weights {weights}"
     device = f"{trainer.world_size} × {trainer.strategy.root_device.type}"
     experiment.print(f"Model: {config.algorithm}, {backbone}, {config.norm}; {start}; {device}")
+    if isinstance(model, DomainGeneralization) and model.trained_head is not None:
+        fate = "is kept" if model.keeps_head else "is for other classes, so a new one is trained"
+        experiment.print(f"The weights' head of {len(model.trained_head.weight):,} classes {fate}.")
     experiment.print(f"Run folder: {folder.path}")
     trainer.fit(model, experiment.data, ckpt_path=checkpoint.path if checkpoint else None, weights_only=True)
 

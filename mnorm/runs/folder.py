@@ -67,7 +67,8 @@ class RunFolder:
             return b'"query_dependence"' in path.read_bytes() or self.is_own(self.scores)
         with path.open("rb") as file:
             header = file.readline(100).strip()
-        return header == ",".join(SCORE_COLUMNS if path == self.scores else PREDICTION_COLUMNS).encode()
+        columns = SCORE_COLUMNS if path == self.scores else PREDICTION_COLUMNS
+        return header.removesuffix(b",group") == ",".join(columns).encode()
 
     def refuse_foreign_files(self, has_fixed_classes: bool) -> None:
         """Refuses a folder in which someone else's file has a name that the run will write."""

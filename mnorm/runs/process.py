@@ -100,7 +100,12 @@ def _install(handlers: dict[Any, Any]) -> None:
 def launched_as_ranks() -> bool:
     """Whether torchrun or srun has started several copies of this program."""
     is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")  # Lightning's sign of an interactive job
-    return "TORCHELASTIC_RUN_ID" in os.environ or (os.environ.get("SLURM_NTASKS", "1") != "1" and not is_shell)
+    is_from_srun = "SLURM_STEP_ID" in os.environ and not is_shell  # sbatch sets SLURM_NTASKS too, but not this
+    return "TORCHELASTIC_RUN_ID" in os.environ or (is_from_srun and os.environ.get("SLURM_NTASKS", "1") != "1")
+
+
+def is_launched_by_first_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") != "0" and not launched_as_ranks()
 
 
 def is_one_device(devices: Any) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,20 @@ import numpy as np
 
 from data_modules.protocol import Protocol
 from mnorm.analysis.accuracy import Evaluation, Unit
-from mnorm.analysis.classes import balanced_accuracy, macro_f1
+from mnorm.analysis.classes import balanced_above_chance, balanced_accuracy, macro_f1
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
 from mnorm.runs.folder import SCORE_COLUMNS, RunFolder
+from mnorm.text import as_csv
 from mnorm.writing import set_aside, write_keeping
 
 DIVERGED_CROSS_ENTROPY = 20  # guessing among a million classes gives 14
-TRANSDUCTION = {True: "transductive (a prediction depends on the other test images)", False: "inductive"}
+UNSTEADY_CROSS_ENTROPY = 7  # and among a thousand, 7
+TRANSDUCTION = {
+    True: "transductive (a prediction depends on the other test images)",
+    False: "inductive (each image is classified on its own)",
+}
 CHECKPOINT_FIELDS = ("step", "val_accuracy", "of_unfinished_run")  # results.json has them under `checkpoint`
 
 
@@ -35,8 +41,12 @@ class Result:
         checkpoint: The file of the weights that were scored.
         chance: The accuracy of always naming the largest class, or in episodes of guessing. None if unknown.
         balanced_accuracy: With fixed classes, the mean of their accuracies. `macro_f1` is that of their F1 scores.
+        auroc: With fixed classes, the mean over them of the area under the ROC curve.
+        by_group: If the images have patients or other groups, the scores in which each counts once: see `by_group`.
+            All intervals are then over the groups.
         confidence: With fixed classes, how far the probabilities can be trusted: see `Answers.confidence`.
         last_val_cross_entropy: That of the run's latest validation, which may have come after these weights.
+        last_train_cross_entropy: That of the update before it.
         step: The training step of those weights, and `val_accuracy` their validation accuracy if it was the best.
             That is the balanced one, if `model.choose_by` says so.
         initial_val_accuracy: From pretrained weights, the validation accuracy before the first update.
@@ -54,11 +64,15 @@ class Result:
     interval: tuple[float, float] | None = field(repr=False)
     chance: float | None = field(repr=False, default=None)
     balanced_accuracy: float | None = field(repr=False, default=None)
-    balanced_above_chance: bool = field(repr=False, default=False)
+    balanced_interval: tuple[float, float] | None = field(repr=False, default=None)
+    balanced_above_chance: bool | None = field(repr=False, default=None)
     macro_f1: float | None = field(repr=False, default=None)
+    auroc: float | None = field(repr=False, default=None)
+    by_group: dict[str, Any] = field(repr=False, default_factory=dict)
     confidence: dict[str, Any] = field(repr=False, default_factory=dict)
     cross_entropy: float = field(repr=False)
     last_val_cross_entropy: float | None = field(repr=False, default=None)
+    last_train_cross_entropy: float | None = field(repr=False, default=None)
     transductive: bool = field(repr=False)
     query_dependence: float = field(repr=False)
     step: int = field(repr=False)
@@ -93,32 +107,37 @@ class Result:
         return self.chance if self.unit == "image" else None
 
     @property
+    def accuracy_by_group(self) -> float | None:
+        return self.by_group.get("accuracy")
+
+    @property
     def score(self) -> float:
         """The accuracy of the kind by which the run chose its checkpoint. Every choice among runs goes by it."""
-        if self.metric == "balanced_accuracy" and self.balanced_accuracy is not None:
-            return self.balanced_accuracy
-        return self.accuracy
+        return self.balanced_accuracy or 0 if self.is_balanced else self.accuracy
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the `score` is the balanced accuracy."""
+        return self.metric == "balanced_accuracy" and self.balanced_accuracy is not None
 
     @property
     def diverged(self) -> bool:
-        """Whether the loss has exploded, in this evaluation or by the end of the run."""
-        return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY
+        """Whether the loss has exploded, in this evaluation or by the end of the run, and in training too."""
+        in_training = self.last_train_cross_entropy
+        return self._has_huge_loss and (in_training is None or in_training > UNSTEADY_CROSS_ENTROPY)
 
     @property
     def at_chance(self) -> bool:
-        """Whether the 95% interval reaches down to `chance`."""
+        """Whether the plain accuracy's 95% interval reaches down to `chance`."""
         return self.chance is not None and (self.interval[0] if self.interval else self.accuracy) <= self.chance
 
     @property
     def failure(self) -> str | None:
-        """Why the accuracy should not be taken for that of a working model, if there is a reason."""
+        """Why the `score` should not be taken for that of a working model, if there is a reason."""
         if self.diverged:
             return "diverged"
-        # Training for even classes gives up plain accuracy on purpose, where one class has most of the images.
-        return None if self.metric == "balanced_accuracy" and self.balanced_above_chance else self._beside_chance
-
-    @property
-    def _beside_chance(self) -> str | None:
+        if self.is_balanced:
+            return "not clearly better than a guess" if self.balanced_above_chance is False else None
         if self.chance is None or not self.at_chance:
             return None
         guess = "always naming the largest class" if self.unit == "image" else "chance"
@@ -128,24 +147,38 @@ class Result:
     def _worst_cross_entropy(self) -> float:
         return max(self.cross_entropy, self.last_val_cross_entropy or 0)
 
+    @property
+    def _has_huge_loss(self) -> bool:
+        return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY
+
     def __str__(self) -> str:
-        """Lines about the sources or the classes, then one line that says what was measured."""
+        """Lines about the sources, classes or groups, then one line that says what was measured."""
         title = {"val": "Validation", "test": "Test"}[self.split]
-        line = f"{title} accuracy: {_accuracy_text(vars(self), self.unit)}; {', '.join(self._facts())}"
+        accuracy = _accuracy_text(vars(self), self.unit, self.by_group)
+        line = " ".join([f"{title} accuracy: {accuracy}; {', '.join(self._facts())}.", *self._verdicts()])
+        by_source = (f"  {name}: {_accuracy_text(source, 'episode', {})}" for name, source in self.sources.items())
+        return "\n".join([*by_source, *self._class_lines(), *self._group_lines(), line])
+
+    def _verdicts(self) -> list[str]:
+        loss = f"cross-entropy {self._worst_cross_entropy:,.0f}"
         if self.diverged:
-            line += f". The run diverged (cross-entropy {self._worst_cross_entropy:,.0f}): lower --model.lr."
-        elif self.at_chance:
-            line += f". That is {self._beside_chance} (chance is {self.chance:.2%})"
-            line += "." if self.failure else ", but the balanced accuracy is clearly above a guess's."
-        by_source = (f"  {name}: {_accuracy_text(source, 'episode')}" for name, source in self.sources.items())
-        return "\n".join([*by_source, *self._class_lines(), line])
+            return [f"The run diverged ({loss}): lower --model.lr."]
+        verdicts = []
+        if self.failure and self.is_balanced:
+            verdicts.append(f"The balanced accuracy is {self.failure}.")
+        elif self.failure:
+            verdicts.append(f"That is {self.failure}, which scores {self.chance:.2%}.")
+        if self._has_huge_loss:
+            verdicts.append(f"Training was steady, but its errors here are very confident ({loss}). Train for longer.")
+        return verdicts
 
     def _class_lines(self) -> list[str]:
         lines, confidence = [], self.confidence
         if None not in (self.balanced_accuracy, self.macro_f1, self.chance):
+            auroc = "" if self.auroc is None else f", AUROC {self.auroc:.3f}"
             lines.append(
-                f"Balanced accuracy {self.balanced_accuracy:.2%}, macro-F1 {self.macro_f1:.2%}; "
-                f"the largest class has {self.chance:.2%} of the images"
+                f"Balanced accuracy {self.balanced_accuracy:.2%}{_interval_text(self.balanced_interval)}, "
+                f"macro-F1 {self.macro_f1:.2%}{auroc}; the largest class has {self.chance:.2%} of the images"
             )
         if confidence:
             lines.append(
@@ -153,6 +186,16 @@ class Result:
                 f"{confidence['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
             )
         return lines
+
+    def _group_lines(self) -> list[str]:
+        if not (scores := self.by_group):
+            return []
+        unit = scores["unit"]
+        line = f"By {unit}: {scores['accuracy']:.2%}{_interval_text(scores['interval'])} of a {unit}'s images are right"
+        if "voted_accuracy" in scores:
+            line += f"; with one answer for each {unit}, {scores['voted_accuracy']:.2%} are right"
+            line += "" if scores["voted_auroc"] is None else f", AUROC {scores['voted_auroc']:.3f}"
+        return [line]
 
     def _facts(self) -> list[str]:
         protocol, query_mode = self.protocol, self.config.model.get("query_mode", "all")
@@ -163,7 +206,8 @@ class Result:
             facts.append(f"one {query_mode} at a time")
         if protocol.target is not None:
             facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
-            if self.config.data.get("sources") or "data.target" in self.trained_with:  # else all others are sources
+            are_all_others = not self.config.data.get("sources") and "data.target" not in self.trained_with
+            if sources and not are_all_others:
                 facts.append(f"trained on {sources}")
         elif self.unit == "image":
             facts.append(f"within the training domains {sources}, not an unseen one" if sources else "held-out images")
@@ -178,9 +222,18 @@ class Result:
         return [*facts, f"weights of step {self.step}"]
 
 
-def _accuracy_text(score: dict[str, Any], unit: str) -> str:
-    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} (95% confidence interval"
-    return f"{score['accuracy']:.2%} {margin}, n = {score['n']} {unit if score['n'] == 1 else f'{unit}s'})"
+def _accuracy_text(score: dict[str, Any], unit: str, by_group: dict[str, Any]) -> str:
+    interval = "95% confidence interval" + (f" over {_counted(by_group['n'], by_group['unit'])}" if by_group else "")
+    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} ({interval}"
+    return f"{score['accuracy']:.2%} {margin}, n = {_counted(score['n'], unit)})"
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
+
+
+def _interval_text(interval: Sequence[float] | None) -> str:
+    return f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else ""
 
 
 def largest_share(labels: list[Any]) -> float | None:
@@ -188,8 +241,12 @@ def largest_share(labels: list[Any]) -> float | None:
 
 
 def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> None:
-    rows = [f"{number},{correct},{total},{loss:.6g}" for number, correct, total, loss in evaluation.rows]
-    write_keeping(folder.scores, "\n".join([",".join(SCORE_COLUMNS), *rows, ""]).encode())
+    header: Sequence[str] = SCORE_COLUMNS
+    rows = [[number, correct, total, float(f"{loss:.6g}")] for number, correct, total, loss in evaluation.rows]
+    if evaluation.groups is not None:
+        header = [*header, "group"]
+        rows = [[*row, group] for row, group in zip(rows, evaluation.groups.tolist(), strict=True)]
+    write_keeping(folder.scores, as_csv(header, rows, line_end="\n").encode(errors="backslashreplace"))
 
     # No path is stored, so that the folder can be moved.
     stored = {"format_version": FORMAT} | {key: value for key, value in vars(result).items() if key != "run_dir"}
@@ -213,6 +270,7 @@ def read_results(folder: RunFolder) -> Result | None:
             "run_dir": folder.path,
             "checkpoint": folder.best if folder.best.is_file() else None,
             "interval": stored["interval"] and tuple(stored["interval"]),
+            "balanced_interval": tuple(stored.get("balanced_interval") or ()) or None,
             "protocol": Protocol.from_dict(stored["protocol"]),
             "config": Config.from_dict(stored["config"]),
         }
@@ -222,7 +280,9 @@ def read_results(folder: RunFolder) -> Result | None:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{folder.results} is damaged. Delete it, and the test will be run again.") from error
-    if None in (result.chance, result.balanced_accuracy) and folder.is_own(folder.predictions):
+    if None in (result.chance, result.balanced_accuracy, result.balanced_above_chance) and folder.is_own(
+        folder.predictions
+    ):
         with folder.predictions.open(encoding="utf-8", errors="replace", newline="") as file:
             pairs = [(row["label"], row["prediction"]) for row in csv.DictReader(file)]
         if pairs:
@@ -231,6 +291,7 @@ def read_results(folder: RunFolder) -> Result | None:
                 result,
                 chance=largest_share(labels.tolist()),
                 balanced_accuracy=balanced_accuracy(labels, labels == predictions),
+                balanced_above_chance=balanced_above_chance(labels, labels == predictions),
                 macro_f1=macro_f1(labels, predictions),
             )
     return result

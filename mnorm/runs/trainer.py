@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import shutil
 import sys
 import time
 import warnings
@@ -87,6 +88,12 @@ def _hide_unusable_gpus(accelerator: Any) -> None:
     try:
         if torch.cuda.is_available():
             torch.cuda.init()
+        elif accelerator == "auto" and torch.version.cuda is None and shutil.which("nvidia-smi"):
+            warnings.warn(
+                f"This machine has an NVIDIA driver, but torch {torch.__version__} was built without CUDA, so this run "
+                "takes the CPU. Install a CUDA build, as pytorch.org describes.",
+                stacklevel=1,
+            )
     except (RuntimeError, AssertionError) as error:
         problem = f"torch {torch.__version__} cannot use this machine's GPU ({first_line(error)})"
         fix = "Update the driver, or install a build of torch for the driver's CUDA version"
@@ -104,6 +111,8 @@ def _cluster(arguments: dict[str, Any]) -> list[environments.ClusterEnvironment]
         return []
     if arguments["num_nodes"] == 1 and (is_one_device(arguments["devices"]) or not launched_as_ranks()):
         return [environments.LightningEnvironment()]
+    if "SLURM_STEP_ID" not in os.environ:
+        raise ConfigError("Several nodes need a process for each device. Put srun before the command.")
     # Requeueing is the batch script's job. Lightning's would write and load checkpoints of its own.
     return [environments.SLURMEnvironment(auto_requeue=False)]
 

@@ -25,7 +25,7 @@ from mnorm.runs.lightning_internals import lightning_contained
 from mnorm.runs.process import call_in_worker, is_one_device, launched_as_ranks
 from mnorm.runs.results import Result, archive_results, read_results
 from mnorm.sweeps.grid import folder_name
-from mnorm.text import show
+from mnorm.text import command_line, show
 
 ALL = "all"
 
@@ -60,7 +60,11 @@ def fit_each_target(
         raise ConfigError("--data.target all starts its own ranks. Start it once, in a job of one task.")
     experiment = Experiment(parsed, None, trains=False)
     targets = _targets(experiment)
-    folder = as_path(run_dir) or RunFolder.create_in(experiment.default_dir).path
+    given = as_path(run_dir)
+    for target in targets:
+        if given is None or not RunFolder(given / folder_name({"target": target})).config.exists():
+            _check_data(_with_target(request, target), experiment)
+    folder = given or RunFolder.create_in(experiment.default_dir).path
     if RunFolder(folder).config.exists():
         raise ConfigError(f"{folder} holds a single run. Choose another --run_dir for --data.target all.")
 
@@ -73,7 +77,11 @@ def fit_each_target(
             left_out[target] = LeftOut(result, _without_site_images(parsed, result, path))
     except Stopped as stopped:
         raise Stopped(stopped.status, stopped.step, folder) from None
-    show("", *_table(left_out), f"The runs are in {folder}.")
+    show(
+        "",
+        *_table(left_out),
+        f"The runs are in {folder}. For all their scores: {command_line('mnorm', 'report', folder)}",
+    )
     return left_out
 
 
@@ -107,6 +115,16 @@ def _targets(experiment: Experiment) -> list[str]:
     return [name for number, name in enumerate(names) if number not in sources]
 
 
+def _check_data(request: Request, of_all: Experiment) -> None:
+    """A target that cannot be trained for is refused before any other is, while the settings can still change."""
+    parsed = parse(request)
+    data = parsed.components.build_data(parsed.config)
+    if isinstance(data, ImageDataModule) and isinstance(of_all.data, ImageDataModule):
+        data.scanned = of_all.data.scanned
+    data.check_shares(of_all.trainer.world_size, of_all.trainer.accumulate_grad_batches)
+    data.setup("fit")
+
+
 def _call(parsed: ParsedConfig, job: Callable[[], Result]) -> Result:
     """Lightning starts further ranks by running the command again, which would then go through all targets."""
     return job() if is_one_device(parsed.config.trainer.get("devices")) else call_in_worker(job)
@@ -133,23 +151,29 @@ def _without_site_images(parsed: ParsedConfig, result: Result, path: Path) -> Re
 def _table(left_out: dict[str, LeftOut]) -> list[str]:
     """In the score that chose the checkpoints, so that the columns can be compared."""
     first = next(iter(left_out.values())).result
-    metric = first.metric
     scores: dict[str, dict[str, float | None]] = {}
+    margins: dict[tuple[str, str], float] = {}
     for target, (result, without) in left_out.items():
-        tests = [test for test in (without, result) if test is not None and test.split == "test"]
-        titles = [f"target, {test.protocol.site_text}".removesuffix(", ") for test in tests]
         scores[target] = {"within the sources": result.val_accuracy}
-        scores[target] |= {title: getattr(test, metric) for title, test in zip(titles, tests, strict=True)}
+        for test in (test for test in (without, result) if test is not None and test.split == "test"):
+            title = f"target, {test.protocol.site_text}".removesuffix(", ")
+            scores[target][title] = test.score
+            if interval := test.balanced_interval if test.is_balanced else test.interval:
+                margins[target, title] = 100 * (interval[1] - interval[0]) / 2
     frame = 100 * pd.DataFrame(scores, dtype=float).T
     summary = pd.DataFrame({"Mean": frame.apply(fmean), "Worst": frame.min()}).T
+    texts = pd.concat([frame, summary]).map("{:.1f}".format)
+    for place, margin in margins.items():
+        texts.loc[place] += f" ± {margin:4.1f}"
+
     lines = [
-        f"{metric.replace('_', ' ').capitalize()} in %, with each left out in turn:",
-        pd.concat([frame, summary]).to_string(float_format="{:.1f}".format),
+        f"{first.metric.replace('_', ' ').capitalize()} in %, with each left out in turn:",
+        texts.to_string(),
         "Within the sources is the validation score, which also chose the checkpoint.",
     ]
     if first.split == "test":
-        lines.append(f"The worst target is {frame.iloc[:, -1].idxmin()}.")
-    failed = {target: record.result for target, record in left_out.items() if record.result.failure}
-    return lines + [
-        f"{target}: {record.failure} (plain accuracy {record.accuracy:.1%})." for target, record in failed.items()
-    ]
+        unit = first.by_group.get("unit", first.unit)
+        lines.append(
+            f"± is the 95% interval over the target's {unit}s. The worst target is {frame.iloc[:, -1].idxmin()}."
+        )
+    return lines + [f"{target}: {result.failure}." for target, (result, _) in left_out.items() if result.failure]

@@ -1,6 +1,5 @@
 """What is left to do in each cell of a sweep. The run folders are the only record, so any command can go on."""
 
-import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,8 +19,9 @@ from mnorm.runs.folder import RunFolder
 from mnorm.runs.results import Result, archive_results, read_results
 from mnorm.sweeps.folder import SweepFolder
 from mnorm.sweeps.grid import Cell, Settings, folder_name
-from mnorm.sweeps.search import Search, Trial
+from mnorm.sweeps.search import Search
 from mnorm.sweeps.steps import Note, Step
+from mnorm.text import command_line
 
 SELECTION_RULES = ("source_validation", "leave_one_out", "oracle")
 
@@ -95,7 +95,7 @@ class Run:
 
     def _step(self, kind: Literal["fit", "test"], folder: RunFolder, settings: Settings, call: partial[Any]) -> Step:
         words = {key: _as_word(key, value) for key, value in (settings | {"run_dir": folder.path}).items()}
-        command, trainer = shlex.join(["mnorm", kind, *as_flags(words)]), self.config.trainer
+        command, trainer = command_line("mnorm", kind, *as_flags(words)), self.config.trainer
         return Step(kind, folder.path, command, call, trainer.get("devices", "auto"), trainer.get("num_nodes", 1))
 
     def _test_folder(self, test: Cell) -> RunFolder:
@@ -168,14 +168,15 @@ class Plan:
             raise ConfigError(f"{self.path} holds a plain run, or more than search.trials. Give another --sweep_dir.")
         config = (self.runs[0].parsed if self.runs else self.home.parse(self.cell, RunFolder(self.path))[0]).config
         space = search.space_for(config.algorithm, config.norm, fixed=self.cell.fixed)
-        earlier: list[Trial] = []
-        if search.needs_scores(number):
-            earlier = [({key: run.cell.fixed[key] for key in space}, self._score(run)) for run in self.runs]
-        if earlier and folder.config.is_file():  # the scores that it was drawn from may have changed in an extension
+        tried = [{key: run.cell.fixed[key] for key in space} for run in self.runs]
+        scores = [self._score(run) if search.needs_scores(number) else None for run in self.runs]
+        values = search.draw(space, config.seed_everything, number, list(zip(tried, scores, strict=True)))
+        if folder.config.is_file():
             stored = read_run_config(folder.config).flat()
-            values = {key: stored.get(key) for key in space}
-        else:
-            values = search.draw(space, config.seed_everything, number, earlier)
+            started_with = {key: stored.get(key) for key in space}
+            # An extension may have changed the scores that it was drawn from, and a started trial may be a repeat.
+            if search.needs_scores(number) or started_with in tried or len(set(map(repr, tried))) < len(tried):
+                values = started_with
         return self._checked(Run(replace(self.cell, fixed=self.cell.fixed | values), folder.path, self.home))
 
     def _checked(self, run: Run) -> Run:

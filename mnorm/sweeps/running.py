@@ -1,7 +1,6 @@
 """`mnorm.sweep`: hands what is left of a sweep to a launcher, until nothing is left."""
 
 import os
-import shlex
 import sys
 import time
 from collections import Counter
@@ -19,7 +18,7 @@ from mnorm.sweeps.launchers import Launcher, choose_launcher
 from mnorm.sweeps.plans import SELECTION_RULES, Plan
 from mnorm.sweeps.status import counted, describe_job, show_status
 from mnorm.sweeps.steps import Note, Step, is_locked, note_failure
-from mnorm.text import show
+from mnorm.text import command_line, show
 
 ATTEMPTS = 3  # at a job that is cancelled or killed
 
@@ -170,7 +169,7 @@ def _finish(plans: list[Plan], folder: Path, rule: str | None) -> None:
             causes.append(describe_job(step.folder) if part == "." else f"{part}: {describe_job(step.folder)}")
         outcomes.append("failed" if causes else "running elsewhere" if steps else "done")
         failures += [f"Failed: {plan.index} {plan.cell.name}: {cause}" for cause in causes]
-    report = shlex.join(["mnorm", "report", str(folder), *(["--select", rule] if rule else [])])
+    report = command_line("mnorm", "report", folder, *(["--select", rule] if rule else []))
     show(f"\n{counted(outcomes)}. For the tables: {report}")
     if failures:
         raise RunError("\n".join([f"{outcomes.count('failed')} of {len(plans)} cells failed.", *failures]))

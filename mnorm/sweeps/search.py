@@ -5,6 +5,7 @@ a search gives the same trials however it is cut, extended or spread over jobs.
 """
 
 import hashlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,15 +79,37 @@ class Search:
         return self.sampler == "tpe" and number >= RANDOM_TRIALS
 
     def draw(self, space: Space, run_seed: int, number: int, earlier: Sequence[Trial]) -> dict[str, Any]:
-        """Each setting has its own random stream, so all norms try the same values of those that they share."""
+        """The values of a trial. It repeats none of the `earlier` ones while other values are left."""
+        tried = [values for values, _ in earlier]
         if self.needs_scores(number):
             tpe = optuna.samplers.TPESampler(n_startup_trials=1, seed=_seed(self.seed, run_seed, number))
-            return _ask(tpe, space, earlier)
-        values: dict[str, Any] = {}
-        for key in space:
-            sampler = optuna.samplers.RandomSampler(_seed(self.seed, run_seed, number, key))
-            values |= _ask(sampler, {key: space[key]}, [])
+            values = _ask(tpe, space, earlier)
+        else:
+            values = _at_random(space, self.seed, run_seed, number)
+        different = {repr(sorted(values.items())) for values in tried}
+        attempt = 0
+        while values in tried and len(different) < math.prod(map(_count_of_values, space.values())):
+            attempt += 1
+            values = _at_random(space, self.seed, run_seed, number, attempt)
         return values
+
+
+def _at_random(space: Space, *seed_parts: int) -> dict[str, Any]:
+    """Each setting has its own random stream, so all norms try the same values of those that they share."""
+    values: dict[str, Any] = {}
+    for key in space:
+        values |= _ask(optuna.samplers.RandomSampler(_seed(*seed_parts, key)), {key: space[key]}, [])
+    return values
+
+
+def _count_of_values(values: Any) -> int:
+    """How many different ones a setting can take, as far as that is certain."""
+    if isinstance(values, list):
+        return sum(value not in values[:place] for place, value in enumerate(values))
+    ((kind, (low, high)),) = values.items()
+    if kind == "int":
+        return int(high - low + 1)
+    return len({_as_setting(low + (high - low) * step / 100, values) for step in range(1, 100)})
 
 
 def _read_spaces(section: Mapping[str, Any], key: str, built_in: Collection[str]) -> dict[str, Space]:

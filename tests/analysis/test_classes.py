@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchmetrics.functional import classification
 
-from mnorm.analysis.accuracy import Scores
+from mnorm.analysis.accuracy import Evaluation, Scores
 from mnorm.analysis.classes import Answers, Calibration, balanced_above_chance
 
 
@@ -56,7 +56,7 @@ def test_the_ranks_padding_counts_once():
     ones = torch.ones(7)
     scores = Scores(whole.ids, whole.correct, ones, ones, labels=whole.labels, logits=whole.logits)
     parts = [Scores(*(None if v is None else v[rows] for v in scores)) for rows in ([6, 0, 2, 4], [1, 3, 5, 6])]
-    torch.testing.assert_close(Answers.of(Scores.joined(parts)), whole)
+    torch.testing.assert_close(Answers.of(Evaluation.of(Scores.joined(parts), "image")), whole)
 
 
 @pytest.mark.parametrize("temperature", [0.3, 4])

@@ -19,7 +19,7 @@ from data_modules.settings.images import ImageDataModule
 from tests.command import results
 from tests.data_modules import trees
 
-ORDER = ["storage", "copies", "datasets", "sampling", "settings", "pairings", "__init__"]
+ORDER = ["storage", "copies", "seen", "datasets", "sampling", "settings", "pairings", "__init__"]
 
 
 def keys_of(module):

@@ -87,8 +87,8 @@ def test_a_class_missing_from_one_domain_shifts_no_label(clean):
 
 
 def test_classes_that_differ_only_in_case_stay_apart(tmp_path):
-    root = trees.tree(tmp_path, "xy", ["a", "A", "猫", "1-2", "12"])
-    assert FolderDomains(root, target="x").spec["classes"] == ["1-2", "12", "A", "a", "猫"]
+    root = trees.tree(tmp_path, "xy", ["a", "A", "猫", "12", "1-2"])
+    assert FolderDomains(root, target="x").spec["classes"] == ["12", "1-2", "A", "a", "猫"]
 
 
 def test_split_folders_are_used(tmp_path):

@@ -99,7 +99,7 @@ def text(header="path,label", row="photos/{n}.png,{label}", labels=LABELS):
 SAVED = {
     "utf-8 with a mark": text().encode("utf-8-sig"),
     "utf-16 with tabs": text().replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "cp1252 with semicolons": text("sep=;\nPath,Label").replace(",", ";").encode("cp1252"),
+    "semicolons": text("sep=;\nPath,Label").replace(",", ";").encode(),
     "titles": text("Photos, May\nFile,labels.csv\n,\npath,label"),
     "a total": text() + "Total,4\n",
     "joined files": text() + text(),
@@ -137,7 +137,17 @@ def test_a_table_as_people_save_it_gives_the_clean_result(read, case):
     ],
 )
 def test_encodings_that_are_easily_mistaken(read, labels, encoding):
-    assert by_file(read(text(labels=labels * 2).encode(encoding))) == labels * 2
+    content = text(labels=labels * 2).encode(encoding)
+    if encoding != "utf-8":
+        with pytest.raises(DataError, match="data.encoding"):
+            read(content)
+    assert by_file(read(content, encoding=encoding)) == labels * 2
+
+
+def test_a_named_encoding_replaces_no_byte_and_does_not_override_unicode(read):
+    assert by_file(read(text(labels=["猫", "犬"] * 2).encode(), encoding="cp1252")) == ["猫", "犬"] * 2
+    with pytest.raises(DataError, match="not in gbk"):
+        read(text(labels=["caffè", "tè"] * 2).encode("cp1252"), encoding="gbk")
 
 
 def test_a_workbook_with_a_title_merged_cells_and_a_sheet_for_each_split(read, tmp_path):

@@ -76,7 +76,10 @@ def test_no_format_holds_a_control_character(mnorm, domain_run):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [({"cross_entropy": 33505}, "diverged"), ({"chance": 0.9, "interval": [0.83, 0.94]}, "no better")],
+    [
+        ({"cross_entropy": 33505, "last_train_cross_entropy": 900}, "diverged"),
+        ({"chance": 0.9, "interval": [0.83, 0.94]}, "no better"),
+    ],
 )
 def test_a_failed_run_says_so_in_every_format_and_is_never_the_best(mnorm, domain_run, fault, reason):
     for target in "ab":

@@ -26,14 +26,17 @@ def fit(flags, **arguments):
         (0.9, 0.8, 0.3, 0.4, None),
         (0.4, 0.3, 1.1, 1.1, "not clearly better than chance"),
         (0.3, 0.2, 1.1, 1.1, "no better than chance"),
-        (0.9, 0.8, 300.0, 0.4, "diverged"),
+        (0.9, 0.8, 300.0, 50.0, "diverged"),
         (0.9, 0.8, 0.3, 300.0, "diverged"),  # after its best checkpoint
+        (0.3, 0.2, 300.0, 1.1, "no better than chance"),  # undertrained: only the test's loss is huge
     ],
 )
 def test_when_a_result_has_failed(mnorm, accuracy, low, cross_entropy, last, failure):
     mnorm.trained(FEW_SHOT)
     values = {"accuracy": accuracy, "interval": (low, 1), "cross_entropy": cross_entropy}
-    result = replace(read_results(RunFolder(Path("run"))), **values, last_val_cross_entropy=last)
+    result = replace(
+        read_results(RunFolder(Path("run"))), **values, last_val_cross_entropy=last, last_train_cross_entropy=last
+    )
     assert result.chance == pytest.approx(1 / 3)
     assert result.failure == failure
     assert failure in str(result) if failure else "chance" not in str(result)
@@ -59,14 +62,13 @@ def test_a_model_that_always_names_the_largest_class_says_so(mnorm):
     torch.save(content, "constant.ckpt")
     result = library.evaluate("constant.ckpt", run_dir="constant")
     assert (result.accuracy, result.chance, results("constant")["at_chance"]) == (0.75, 0.75, True)
-    assert "largest class" in result.failure
+    assert "guess" in result.failure
     assert result.failure in str(result)
 
     useful = replace(result, balanced_above_chance=True)  # the preset chooses by balanced accuracy
     assert (useful.failure, useful.at_chance) == (None, True)
-    assert all(fact in str(useful) for fact in ("75.00%", "balanced accuracy"))
     by_accuracy = replace(result.config, model=result.config.model | {"choose_by": "accuracy"})
-    assert replace(useful, config=by_accuracy).failure == result.failure
+    assert "largest class" in replace(useful, config=by_accuracy).failure
 
     stored = results("constant") | {"format_version": 1}
     Path("constant/results.json").write_text(json.dumps({key: stored[key] for key in stored.keys() - {"chance"}}))

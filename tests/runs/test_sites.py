@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def test_a_shipped_model_is_scored_at_a_site_that_it_never_saw(mnorm, labs, ship
     assert plain["balanced_accuracy"] < 0.7  # the light makes dark images look bright
 
     report = mnorm("report with without --output report.html --output report.csv")
-    assert all(words in report for words in ("12 site images", "no site images", "balanced accuracy"))
+    rows = [line.split()[:3] for line in report.split("\n\n")[1].splitlines()[2:]]
+    assert [row[1:] for row in rows] == [["0", f"{100 * plain['balanced_accuracy']:.1f}"], ["12", "100.0"]]
     assert "number of unlabelled site images" in Path("report.html").read_text(encoding="utf-8")
     assert [(row["site_images"], float(row["balanced_accuracy"])) for row in table("report.csv")] == [
         ("0", pytest.approx(plain["balanced_accuracy"], abs=1e-6)),
@@ -213,8 +215,9 @@ def test_all_leaves_out_each_site_in_turn_and_resumes(mnorm, labs):
         assert (run["protocol"]["target"], without["protocol"]["site_images"]) == (site, 0)
         by_site[site] = [run["checkpoint"]["val_accuracy"], without["balanced_accuracy"], run["balanced_accuracy"]]
     scores = np.array(list(by_site.values()))
-    for name, own in (by_site | {"Mean": scores.mean(0), "Worst": scores.min(0)}).items():
-        assert [name, *(f"{100 * value:.1f}" for value in own)] in [line.split() for line in lines]
+    without_intervals = [re.sub(r"± +\S+", "", line).split() for line in lines]
+    for name, values in (by_site | {"Mean": scores.mean(0), "Worst": scores.min(0)}).items():
+        assert [name, *(f"{100 * value:.1f}" for value in values)] in without_intervals
     written = {path: path.stat().st_mtime_ns for path in Path("all").rglob("results.json")}
     assert mnorm(command, "all --run_dir all").splitlines()[-9:] == lines[-9:]
     assert {path: path.stat().st_mtime_ns for path in written} == written

@@ -40,6 +40,16 @@ def test_a_norms_own_settings_change_no_shared_draw_and_a_fixed_one_is_not_searc
     assert search.space_for("protonet", "metanorm", {"model.kl_weight": 0}) == SPACE
 
 
+@pytest.mark.parametrize("sampler", ["random", "tpe"])
+def test_no_trial_repeats_another_while_untried_values_are_left(sampler):
+    search, earlier = Search.read({"trials": 9, "sampler": sampler}), []
+    space = {"model.lr": [1e-4, 1e-3, 1e-2, 1e-1], "model.filters": {"int": [1, 2]}}
+    for number in range(9):
+        values = search.draw(space, 0, number, earlier)
+        earlier.append((values, values["model.lr"]))
+    assert len({(values["model.lr"], values["model.filters"]) for values, _ in earlier[:8]}) == 8
+
+
 def test_tpe_comes_nearer_to_the_best_rate_than_random_draws():
     distances, space = {}, {"model.lr": SPACE["model.lr"]}
     for sampler in ("random", "tpe"):

@@ -23,6 +23,15 @@ NAMES = {  # as `plain_name` gives them. The first that a table has is taken
     "split": ("split",),
     "group": (*GROUPS[:3], *(group + number for group in GROUPS for number in ("id", "no", "nr", "number"))),
 }
+INSTITUTIONS = ("hospital", "site", "center", "centre", "clinic", "institution", "lab", "laboratory")
+ENDINGS = ("", "id", "no", "nr", "number", "name", "code")
+OTHER_NAMES = {  # the first that a table has is taken, if it has none of `NAMES`
+    "domain": tuple(word + ending for word in (*INSTITUTIONS, "scanner", "camera") for ending in ENDINGS),
+    "group": (
+        *(word + ending for word in (*GROUPS[1:-1], "wsi") for ending in ENDINGS),
+        *(f"{word}id" for word in ("p", "person", "donor", "animal", "specimen", "study", "exam", "clip", "recording")),
+    ),
+}
 OTHER_LABELS = (  # none of these goes before another
     *("classname", "labelname", "category", "categoryname", "choice", "choices", "target", "level", "diagnosis"),
     *("dx", "species", "breed", "grade", "tag", "y", "annotation", "classid", "labelid", "categoryid"),
@@ -53,11 +62,18 @@ class Row(NamedTuple):
 
 
 class Table:
-    """A text file, a workbook's sheet or a parquet file."""
+    """A text file, a workbook's sheet or a parquet file.
+
+    Attributes:
+        column_names: Once `columns` has been read, the name of each role's column.
+        spare_columns: Likewise, the cells of the columns that have no role and might be the label.
+    """
 
     def __init__(self, path: Path, header: list[str], lines: Lines, options: ReadingOptions, sheet: str = "") -> None:
         self.path, self.header, self.lines, self.options, self.sheet = path, header, lines, options, sheet
         self.name = re.sub(r"[-_.]?\d+(-of-.*)?$", "", path.stem)  # without a shard's number
+        self.column_names: dict[str, str] = {}
+        self.spare_columns: dict[str, list[str]] = {}
 
     def __str__(self) -> str:
         return f"{self.path} ({self.sheet})" if self.sheet else str(self.path)
@@ -87,6 +103,7 @@ class Table:
             if role in chosen or not numbers:
                 return
             chosen[role] = column = (raw if role == "path" else cells)[numbers[0]]
+            self.column_names[role] = self.header[numbers[0]]
             # A class's name and its number say the same.
             says_more = len({*zip(*(cells[n] for n in numbers), strict=True)}) > min(len({*cells[n]}) for n in numbers)
             if any(cells[n] != cells[numbers[0]] for n in numbers) and (says_more or len({*column}) == len(column)):
@@ -108,6 +125,9 @@ class Table:
         take("path", [number for number in of_files if number in free])
         if not options.literal:
             take("label", named(OTHER_LABELS))
+            for role, names in OTHER_NAMES.items() if options.has_latest_rules else ():
+                # Without a label, a column of 0 and 1 is a class.
+                take(role, [n for n in named(names) if "label" in chosen or not {*cells[n]} <= {"0", "1"}][:1])
             take("split", [n for n in free if keys[n] in OTHER_SPLITS or _holds_splits(cells[n], options)])
             others = {self.header[n]: cells[n] for n in free if keys[n] not in ("", "unnamed0", "index", "id")}
             if "label" not in chosen and (labels := _one_hot(others)):  # then even `train` is a class
@@ -118,6 +138,11 @@ class Table:
             chosen.setdefault("label", _one_hot({name: column for name, column in others.items() if name not in flags}))
             if "split" not in chosen:
                 chosen["split"] = self._flagged_splits(flags)
+            self.spare_columns = {
+                name: column
+                for name, column in others.items()
+                if name not in flags and 1 < len({*column}) < len(column)
+            }
         return {role: column for role, column in chosen.items() if column}
 
     def _whole_line(self, number: int) -> list[str]:

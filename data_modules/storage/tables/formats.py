@@ -14,7 +14,7 @@ from data_modules.errors import DataError
 from data_modules.limits import check_limit
 from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import read_lines, read_text
-from data_modules.storage.options import ReadingOptions
+from data_modules.storage.options import RULES_VERSION, ReadingOptions
 from data_modules.storage.tables.columns import Lines, Table, check_columns, known_names
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".xlsm")
@@ -76,9 +76,14 @@ def _records(path: Path) -> list[dict[str, Any]]:
         raise DataError(f"{path} cannot be read as a table ({error}). Save it again, or as CSV.") from error
 
 
+def _text(path: Path, options: ReadingOptions) -> str:
+    is_latest = options.rules_version >= RULES_VERSION
+    return read_text(path, options.encoding) if is_latest else read_text(path, least_confidence=0)
+
+
 def _csv_lines(path: Path, options: ReadingOptions) -> Lines:
     """Split by the delimiter that gives the best header."""
-    text = io.StringIO(read_text(path), newline=None).readlines()
+    text = io.StringIO(_text(path, options), newline=None).readlines()
     if path.suffix.lower() == ".txt":  # lists are written as `<path> <number of the class>`
         text = [re.sub(r"(\.\w{3,4}) +(-?\d+)\s*$", r"\1\t\2\n", line) for line in text]
 

@@ -13,7 +13,7 @@ from data_modules.errors import DataError, truncated_list
 from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import file_stamp
-from data_modules.storage.folders import FolderScan, split_along, split_folders
+from data_modules.storage.folders import FolderScan, Parts, split_along, split_folders
 from data_modules.storage.index import ImageFile
 from data_modules.storage.options import HELD_OUT, SKIP, SPLIT_NAMES, ReadingOptions, splits_among, stricter
 from data_modules.storage.tables.columns import Row, Table, check_columns, plain_name
@@ -28,6 +28,8 @@ class ImageFinder:
     def __init__(self, folder: Path, options: ReadingOptions, cache_dir: Path | None = None) -> None:
         self.folder, self.options, self.cache_dir = folder, options, cache_dir
         self._unpacked = cache(unpacked)
+        # For a file name: its images by an end of their folders, and by whether that end is all of them.
+        self._by_ending: dict[str, dict[tuple[Parts, bool], list[tuple[Parts, str]]]] = {}
 
     def __call__(self, cell: str, table: Table, split: str = "") -> list[str]:
         """The file at this path from the table, or else the images in the folder that it may mean, or else from here.
@@ -43,16 +45,23 @@ class ImageFinder:
         *folders, name = _key(unquote(LABEL_STUDIO.split(text)[-1])).split("/")
         if name not in self._by_name:  # Label Studio puts a hash before a name, and pandas .0 after a number
             name = name.partition("-")[2] if LABEL_STUDIO.search(text) else name.removesuffix(".0")
-        matches = [
-            (parts, path)
-            for parts, path in self._by_name.get(name, ())
-            if all(a == b for a, b in zip(reversed(parts), reversed(folders), strict=False))
-        ]
+        matches = self._ending_alike(name, tuple(folders))
         # Kaggle numbers the images of train/ and of test/ alike.
         split = self.options.split_of(split or table.name) or "train"
         in_split = [path for parts, path in matches if split in map(self.options.split_of, parts)]
         from_here = [os.path.abspath(path) for path in paths if folders and os.path.isfile(path)]
         return in_split or [path for _, path in matches] or from_here[:1]
+
+    def _ending_alike(self, name: str, folders: tuple[str, ...]) -> list[tuple[Parts, str]]:
+        """The images of this name whose folders end with `folders`, or are an end of them."""
+        if name not in self._by_ending:
+            by_ending = self._by_ending[name] = defaultdict(list)
+            for parts, path in self._by_name.get(name, ()):
+                by_ending[parts, True].append((parts, path))
+                for start in range(len(parts) + 1):
+                    by_ending[parts[start:], False].append((parts, path))
+        keys = [(folders, False), *((folders[start:], True) for start in range(1, len(folders) + 1))]
+        return [image for key in keys for image in self._by_ending[name].get(key, ())]
 
     def _on_disk(self, path: Path) -> str:
         if self.cache_dir and (archive := next(filter(is_archive, path.parents), None)):
@@ -60,14 +69,13 @@ class ImageFinder:
         return os.path.abspath(path)
 
     @cached_property
-    def _by_name(self) -> dict[str, list[tuple[list[str], str]]]:
+    def _by_name(self) -> dict[str, list[tuple[Parts, str]]]:
         images = defaultdict(list)
         for parts, entry in FolderScan(options=self.options).walk(self.folder):
             for name in (entry.name, PurePosixPath(entry.name).stem):
-                images[_key(name)].append((list(map(_key, parts)), entry.path))
-        return {
-            str(int(name)): image for name, image in images.items() if name.isdecimal()
-        } | images  # 007 in Excel is 7
+                images[_key(name)].append((tuple(map(_key, parts)), entry.path))
+        as_numbers = {str(int(name)): image for name, image in images.items() if name.isdecimal()}  # Excel's 007 is 7
+        return as_numbers | images
 
 
 def _key(text: str) -> str:
@@ -221,7 +229,7 @@ def as_image_files(rows: Sequence[Row], options: ReadingOptions) -> list[ImageFi
 
 
 def with_marks(files: list[ImageFile], tables: Sequence[Table], finder: ImageFinder) -> list[ImageFile]:
-    """Adds the splits and groups that tables, and lists such as meta/test.txt, give to images that have their class."""
+    """Adds the splits, groups and sites that tables and lists such as meta/test.txt give to images with a class."""
     options, by_source = finder.options, {file.source: file for file in files}
     listed: dict[Table, set[str]] = defaultdict(set)
     for table in tables:
@@ -235,7 +243,10 @@ def with_marks(files: list[ImageFile], tables: Sequence[Table], finder: ImageFin
                     f"The folders in {finder.folder} and the labels of {table} give different classes, as for "
                     f"{row.path}. Give the table itself, or pass over it with --data.ignore '[{table.path.name}]'."
                 )
-            by_source[file.source] = file._replace(split=stricter(file.split, row.split), group=row.group or file.group)
+            file = file._replace(split=stricter(file.split, row.split), group=row.group or file.group)
+            if options.has_latest_rules and row.domain and not file.domain:
+                file = file._replace(domain=row.domain, name=f"{row.domain}/{file.name}")
+            by_source[file.source] = file
             listed[table].add(file.source)
 
     lists = {table: options.split_of(table.sheet) or options.split_of(table.name) for table in listed}
