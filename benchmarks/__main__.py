@@ -30,8 +30,8 @@ def main() -> None:
     compiled = ["kernels", "replay"] if options.device == "cpu" else []
     options.only = options.only or [name for name in (*GROUPS, *COUNTS, "commands") if name not in compiled]
 
-    print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Ratio | Target |")
-    print("| --- " * 6 + "|")
+    print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Target |")
+    print("| --- " * 5 + "|")
     waits = []
     with TemporaryDirectory() as scratch:
         machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
@@ -43,8 +43,7 @@ def main() -> None:
         count = resolve_name(f"benchmarks.networks:resnet_{name}")
         print(f"{COUNTS[name]} in ResNet-18's forward and backward: {count(True):,}. With BatchNorm2d: {count(False)}.")
     if "commands" in options.only:
-        print(f"`mnorm --help`: {commands.help_seconds():.2f} s. The demo: {commands.demo_seconds():.0f} s.")
-        print(f"Each further cell of a sweep: {commands.seconds_per_cell():.1f} s.")
+        print("", *commands.table(), "", sep="\n")
     print(describe(machine))
 
 
@@ -73,7 +72,6 @@ def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]
         f"{times[0]:,.0f} / {times[1]:,.0f}",
         f"{times[0] / times[1]:.2f} ({min(by_round):.2f} to {max(by_round):.2f})",
         f"{peaks[0]:,.0f} / {peaks[1]:,.0f}",
-        f"{peaks[0] / peaks[1]:.2f}",
         comparison.target,
     )
     return f"| {' | '.join(cells)} |"

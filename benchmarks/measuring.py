@@ -8,6 +8,7 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
@@ -37,9 +38,11 @@ class Contestant(NamedTuple):
 
 
 def describe(machine: Machine) -> str:
-    """The processor, the libraries, and whether float32 is computed as TF32."""
+    """The processor, the libraries, and the arithmetic that it has."""
     import torch
     from torch import backends
+
+    from mnorm.runs.precision import has_bfloat16
 
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
     if machine.device == "cuda":
@@ -48,7 +51,10 @@ def describe(machine: Machine) -> str:
         return f"{torch.cuda.get_device_name()}, float32 with TF32 {tf32}; {libraries}."
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{named[1] if named else platform.machine()}, {machine.threads} threads, float32 (no TF32); {libraries}."
+    units = "with" if has_bfloat16(torch.device("cpu")) else "without"
+    return (
+        f"{named[1] if named else platform.machine()}, {machine.threads} threads, {units} bfloat16 units; {libraries}."
+    )
 
 
 class Sample(NamedTuple):
@@ -84,6 +90,14 @@ class Stopwatch:
         if self.warm_up < 0:
             self.seconds.append(self._last - before)
             self.waiting.append(self._waited)
+
+
+def timed(step: Callable[[], object], machine: Machine, steps: int, warm_up: int) -> Stopwatch:
+    stopwatch = Stopwatch(machine.device, warm_up)
+    for _ in range(warm_up + steps):
+        step()
+        stopwatch.step_ended()
+    return stopwatch
 
 
 def measure(contestant: Contestant, machine: Machine) -> Sample:

@@ -12,14 +12,14 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mnorm
-from benchmarks.measuring import Machine, Stopwatch
+from benchmarks.measuring import Machine, Stopwatch, timed
 from mnorm.algorithms.cuda_graphs import replayed
 
 IMAGES, DOMAINS = 48, 3
 
 
 def resnet(machine: Machine, metanorm: bool, size: int, steps: int, warm_up: int, replay: bool = False) -> Stopwatch:
-    return _timed(_resnet_step(machine.device, metanorm, size, replay), machine, steps, warm_up)
+    return timed(_resnet_step(machine.device, metanorm, size, replay), machine, steps, warm_up)
 
 
 def resnet_operations(metanorm: bool) -> int:
@@ -56,7 +56,7 @@ def versa_convolutions(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
         for layer, maps, gradient in passes * 16:
             torch.autograd.grad(layer(maps), [layer.weight, maps][: 1 + maps.requires_grad], gradient)
 
-    return _timed(step, machine, steps, warm_up)
+    return timed(step, machine, steps, warm_up)
 
 
 def _resnet_step(device: str, metanorm: bool, size: int, replay: bool = False) -> Callable[[], None]:
@@ -85,14 +85,6 @@ def _resnet_step(device: str, metanorm: bool, size: int, replay: bool = False) -
 
 def _maps(images: int, channels: int, side: int, device: str) -> Tensor:
     return torch.randn(images, side, side, channels, device=device).permute(0, 3, 1, 2)  # channels-last
-
-
-def _timed(step: Callable[[], object], machine: Machine, steps: int, warm_up: int) -> Stopwatch:
-    stopwatch = Stopwatch(machine.device, warm_up)
-    for _ in range(warm_up + steps):
-        step()
-        stopwatch.step_ended()
-    return stopwatch
 
 
 class _Counting(TorchDispatchMode):

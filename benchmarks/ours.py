@@ -43,13 +43,13 @@ def training(machine: Machine, flags: str, steps: int, warm_up: int) -> Stopwatc
 
 def whole_test(machine: Machine, flags: str) -> Stopwatch:
     """The test after one update, timed as a single step."""
-    return _fit(machine, f"{flags} --trainer.max_steps 1 --trainer.limit_val_batches 1", TimeTest, warm_up=0)
+    return _fit(machine, f"{flags} --trainer.max_steps 1", TimeTest, warm_up=0)
 
 
 def _fit(machine: Machine, flags: str, timing: type[Timing], warm_up: int) -> Stopwatch:
     stopwatch, (config, *settings) = Stopwatch(machine.device, warm_up), flags.split()
     data = {} if "generated" in flags else {"root": machine.data}
-    trainer = {"accelerator": machine.device, "callbacks": [timing(stopwatch)]}
+    trainer = {"accelerator": machine.device, "callbacks": [timing(stopwatch)], "limit_val_batches": 1}
     with suppress(Finished):
         mnorm.fit(config, run_dir=mkdtemp(dir=machine.scratch), data=data, trainer=trainer, flags=settings)
     return stopwatch

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import higher
+import timm
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torchvision.transforms import v2
 from torchvision.transforms.functional import to_tensor
 
 from benchmarks.measuring import Machine, Stopwatch
-from data_modules import MiniImageNet, Omniglot
+from data_modules import PACS, MiniImageNet, Omniglot
 from data_modules.settings.few_shot import FewShotDataModule
+from mnorm.backbones.weights import IMAGENET
 
 WAYS = 5
 
@@ -66,6 +69,25 @@ def higher_maml(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
                 optimizer.step(cross_entropy(learner(support), support_labels))
                 (cross_entropy(learner(queries), query_labels) / len(tasks)).backward()
         outer.step()
+        stopwatch.step_ended()
+    return stopwatch
+
+
+def timm_loop(machine: Machine, steps: int, warm_up: int) -> Stopwatch:
+    """A plain float32 loop on PACS: timm's ResNet-18 with batch norm, DomainBed's augmentation, and AdamW."""
+    augment = [v2.RandomResizedCrop(224, (0.7, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.3, 0.3, 0.3, 0.3)]
+    as_input = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(IMAGENET["mean"], IMAGENET["std"])]
+    transform = v2.Compose([*augment, v2.RandomGrayscale(), *as_input])
+    index = PACS(root=str(machine.data), target="sketch").scanned
+    model = timm.create_model("resnet18", num_classes=len(index.class_names)).to(machine.device)
+    optimizer, stopwatch = torch.optim.AdamW(model.parameters()), Stopwatch(machine.device, warm_up)
+    for _ in range(warm_up + steps):
+        drawn = random.sample(range(len(index.sources)), 48)
+        images = torch.stack([transform(Image.open(index.sources[number]).convert("RGB")) for number in drawn])
+        stopwatch.batch_arrived()
+        optimizer.zero_grad()
+        cross_entropy(model(images.to(machine.device)), torch.tensor(index.labels[drawn]).to(machine.device)).backward()
+        optimizer.step()
         stopwatch.step_ended()
     return stopwatch
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 from benchmarks.measuring import Contestant
 
 PROTONET = "miniimagenet_protonet_short.yaml --model.cosine_scale null --data.shots 5"
-ANCHORED_PROTONET = "miniimagenet_protonet.yaml --data.train_ways 5 --data.shots 5"
+PAPERS_PROTONET = "miniimagenet_protonet.yaml"
 MAML = "omniglot_maml.yaml --model.first_order false --model.filters 64 --data.batch_size 16"
 VERSA = "omniglot_versa.yaml"
-PACS = "pacs_metanorm.yaml --data.num_workers 8"
+PACS = "pacs_metanorm.yaml"
+FLOAT32 = "--trainer.precision 32-true"
 SITES = "folder_sites.yaml --dataset generated_sites --data.target ink --data.classes 10"
+RESNET_SITES = f"{SITES} --model.pretrained timm/resnet18.tv_in1k"
 GLYPHS = "generated_fewshot.yaml --data.image_size 84 --data.classes 25"
 GLYPH_DOMAINS = "generated_domains.yaml --data.image_size 84 --data.classes 10 --data.batch_size 6"
 SHORT_STEPS, LONG_STEPS = {"steps": 15, "warm_up": 5}, {"steps": 4, "warm_up": 3}
@@ -25,16 +27,16 @@ class Comparison(NamedTuple):
 
 
 def _training(work: str, norm: str) -> Contestant:
-    steps = LONG_STEPS if work == VERSA else SHORT_STEPS
+    steps = LONG_STEPS if work.startswith((VERSA, PACS, PAPERS_PROTONET, SITES)) else SHORT_STEPS
     return Contestant("ours:training", {"flags": f"{work} --model.norm {norm}", **steps})
 
 
-def _against_peer(title: str, peer: str, work: str, targets: dict[str, str], if_tuned: str = "") -> list[Comparison]:
-    theirs = Contestant(f"peers:{peer}", SHORT_STEPS, tunes_process=False)
-    as_shipped = [Comparison(f"{title}, `{norm}`", theirs, _training(work, norm), aim) for norm, aim in targets.items()]
-    tuned = theirs._replace(tunes_process=True)
-    title = f"{title}, `tbn`, the peer's process tuned too"
-    return [*as_shipped, Comparison(title, tuned, _training(work, "tbn"), if_tuned)]
+def _against_peer(title: str, peer: str, work: str, norm: str, target: str) -> list[Comparison]:
+    """Each at its defaults. Then with mnorm in float32 and the peer's process tuned as the command tunes its own."""
+    ours = _training(work, norm)
+    theirs = Contestant(f"peers:{peer}", {key: ours.arguments[key] for key in SHORT_STEPS}, tunes_process=False)
+    alike = theirs._replace(tunes_process=True), _training(f"{work} {FLOAT32}", norm)
+    return [Comparison(title, theirs, ours, target), Comparison("The same, both in float32 and tuned", *alike)]
 
 
 def _against_torch(size: int, target: str, replay: bool = False) -> Comparison:
@@ -53,6 +55,12 @@ def _tenfold(what: str, flags: str, count: int) -> Comparison:
     return Comparison(f"A test with 10× the {what}, synthetic", large, small, "time ≤ 10, memory flat")
 
 
+def _tenfold_call(title: str, function: str, **size: int) -> Comparison:
+    large = {name: 10 * count for name, count in size.items()}
+    name = f"single_calls:{function}"
+    return Comparison(title, Contestant(name, large), Contestant(name, size), "about 10")
+
+
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
 GROUPS = {
     "resnet": [_against_torch(224, "≤ 1.2")],
@@ -60,20 +68,15 @@ GROUPS = {
         _against_torch(224, "≤ 1.2", replay=True),
         Comparison(
             "A step of `pacs_metanorm.yaml`, `cuda_graphs` / eager",
-            _training(f"{PACS} --model.cuda_graphs true", "metanorm_gated"),
-            _training(PACS, "metanorm_gated"),
+            _training(f"{PACS} --data.num_workers 8 --model.cuda_graphs true", "metanorm_gated"),
+            _training(f"{PACS} --data.num_workers 8", "metanorm_gated"),
             "15 ms on an H100",
         ),
     ],
-    "protonet": [
-        *_against_peer(
-            "EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, {"tbn": "≥ 3.5", "metanorm_gated": ""}, "≥ 2"
-        ),
-        _against_norm("ProtoNets", PROTONET, "metanorm", "metanorm_gated", ""),
-    ],
-    "maml": _against_peer(
-        "higher / mnorm, second-order MAML", "higher_maml", MAML, {"tbn": "≥ 3", "metanorm_gated": "≥ 2, memory ≥ 0.8"}
-    ),
+    "pacs": _against_peer("A plain timm loop / `pacs_metanorm.yaml`", "timm_loop", PACS, "metanorm_gated", "≥ 2"),
+    "direct": [_against_norm("ProtoNets on miniImageNet", PAPERS_PROTONET, "metanorm_direct", "metabn", "≤ 3")],
+    "protonet": _against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, "metanorm_gated", "≥ 4"),
+    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, "metanorm_gated", "≥ 2"),
     "versa": [
         Comparison(
             "A VERSA step / its convolutions alone",
@@ -82,7 +85,22 @@ GROUPS = {
             "≤ 2, memory ≤ 2",
         )
     ],
-    "sites": [_against_norm("a step of `folder_sites.yaml`", SITES, "metanorm_site", "frozen", "≤ 1.15")],
+    "sites": [
+        _against_norm("the sites preset's step on a ResNet-18", RESNET_SITES, norm, "frozen", "≤ 1.2")
+        for norm in ("native", "metanorm_site")
+    ],
+    "predict": [
+        Comparison(
+            "`Classifier.predict` on one image / a bare ResNet-18",
+            Contestant("single_calls:predict_one_image", {}, tunes_process=False),
+            Contestant("single_calls:bare_forward", {}, tunes_process=False),
+            "≤ 1.3",
+        )
+    ],
+    "growth": [
+        _tenfold_call("Drawing site images, among 60,000 / 6,000", "draw_site_images", images=6000),
+        _tenfold_call("Reading a table whose file names repeat, 20,000 / 2,000 rows", "read_table", rows=2000),
+    ],
     "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1), "≤ 1.5")],
     "scaling": [
         _tenfold("images", f"{GLYPH_DOMAINS} --data.images_per_class", 30),

@@ -1,5 +1,4 @@
 # Gated MetaNorm on PACS, short enough for a CPU. docs/results.md measures it.
-# On a CPU with bfloat16 units, add: --trainer.precision bf16-mixed
 extends: pacs_metanorm.yaml
 model:  # at this size and length, no other recipe did better on held-out source domains
   lr: 1.0e-3

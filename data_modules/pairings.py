@@ -20,6 +20,7 @@ from data_modules.settings.domains import DomainsDataModule
 from data_modules.settings.few_shot import FewShotDataModule
 from data_modules.settings.few_shot_domains import FewShotDomainsDataModule
 from data_modules.settings.images import ImageDataModule
+from data_modules.settings.meta_dataset import MetaDataset
 from data_modules.settings.sites import SitesDataModule
 
 Module = TypeVar("Module", bound=ImageDataModule)
@@ -205,3 +206,22 @@ def for_torch_dataset(settings: Collection[str], has_target: bool) -> type[DataM
     """The data module for a torch Dataset in one of an algorithm's `settings`: one with a target, if that is given."""
     fitting = [module for module in TORCH_DATA_MODULES if module.setting in settings]
     return max(fitting, key=lambda module: ("target" in _parameters(module)) == has_target)
+
+
+DATASETS: dict[str, type[DataModule]] = {
+    "pacs": PACS,
+    "officehome": OfficeHome,
+    "omniglot": Omniglot,
+    "miniimagenet": MiniImageNet,
+    "metadataset": MetaDataset,
+    "domainnet": FewShotDomainNet,
+    "folder_classes": FolderClasses,
+    "folder_fewshot": FolderFewShot,
+    "folder_domains": FolderDomains,
+    "folder_sites": FolderSites,
+    "folder_fewshot_domains": FolderFewShotDomains,
+    "generated_fewshot": GeneratedFewShot,
+    "generated_domains": GeneratedDomains,
+    "generated_sites": GeneratedSites,
+    "generated_fewshot_domains": GeneratedFewShotDomains,
+}

@@ -85,6 +85,8 @@ def _name_the_form(config: Stored) -> None:
 def _settings_to_format_3(config: Stored) -> None:
     _model_to_format_3(config.get("model") or {})
     (config.get("data") or {}).pop("upright", None)
+    if isinstance(config.get("trainer"), dict):  # the default was float32, and went unsaid
+        config["trainer"].setdefault("precision", "32-true")
 
 
 def _model_to_format_3(model: Stored) -> None:

@@ -1,6 +1,7 @@
 """Imports run one way, as the data does."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
@@ -57,3 +58,10 @@ def test_the_data_modules_import_nothing_from_mnorm_and_the_norms_need_only_torc
 def test_nothing_else_imports_the_command():
     others = [path for folder in ("benchmarks", "examples") for path in (ROOT / folder).glob("*.py")]
     assert [path.name for path in others if any(name.startswith("mnorm.cli") for name in imports_of(path))] == []
+
+
+def test_a_report_in_text_does_not_wait_for_lightning_or_matplotlib():
+    code = "import sys, mnorm; mnorm.report('results/pacs_direct'); print('Imported:', *sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, encoding="utf-8")
+    imported = set(printed.partition("Imported:")[2].split())
+    assert imported & {"pandas", "pytorch_lightning", "matplotlib", "torchvision"} == {"pandas"}

@@ -14,18 +14,18 @@ MAX_GROUPS = 20
 
 def count_table(index: ImageIndex) -> list[str]:
     """Images by class and domain."""
-    counts = Counter(zip(index.labels.tolist(), index.domains.tolist(), strict=True))
-    table = np.array([[counts[c, d] for d in range(len(index.domain_names))] for c in range(len(index.class_names))])
+    import pandas as pd  # slow to import
+
+    kept = index.labels >= 0
+    table = pd.crosstab(index.labels[kept], index.domains[kept])
+    table = table.reindex(range(len(index.class_names)), columns=range(len(index.domain_names)), fill_value=0)
     if len(table) > MAX_ROWS:
-        sizes = Counter(table.sum(1).tolist())
+        sizes = Counter(table.sum(axis=1))
         return [f"{classes:,} classes have {size:,} images each." for size, classes in sorted(sizes.items())]
-    rows = [
-        ["class", *(name or "images" for name in index.domain_names)],
-        *([name, *map(str, row)] for name, row in zip(index.class_names, table, strict=True)),
-        ["(all)", *map(str, table.sum(0))],
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    table.loc[len(table)] = table.sum()
+    table.index = [*index.class_names, "(all)"]
+    table.columns = pd.Index([name or "images" for name in index.domain_names], name="class")
+    return list(table.to_string().splitlines())
 
 
 def copies_report(contents: Contents, paths: list[str]) -> list[str]:

@@ -96,7 +96,7 @@ class MeasureAccuracy(_EvaluationCallback):
         self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
     ) -> None:
         if not isinstance(outputs, dict) or "scores" not in outputs:  # a subclass's own step did not return them
-            with trainer.precision_plugin.forward_context():
+            with trainer.precision_plugin.val_step_context():
                 outputs = {"scores": model.scores(model.as_batch(batch))}
         self._scores.append(move_data_to_device(outputs["scores"], "cpu"))
 
@@ -140,7 +140,7 @@ class ProbeTransduction(_EvaluationCallback):
         self, trainer: pl.Trainer, model: Any, outputs: Any, batch: Any, index: int, loader: int = 0
     ) -> None:
         if index < self._batches:
-            with trainer.precision_plugin.forward_context():  # the precision of the step itself
+            with trainer.precision_plugin.val_step_context():  # the precision of the step itself
                 model.dependence = max(model.dependence, model.query_dependence(model.as_batch(batch)))
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:

@@ -209,7 +209,7 @@ class StartFromLinearProbe(pl.Callback):
         draw, items = trainer.datamodule.training_batches(), range(model.probe_images)
         features, labels = [], []
         model.eval()
-        with torch.no_grad(), trainer.precision_plugin.forward_context():
+        with torch.no_grad(), trainer.precision_plugin.train_step_context():
             for start in items[::PROBE_BATCH_SIZE]:
                 drawn = draw(BatchSlice(0, items[start : start + PROBE_BATCH_SIZE]))
                 for batch in drawn if isinstance(drawn, list) else [drawn]:

@@ -9,7 +9,6 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
-from torchmetrics.functional.classification import binary_auroc
 
 from mnorm.adaptation.labelling import UNSURE_BELOW
 from mnorm.analysis.accuracy import Evaluation
@@ -39,6 +38,8 @@ def balanced_above_chance(labels: np.ndarray, correct: np.ndarray, groups: np.nd
 
 def auroc(probabilities: Tensor, labels: Tensor) -> float | None:
     """(N, classes) and (N,) -> the mean area under the ROC curve, of each class with images against the rest."""
+    from torchmetrics.functional.classification import binary_auroc  # slow to import, and reports do not need it
+
     if len(classes := labels.unique()) < 2:
         return None
     return fmean(binary_auroc(probabilities[:, label], (labels == label).long()).item() for label in classes)

@@ -52,6 +52,14 @@ class Standardize(nn.Module):
         return standardized.clone(memory_format=torch.contiguous_format)
 
 
+def lay_out_weights(model: nn.Module) -> None:
+    """Gives convolutions the memory layout of their input. Otherwise each call copies their weights into it."""
+    if any(isinstance(layer, Standardize) and layer.channels_last for layer in model.modules()):
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 class Backbone(NamedTuple):
     """A network from standardized images to (B, num_features), and the step that standardizes them."""
 

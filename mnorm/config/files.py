@@ -1,5 +1,6 @@
 """The YAML of configs and sweeps: finds a file or a preset, reads it with its bases, and writes a run's config."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ import yaml
 from mnorm.config.settings import SECTIONS, Config, flatten
 from mnorm.errors import LIMITS, ConfigError, check_limit
 from mnorm.migrations import FORMAT, migrate_config, migrate_run_config
+
+PathLike = str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has configs/ inside the package. A checkout has it beside the package.

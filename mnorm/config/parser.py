@@ -20,12 +20,17 @@ from data_modules.storage.hub import is_hub_name
 from mnorm.config.components import Components
 from mnorm.config.files import check_yaml_size, read_value
 from mnorm.config.naming import trained_weights_digest
-from mnorm.config.plugins import is_plugin
 from mnorm.config.request import OPTIONS, Assignment, Layer, Request, argument_of, as_text, plain
 from mnorm.config.roles import KeyRole, rules_for
-from mnorm.config.settings import Config
-from mnorm.config.trainer_settings import TRAINER_DEFAULTS, UNSUPPORTED, check_trainer_settings
-from mnorm.errors import ConfigError, check_count, check_number, one_line
+from mnorm.config.settings import AUTO, FLOAT32, Config, is_plugin
+from mnorm.config.trainer_settings import (
+    PRECISIONS,
+    SHORT_PRECISIONS,
+    TRAINER_DEFAULTS,
+    UNSUPPORTED,
+    check_trainer_settings,
+)
+from mnorm.errors import ConfigError, check_choice, check_count, check_number, one_line
 from mnorm.norms import CHOICES, NormFactory
 
 # A class's default may be an Enum, as Timer's is, which jsonargparse's own dumper fails on.
@@ -70,9 +75,12 @@ class ParsedConfig:
 
     def trainer_arguments(self) -> dict[str, Any]:
         """The trainer's settings, with the callbacks, loggers and strategies that they name built."""
-        parser = _trainer_parser()
+        parser, settings = _trainer_parser(), self.config.as_dict()["trainer"]
+        settings.pop("float32_scores", None)  # it and `auto` are left to `settle_precision`
+        if settings["precision"] in (AUTO, FLOAT32):
+            del settings["precision"]
         try:
-            built = parser.instantiate(parser.parse_object({"trainer": self.config.as_dict()["trainer"]}))
+            built = parser.instantiate(parser.parse_object({"trainer": settings}))
         except Exception as error:  # a constructor can fail in any way, most often for want of a package
             raise ConfigError(f"One of the trainer's classes cannot be built: {_cause(error)}") from error
         return dict(vars(built.trainer)) | self.request.trainer_objects
@@ -109,7 +117,7 @@ def parse(request: Request) -> ParsedConfig:
 def parse_test(request: Request, saved: Config, source: Path) -> ParsedConfig:
     """A stored config with the request's changes."""
     parsed = parse(replace(request, layers=[Layer.stored(saved, source), *request.layers]))
-    return replace(parsed, config=replace(parsed.config, preset=saved.preset), request=request)
+    return replace(parsed, config=replace(parsed.config.with_precision_of(saved), preset=saved.preset), request=request)
 
 
 def parse_resume(request: Request, saved: Config, source: Path) -> ParsedConfig:
@@ -124,10 +132,14 @@ def parse_resume(request: Request, saved: Config, source: Path) -> ParsedConfig:
     is_same_kind = (latest["algorithm"], latest["dataset"]) == (saved.algorithm, saved.dataset)
     is_same_preset = saved.preset is None or saved.preset.split()[0] == preset.split()[0]
     if saved.preset == preset or not (is_same_kind and is_same_preset):
-        return parse(request)
+        parsed = parse(request)
+        return replace(parsed, config=parsed.config.with_precision_of(saved))
     parsed = parse_test(replace(request, layers=[layer for layer in request.layers if not layer.preset]), saved, source)
-    today = parse(request).config.changes_from(parsed.config)
-    return replace(parsed, kept={key: stored for key, (stored, _) in today.items()})
+    today = parse(request).config
+    kept = {key: stored for key, (stored, _) in today.changes_from(parsed.config).items()}
+    if today.trainer["precision"] == AUTO and parsed.config.trainer["precision"] == FLOAT32:
+        kept["trainer.precision"] = FLOAT32
+    return replace(parsed, kept=kept)
 
 
 def _check_keys(assignments: Iterable[Assignment], takes: Collection[str]) -> None:
@@ -199,8 +211,12 @@ def _as_config(values: dict[str, Any]) -> Config:
             values["data"][key] = str(Path(path).expanduser().absolute())
     if str(values["trainer"]["devices"]).isdigit():  # it may also be text, such as auto
         values["trainer"]["devices"] = int(values["trainer"]["devices"])
+    precision = str(values["trainer"]["precision"] or FLOAT32)
+    check_choice("trainer.precision", precision, [AUTO, *PRECISIONS, *SHORT_PRECISIONS])
+    values["trainer"]["precision"] = SHORT_PRECISIONS.get(precision, precision)
     # Lightning's defaults are left out, since its arguments come and go between releases.
-    values["trainer"] = {key: value for key, value in values["trainer"].items() if value != _lightning_defaults()[key]}
+    defaults = _lightning_defaults() | {"float32_scores": False}
+    values["trainer"] = {key: value for key, value in values["trainer"].items() if value != defaults[key]}
     return Config.from_dict(values)
 
 
@@ -233,7 +249,18 @@ def _build_parser(
     if "data.augment" in parser.add_class_arguments(data_module, "data", skip=given_by_run, fail_untyped=False):
         parser.add_argument("--data.transform", type=str | None, help="The import path of your own augmentation.")
     hidden = set(UNSUPPORTED if for_help else ())  # otherwise they are parsed, to be refused with their reasons
-    parser.add_class_arguments(Trainer, "trainer", skip=hidden, fail_untyped=False, instantiate=False, sub_configs=True)
+    parser.add_class_arguments(
+        Trainer, "trainer", skip={*hidden, "precision"}, fail_untyped=False, instantiate=False, sub_configs=True
+    )
+    parser.add_argument(
+        "--trainer.precision",
+        type=str | int | None,
+        default=AUTO,
+        help=f"auto takes bf16-mixed with float32_scores where that is faster, else {FLOAT32}. Or one of Lightning's.",
+    )
+    parser.add_argument(
+        "--trainer.float32_scores", type=bool, default=False, help="Whether bf16-mixed holds for training steps alone."
+    )
     parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
     return parser
 

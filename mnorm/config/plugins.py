@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from data_modules import DATASETS, DataModule
 from mnorm.algorithms import ALGORITHMS, Algorithm
 from mnorm.config.naming import name_of_object, script_name
-from mnorm.config.settings import agree
+from mnorm.config.settings import agree, is_plugin
 from mnorm.errors import ConfigError, first_line
 from mnorm.norms import CHOICES, Norm
 
@@ -26,11 +26,6 @@ PLUGIN_KEYS = {
     "data.transform": "a function of one image, or an object such as torchvision's Compose([...])",
 }
 BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "dataset": DATASETS, "model.norm": CHOICES}
-
-
-def is_plugin(name: Any) -> bool:
-    """An import path such as `mine.MixNorm`, or the name of an object that has none, such as `<mine.Net 1a2b3c4d>`."""
-    return isinstance(name, str) and "." in name
 
 
 class Plugins:

@@ -16,13 +16,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mnorm
-from mnorm.config.files import PRESETS, TEXT_KEY, find_config, is_written_by_a_run, read_value, read_with_bases
-from mnorm.config.plugins import PLUGIN_KEYS, Plugins, is_plugin
+from mnorm.config.files import (
+    PRESETS,
+    TEXT_KEY,
+    PathLike,
+    find_config,
+    is_written_by_a_run,
+    read_value,
+    read_with_bases,
+)
+from mnorm.config.plugins import PLUGIN_KEYS, Plugins
 from mnorm.config.roles import KeyRole, rules_for
-from mnorm.config.settings import SECTIONS, Config, flatten
+from mnorm.config.settings import SECTIONS, Config, flatten, is_plugin
 from mnorm.errors import ConfigError, check_limit
 
-PathLike = str | os.PathLike[str]
 ConfigLike = PathLike | Sequence[PathLike] | None
 
 # The settings that are dicts. Their entries are merged one by one.

@@ -82,6 +82,7 @@ SETTINGS = {
     "trainer.gradient_clip_algorithm": KeyRules(KeyRole.EXPERIMENT, same_as_unset=("norm",)),
     "trainer.accumulate_grad_batches": KeyRules(KeyRole.TEST, may_change_on_resume=True, same_as_unset=(1,)),
     "trainer.precision": KeyRules(KeyRole.TEST, shapes_training=True, same_as_unset=(32, "32", "32-true")),
+    "trainer.float32_scores": KeyRules(KeyRole.TEST, shown_by_protocol=True),  # the precision stands for it
     "trainer.limit_val_batches": KeyRules(KeyRole.TEST),
     "trainer.limit_test_batches": KeyRules(KeyRole.TEST, chooses_test_set=True),
     "trainer.deterministic": KeyRules(KeyRole.FREE),  # stored, since exact resuming on a GPU depends on it

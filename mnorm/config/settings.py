@@ -10,6 +10,7 @@ from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError
 
 SECTIONS = ("model", "data", "trainer")
+AUTO, FLOAT32 = "auto", "32-true"  # of trainer.precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +69,19 @@ class Config:
 
         return replace(self, save_minutes=None, model=kept("model"), data=kept("data"), trainer=kept("trainer"))
 
+    def with_precision_of(self, started: "Config") -> "Config":
+        """`auto` is settled once, as a run starts."""
+        if self.trainer.get("precision", AUTO) != AUTO:
+            return self
+        took = {key: value for key, value in started.trainer.items() if key in ("precision", "float32_scores")}
+        return replace(self, trainer=self.trainer | {"precision": FLOAT32} | took)
+
     def changes_from(self, saved: "Config") -> dict[str, tuple[Any, Any]]:
         """The old and new value of each setting that makes this another experiment than `saved`.
 
         Both must have been parsed, so that a key that is not stored has its default in each.
         """
-        before, after = saved.stored().flat(), self.stored().flat()
+        before, after = saved.stored().flat(), self.with_precision_of(saved).stored().flat()
         pairs = {key: (before.get(key), after.get(key)) for key in before | after}
         return {key: pair for key, pair in pairs.items() if not agree(*pair) and rules_for(key).role != KeyRole.FREE}
 
@@ -87,6 +95,11 @@ class Config:
         before = saved.flat()
         paths = {key: path for key, path in self.flat().items() if rules_for(key).is_data_path and path is not None}
         return any(path != before.get(key) and is_at_hand(path) for key, path in paths.items())
+
+
+def is_plugin(name: Any) -> bool:
+    """An import path such as `mine.MixNorm`, or the name of an object that has none, such as `<mine.Net 1a2b3c4d>`."""
+    return isinstance(name, str) and "." in name
 
 
 def agree(stored: Any, given: Any) -> bool:

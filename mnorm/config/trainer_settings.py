@@ -6,6 +6,9 @@ from mnorm.errors import ConfigError, check_count, check_number
 
 TRAINER_DEFAULTS = {"devices": 1, "val_check_interval": 500, "log_every_n_steps": 10, "num_sanity_val_steps": 0}
 
+SHORT_PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
+PRECISIONS = (*SHORT_PRECISIONS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
+
 _NO_EPOCHS = "A run has no epochs: set trainer.max_steps and trainer.val_check_interval, in updates."
 UNSUPPORTED = {
     "max_epochs": _NO_EPOCHS,

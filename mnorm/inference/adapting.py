@@ -140,8 +140,9 @@ class Adapted:
         temperature = 1 if self.calibration is None else self.calibration.temperature
         labelling: Labelling = use_labels(self.adaptation, sample.images, labels, temperature)
         self.adaptation, self.model = labelling.adaptation, labelling.model
-        self.accuracy = _estimate(labelling.expected, sample)
-        self.original_accuracy = _estimate(labelling.original, sample)
+        groups = sample.groups or [""] * len(labels)
+        self.accuracy = _estimate(labelling.expected, groups)
+        self.original_accuracy = _estimate(labelling.original, groups)
         if self.calibration is not None:
             self.calibration = self.calibration.with_examples(labelling.examples.features, labels)
 
@@ -217,10 +218,10 @@ def label_numbers(labels: Sequence[Any], classes: list[str]) -> Tensor:
     return torch.tensor([numbers[label] for label in labels])
 
 
-def _estimate(measured: StratifiedAccuracy, sample: Sample) -> Estimate:
+def _estimate(measured: StratifiedAccuracy, groups: Sequence[str]) -> Estimate:
     """The part of the site that no labelled image stands for may be all wrong, or all right."""
-    count = len(sample.labels)
-    sizes = Counter(group or number for number, group in enumerate(sample.groups or [""] * count)).values()
+    count = len(groups)
+    sizes = Counter(group or number for number, group in enumerate(groups)).values()
     effective_groups = count**2 / sum(size**2 for size in sizes)  # Kish's: the images of a patient count as one
     independent = min(measured.effective_images, effective_groups)
     interval = wilson_interval(measured.accuracy * independent, independent).interval

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
 from mnorm.analysis.intervals import wilson_interval
-from mnorm.backbones.factory import choose_architecture, create_backbone
+from mnorm.backbones.factory import choose_architecture, create_backbone, lay_out_weights
 from mnorm.inference.files import Examples
 
 # The first three were chosen by `python -m benchmarks.photos`, on other images than those of the reported accuracy.
@@ -60,6 +60,7 @@ class NearestMean(nn.Module):
         self.standardize, self.network = built.standardize, built.network
         self.register_buffer("means", torch.empty(0))
         self.requires_grad_(False).eval()
+        lay_out_weights(self)
 
     def features(self, images: Tensor) -> Tensor:
         """(B, C, S, S) -> (B, D), each of length 1."""

@@ -14,6 +14,7 @@ from mnorm.adaptation.outputs import Outputs, answer, run
 from mnorm.algorithms import EpisodicAlgorithm, SiteAdaptation
 from mnorm.algorithms.base import seeded
 from mnorm.analysis.classes import Calibration
+from mnorm.backbones.factory import lay_out_weights
 from mnorm.errors import ConfigError
 from mnorm.inference.files import Examples
 
@@ -53,6 +54,7 @@ class FixedClasses(nn.Module):
         self.network, self.head, self.calibration = network, head, calibration
         self.as_input = copy.deepcopy(as_input)  # it moves to the device with the network
         self.requires_grad_(False).eval()
+        lay_out_weights(self)
 
     @property
     def temperature(self) -> float:

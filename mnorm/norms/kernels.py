@@ -50,6 +50,11 @@ def normalize(
     return torch.ops.aten.native_batch_norm(activations, *(term.flatten() for term in terms), False, 0.0, 0.0)[0]
 
 
+def squared_distance(values: Tensor, centre: Tensor) -> Tensor | None:
+    """One pass each way, where the plain operations take two and five."""
+    return None if is_captured() else _SquaredDistance.apply(values, centre)
+
+
 def elu(values: Tensor) -> Tensor | None:
     """On a CPU, torch's ELU uses expm1, and takes longer than all of a ResNet's convolutions. This one uses exp2."""
     return _EluThroughExp.apply(values) if values.is_cpu and not is_captured() else None
@@ -137,6 +142,25 @@ class _MeanAndVar(torch.autograd.Function):
         share = mean.numel() / activations.numel()
         slope = 2 * share * var_grad
         return torch.addcmul(share * mean_grad - slope * mean, activations, slope), None
+
+
+class _SquaredDistance(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, centre: Tensor) -> Tensor:
+        return _squared_distance(values, centre)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        values, centre = context.saved_tensors
+        no_reduction = 0
+        of_values = torch.ops.aten.mse_loss_backward(gradient, values, centre.expand_as(values), no_reduction)
+        return of_values, -of_values.sum_to_size(centre.shape)
 
 
 class _EluThroughExp(torch.autograd.Function):

@@ -61,6 +61,11 @@ def normalize(
     return affine_and_pool(activations, scale, shift, max_pool)
 
 
+@with_fast_path(kernels.squared_distance)
+def squared_distance(values: Tensor, centre: Tensor) -> Tensor:
+    return (values - centre).square()
+
+
 @with_fast_path(kernels.elu)
 def elu(values: Tensor) -> Tensor:
     """The ELU activation, element by element."""

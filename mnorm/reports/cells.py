@@ -82,6 +82,14 @@ class Row(NamedTuple):
     score_difference_ci95: float | None = None
 
 
+class Part(NamedTuple):
+    """A table of a report, with its cells and its baseline's row."""
+
+    table: Table
+    cells: pd.DataFrame
+    baseline: str | None
+
+
 def cells_of(table: Table, baseline: str | None = None, plain: bool = False) -> pd.DataFrame:
     """The fields of `Cell`, row by row, in the table's score or else the `plain` accuracy. Empty cells have none."""
     is_balanced = table.is_balanced and not plain

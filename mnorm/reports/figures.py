@@ -23,8 +23,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mnorm.reports.cells import Cell
 from mnorm.reports.records import Record
+from mnorm.reports.render import LineStyle
 from mnorm.reports.tables import MEAN, Table, label
-from mnorm.runs.mistakes import confusion_figure
+from mnorm.runs.confusion import confusion_figure
 from mnorm.text import printable
 
 CURVES = {"train/cross_entropy": "training cross-entropy", "val/accuracy": "validation accuracy"}
@@ -71,11 +72,6 @@ class Figure(NamedTuple):
     @property
     def legend(self) -> list[str]:
         return list(dict.fromkeys(name for panel in self.panels if panel.y_label for name in panel.lines))
-
-
-class LineStyle(NamedTuple):
-    colour: str
-    dashes: str
 
 
 class Styles(dict[str, LineStyle]):

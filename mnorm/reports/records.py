@@ -16,8 +16,8 @@ import numpy as np
 
 from data_modules.protocol import Protocol
 from mnorm.config.files import is_written_by_a_run
-from mnorm.config.plugins import is_plugin
 from mnorm.config.roles import KeyRole, rules_for
+from mnorm.config.settings import is_plugin
 from mnorm.errors import ConfigError
 from mnorm.norms import CHOICES
 from mnorm.runs.folder import RunFolder

@@ -10,7 +10,6 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from mnorm.reports.figures import LineStyle
 from mnorm.reports.sheets import VERDICTS, Entry, Sheet
 from mnorm.reports.templates import render
 from mnorm.text import encodable, printable
@@ -22,6 +21,11 @@ LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "–": "--", "→": r"$\rightarrow$"},
     **{"†": r"$\dagger$", "‡": r"$\ddagger$", "±": r"$\pm$"},
 }
+
+
+class LineStyle(NamedTuple):
+    colour: str
+    dashes: str
 
 
 class Picture(NamedTuple):

@@ -2,24 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-import pandas as pd
+from types import ModuleType
 
 from data_modules.errors import truncated_list
-from mnorm.config.plugins import name_of
-from mnorm.config.request import PathLike
+from mnorm.config.files import PathLike
 from mnorm.errors import ConfigError, check_choice
-from mnorm.reports import figures, render, selection, sheets
-from mnorm.reports.cells import Row, cells_of, rows_of
+from mnorm.reports import render, selection, sheets
+from mnorm.reports.cells import Part, Row, cells_of, rows_of
 from mnorm.reports.records import as_validated, find_records
-from mnorm.reports.render import Gallery, Picture, Section
+from mnorm.reports.render import Section
 from mnorm.reports.sheets import Sheet
-from mnorm.reports.tables import MEAN, Table, build_tables, label
-from mnorm.runs.folder import RunFolder
+from mnorm.reports.tables import Table, build_tables, label
 from mnorm.runs.results import Result
 from mnorm.text import as_csv, show
 from mnorm.writing import check_output, write_output
@@ -34,12 +30,6 @@ FIRST_LINES = {
     ".csv": ",".join(Row._fields[:9]),
     ".pdf": "%PDF",
 }
-
-
-class Part(NamedTuple):
-    table: Table
-    cells: pd.DataFrame
-    baseline: str | None
 
 
 class Report:
@@ -79,34 +69,17 @@ class Report:
     def _as_html(self, is_page: bool) -> str:
         if self._validation:
             return render.as_html([Section(self._sheets(part)) for part in self._parts], is_page)
-        styles, sections = self._styles(), []
-        for part in self._parts:
-            galleries = [_gallery(figure, styles) for figure in figures.figures_of(part.table, part.cells)]
-            sections.append(Section(self._sheets(part), sheets.findings(*part), galleries, list(_by_class(part))))
-        return render.as_html(sections, is_page)
-
-    def _styles(self) -> figures.Styles:
-        """The rows take the clearest colours, ahead of the layers."""
-        styles = figures.Styles()
-        styles |= {name: styles[name] for part in self._parts for name in part.cells.name}
-        return styles
+        return render.as_html(_illustrated().html_sections(self._parts, self._sheets), is_page)
 
     def _as_file(self, suffix: str) -> bytes:
         parts = self._parts
         if suffix == ".pdf":
-            pages = [(table.title, figure) for table, cells, _ in parts for figure in figures.figures_of(table, cells)]
-            return figures.as_pdf(pages, self._styles(), SIGNATURE)
+            return bytes(_illustrated().as_pdf(parts, SIGNATURE))
         if suffix == ".csv":
             rounded = [[round(value, 6) if isinstance(value, float) else value for value in row] for row in self.rows]
             return as_csv(Row._fields, rounded).encode(errors="replace")
         if suffix == ".svg":
-            panels = [
-                panel._replace(title=f"{table.title}: {panel.title}")
-                for table, cells, _ in parts
-                for panel in figures.accuracy_panels(table, cells)
-            ]
-            svg = figures.as_svg(panels, self._styles()).decode()
-            text = svg[svg.index("<svg") :]  # an XML declaration may not follow the opening comment
+            text: str = _illustrated().as_svg(parts)
         elif suffix == ".md":
             text = render.as_markdown([Section(self._sheets(part), sheets.findings(*part)) for part in parts])
         elif suffix == ".tex":
@@ -114,6 +87,10 @@ class Report:
         else:
             text = self._as_html(is_page=True)
         return (FIRST_LINES[suffix] + text).encode()
+
+
+def _illustrated() -> ModuleType:
+    return import_module("mnorm.reports.illustrated")  # slow to import
 
 
 def report(
@@ -158,8 +135,11 @@ def report(
         records = [record for record in records if "fold" not in record.axes] or records
     records = as_validated(records) if validation else records
     tables = build_tables(records, pool_precisions, selection.RULES[select].title if select else "")
-    name = name_of("model.norm", baseline) if isinstance(baseline, type) else baseline
-    made = Report(_parts(tables, name, validation), validation, select, left_out, unfinished)
+    if isinstance(baseline, type):
+        from mnorm.config.plugins import name_of  # it imports Lightning
+
+        baseline = name_of("model.norm", baseline)
+    made = Report(_parts(tables, baseline, validation), validation, select, left_out, unfinished)
 
     render.print_sheets([sheet for part in made._parts for sheet in made._sheets(part)])
     if unfinished:
@@ -209,25 +189,3 @@ def _baseline_row(table: Table, name: str) -> str | None:
         names = "; ".join(methods)
         raise ConfigError(f"--baseline {name} fits several rows of {table.title}. Give one of: {names}.")
     return rows[0] if rows else None
-
-
-def _gallery(figure: figures.Figure, styles: figures.Styles) -> Gallery:
-    pictures = [Picture("svg+xml", figures.as_svg([panel], styles), panel.title) for panel in figure.panels]
-    return Gallery(figure.caption, pictures, {name: styles[name] for name in figure.legend})
-
-
-def _by_class(part: Part) -> Iterator[tuple[Sheet, list[Gallery]]]:
-    """For each column with fixed classes: the accuracy by class, and each row's confusion matrix and worst errors."""
-    for column, cells in part.cells[part.cells.column != MEAN].groupby("column", sort=False):
-        predictions, galleries = {}, []
-        for cell in cells.itertuples():
-            if of_runs := [pairs for run in cell.runs if (pairs := run.predictions()) is not None]:
-                predictions[cell.name] = of_runs
-                caption = f"{cell.name}: the confusion matrix over all seeds"
-                pictures = [Picture("png", figures.confusion_png(np.concatenate(of_runs)), "confusion")]
-                if (mistakes := RunFolder(cell.runs[0].folder).mistakes).is_file():
-                    caption += f", and the most confident errors of seed {cell.runs[0].seed}"
-                    pictures.append(Picture("jpeg", mistakes.read_bytes(), "errors"))
-                galleries.append(Gallery(f"{caption}.", pictures, {}))
-        if predictions:
-            yield sheets.class_sheet(column, predictions), galleries

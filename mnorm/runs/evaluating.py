@@ -24,8 +24,9 @@ from mnorm.analysis.classes import Answers, Calibration, auroc
 from mnorm.analysis.groups import by_group
 from mnorm.analysis.intervals import student_interval
 from mnorm.config.components import seeded_globally
+from mnorm.config.files import PathLike
 from mnorm.config.parser import parse_test
-from mnorm.config.request import ConfigLike, PathLike, Request, as_path
+from mnorm.config.request import ConfigLike, Request, as_path
 from mnorm.errors import ConfigError, Diverged, check_choice
 from mnorm.runs.checkpoints import RunRecord, SavedCheckpoint, read_checkpoint
 from mnorm.runs.curves import RunLogger

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from data_modules.protocol import Protocol
@@ -16,6 +17,7 @@ from mnorm.runs.curves import LogHyperparameters, RunLogger
 from mnorm.runs.data_check import suggesting_download
 from mnorm.runs.first_stage import first_stage, images_seen_by, refuse_leak, saw_only_training_classes
 from mnorm.runs.folder import RunFolder
+from mnorm.runs.precision import settle_precision
 from mnorm.runs.trainer import as_list, build_trainer
 from mnorm.text import show
 
@@ -33,8 +35,7 @@ class Experiment:
 
     def __init__(self, parsed: ParsedConfig, run_dir: Path | None, trains: bool) -> None:
         parsed.check()
-        self.parsed = parsed
-        self.config = config = parsed.config
+        config = parsed.config
         self.data = parsed.components.build_data(config, parsed.request.plugins if trains else None)
         name = "_".join(re.sub(r"[^\w.]", "", part) for part in (config.dataset, config.algorithm, config.norm))
         self.default_dir = Path(config.trainer.get("default_root_dir", "lightning_logs")) / name
@@ -42,7 +43,9 @@ class Experiment:
         arguments = parsed.trainer_arguments() | {"default_root_dir": run_dir or self.default_dir}
         self.callbacks = as_list(arguments["callbacks"])
         self.trainer, self.stopping = build_trainer(arguments)
-        self.trainer.callbacks.append(LogHyperparameters(config.stored().flat()))
+        self.config = settle_precision(config, self.trainer)
+        self.parsed = replace(parsed, config=self.config)
+        self.trainer.callbacks.append(LogHyperparameters(self.config.stored().flat()))
 
     def print(self, *lines: object) -> None:
         if self.trainer.is_global_zero:

@@ -11,7 +11,8 @@ from typing import Any
 from data_modules.batches import Split
 from mnorm.algorithms import DomainGeneralization, Pretraining
 from mnorm.config.components import seeded_globally
-from mnorm.config.request import ConfigLike, PathLike, Request, as_path
+from mnorm.config.files import PathLike
+from mnorm.config.request import ConfigLike, Request, as_path
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError, RunError, Stopped
 from mnorm.runs.checkpoints import RunRecord, SaveCheckpoints, SavedCheckpoint, load_weights, read_checkpoint
@@ -20,6 +21,7 @@ from mnorm.runs.evaluating import score
 from mnorm.runs.experiment import Experiment
 from mnorm.runs.folder import RunFolder
 from mnorm.runs.lightning_internals import lightning_contained
+from mnorm.runs.precision import has_bfloat16
 from mnorm.runs.process import call_in_worker, needs_worker
 from mnorm.runs.results import Result, archive_results
 from mnorm.runs.resuming import RUN_DIR_VARIABLE, ResumePoint, adopt, open_record
@@ -164,11 +166,13 @@ def _train(
     backbone = config.model["backbone"] or model.architecture
     weights = pretrained or ("its own" if "." in backbone else "random")
     start = f"resumed at step {step}" if checkpoint else f"weights {weights}"
-    device = f"{trainer.world_size} × {trainer.strategy.root_device.type}"
+    device = f"{trainer.world_size} × {trainer.strategy.root_device.type}, {config.trainer['precision']}"
     experiment.print(f"Model: {config.algorithm}, {backbone}, {config.norm}; {start}; {device}")
     if isinstance(model, DomainGeneralization) and model.trained_head is not None:
         fate = "is kept" if model.keeps_head else "is for other classes, so a new one is trained"
         experiment.print(f"The weights' head of {len(model.trained_head.weight):,} classes {fate}.")
+    if config.trainer["precision"].startswith("bf16") and not has_bfloat16(trainer.strategy.root_device):
+        experiment.print("Note: this device has no bfloat16 units. A new run with --trainer.precision auto is faster.")
     experiment.print(f"Run folder: {folder.path}")
     trainer.fit(model, experiment.data, ckpt_path=checkpoint.path if checkpoint else None, weights_only=True)
 

@@ -4,15 +4,18 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from data_modules.settings.base import DataModule
 from data_modules.storage.stored_index import MARK, StoredIndex
 from mnorm.config.files import dump_config, is_written_by_a_run, read_run_config
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.writing import atomic_write, write_keeping, writing
+
+if TYPE_CHECKING:  # it imports Lightning, which a report does not need
+    from data_modules import DataModule
 
 SCORE_COLUMNS = ("id", "correct", "total", "cross_entropy")
 PREDICTION_COLUMNS = ("id", "path", "label", "prediction", "probability")
@@ -77,11 +80,11 @@ class RunFolder:
             if path.exists() and not self.is_own(path):
                 raise ConfigError(f"A run would overwrite {path}. Rename it, or choose another --run_dir.")
 
-    def write_images(self, data: DataModule) -> None:
+    def write_images(self, data: "DataModule") -> None:
         if (stored := data.stored_index()) is not None:
             atomic_write(self.images, stored.as_bytes())
 
-    def restore_images(self, data: DataModule) -> None:
+    def restore_images(self, data: "DataModule") -> None:
         """Makes `data` read and split the run's files as the run did."""
         if self.is_own(self.images):
             try:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from data_modules.errors import truncated_list
+from mnorm.runs.confusion import confusion_figure, shortened
 from mnorm.runs.curves import RunLogger, as_rgb
 from mnorm.runs.folder import PREDICTION_COLUMNS, RunFolder
 from mnorm.text import as_csv, path_text
@@ -18,7 +19,6 @@ from mnorm.writing import write_keeping
 
 ERRORS_SHOWN, ERRORS_IN_A_ROW = 24, 6
 CLASSES_PRINTED = 12
-MOST_CLASSES_NAMED = 40
 
 
 class ImageResult(NamedTuple):
@@ -54,7 +54,8 @@ class Mistakes:
         errors = sorted((row for row in self.rows if row.prediction != row.label), key=lambda row: -row.probability)
         if errors := errors[:ERRORS_SHOWN]:
             captions = [
-                f"is {_short(names[label])}\n{p:.0%} {_short(names[guess])}\nid {n}" for n, label, guess, p in errors
+                f"is {shortened(names[label])}\n{p:.0%} {shortened(names[guess])}\nid {n}"
+                for n, label, guess, p in errors
             ]
             pictures["mistakes"] = _jpeg(
                 captioned_figure(self.data.cache[np.array([row.id for row in errors])], captions)
@@ -80,30 +81,6 @@ def captioned_figure(images: Tensor, captions: Sequence[str]) -> Figure:
     axes.set(xlim=(0, across), ylim=(1.4 * down, 0))
     axes.set_axis_off()
     return figure
-
-
-def confusion_figure(pairs: Sequence[Sequence[int]], classes: Sequence[str]) -> Figure:
-    """Takes (label, prediction) pairs. Each true class is a row, shaded by the share of its images in each cell."""
-    counts = np.zeros((len(classes), len(classes)), int)
-    np.add.at(counts, tuple(np.array(pairs).T), 1)
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    side = 2 + 0.35 * min(len(classes), MOST_CLASSES_NAMED)
-    figure = Figure(figsize=(side, side))
-    axes = figure.add_axes((1.7 / side, 1.7 / side, 1 - 1.8 / side, 1 - 1.8 / side), xlabel="predicted", ylabel="true")
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    if len(classes) <= MOST_CLASSES_NAMED:
-        names = [_short(name) for name in classes]
-        axes.set_xticks(range(len(names)), names, fontsize=8, parse_math=False, rotation=90)
-        axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
-        for row, column in zip(*counts.nonzero(), strict=True):
-            color = "white" if shares[row, column] > 0.6 else "black"
-            axes.text(column, row, str(counts[row, column]), ha="center", va="center", fontsize=8, color=color)
-    return figure
-
-
-def _short(name: str) -> str:
-    name = "".join(filter(str.isprintable, name))
-    return name if len(name) <= 16 else f"{name[:15]}…"
 
 
 def _jpeg(figure: Figure) -> bytes:

@@ -68,6 +68,8 @@ def build_trainer(arguments: dict[str, Any]) -> tuple[RunTrainer, "Stopping"]:
             "inference_mode": False,
         }
         trainer = RunTrainer(**arguments | fixed)
+    except ConfigError:
+        raise
     except (ValueError, RuntimeError, TypeError, ImportError) as error:
         raise ConfigError(f"The trainer's settings do not fit: {one_line(error)}") from error
     if trainer.spawns_ranks:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from mnorm.config.files import SWEEPS, find_config, find_sweep, presets, read_config, read_value
+from mnorm.config.files import SWEEPS, PathLike, find_config, find_sweep, presets, read_config, read_value
 from mnorm.config.parser import parse
-from mnorm.config.request import PathLike, Request, plain
+from mnorm.config.request import Request, plain
 from mnorm.config.settings import flatten
 from mnorm.errors import ConfigError, check_limit
 from mnorm.sweeps import grid

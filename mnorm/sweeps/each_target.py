@@ -11,8 +11,9 @@ import pandas as pd
 
 from data_modules.datasets.splits import find_name
 from data_modules.settings.images import ImageDataModule
+from mnorm.config.files import PathLike
 from mnorm.config.parser import ParsedConfig, parse
-from mnorm.config.request import ConfigLike, PathLike, Request, as_path
+from mnorm.config.request import ConfigLike, Request, as_path
 from mnorm.config.roles import KeyRole, rules_for
 from mnorm.errors import ConfigError, Stopped
 from mnorm.norms import NormFactory

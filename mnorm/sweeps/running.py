@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mnorm.config.request import PathLike, as_path
+from mnorm.config.files import PathLike
+from mnorm.config.request import as_path
 from mnorm.errors import ConfigError, RunError, Stopped, check_choice
 from mnorm.runs.process import StopRequest, is_one_device, launched_as_ranks
 from mnorm.runs.results import Result

@@ -14,8 +14,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from mnorm.algorithms import ALGORITHMS
-from mnorm.config.plugins import is_plugin
-from mnorm.config.settings import SECTIONS
+from mnorm.config.settings import SECTIONS, is_plugin
 from mnorm.errors import ConfigError, check_choice, check_count
 from mnorm.norms import CHOICES
 

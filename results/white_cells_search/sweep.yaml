@@ -1,7 +1,7 @@
 # A small search on white blood cells from four labs, with the lab bccd held out. Give the images with --data.root.
 config: folder_domains.yaml
 model: {choose_by: accuracy}
-data: {target: bccd, image_size: 64, batch_size: 18, even_classes: false}
+data: {augment: true, target: bccd, image_size: 64, batch_size: 18, even_classes: false}
 trainer: {max_steps: 15}
 grid:
   model.norm: [frozen, instcal, metanorm_gated]

@@ -236,6 +236,7 @@ def test_labels_that_were_learned_by_heart_do_not_raise_the_expected_accuracy():
 
 
 def test_the_interval_allows_for_drawing_hard_images_more_often():
+    from mnorm.analysis.intervals import wilson_interval
     from mnorm.inference.adapting import _estimate
 
     rng, estimates = np.random.default_rng(0), []
@@ -243,12 +244,17 @@ def test_the_interval_allows_for_drawing_hard_images_more_often():
     strata, truth = np.repeat(range(3), counts), shares @ accuracies
     for _ in range(400):
         is_right, site_strata = rng.random(20) < accuracies[strata], rng.choice(3, 100, p=shares)
-        estimates.append(_estimate(stratified_accuracy(is_right, strata, site_strata), 20))
+        estimates.append(_estimate(stratified_accuracy(is_right, strata, site_strata), [""] * 20))
     assert np.mean([estimate.mean for estimate in estimates]) == pytest.approx(truth, abs=0.015)  # a plain mean: 0.585
     assert np.mean([estimate.interval[0] <= truth <= estimate.interval[1] for estimate in estimates]) >= 0.95
     # With labels of only the hard tenth of the site, the rest is unknown.
-    low, high = _estimate(stratified_accuracy(np.ones(8, bool), strata[:8], np.repeat([0, 2], [10, 90])), 8).interval
+    low, high = _estimate(
+        stratified_accuracy(np.ones(8, bool), strata[:8], np.repeat([0, 2], [10, 90])), [""] * 8
+    ).interval
     assert (low < 0.1, high) == (True, 1)
+    # Twenty images of two patients say as little as two images.
+    all_right = stratified_accuracy(np.ones(20, bool), strata, strata)
+    assert _estimate(all_right, ["a", "b"] * 10).interval == pytest.approx(wilson_interval(2, 2).interval)
 
 
 def test_a_head_with_one_logit_moves_as_its_twin_with_two():

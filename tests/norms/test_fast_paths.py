@@ -28,6 +28,12 @@ def test_mean_and_var(dims):
     assert_close(plain(values, dims), by_torch(values))
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 1, 1), (3, 4, 1, 1), (1, 4, 5, 2)])
+def test_squared_distance(shape):
+    fast, plain = operations.squared_distance, operations.squared_distance.__wrapped__
+    assert_same_to_second_order(lambda *x: [fast(*x)], lambda *x: [plain(*x)], maps(3, 4, 5, 2), maps(*shape))
+
+
 def test_the_moments_of_a_large_batch():
     fast, plain, values = operations.mean_and_var, operations.mean_and_var.__wrapped__, maps(9, 16, 40, 50)
     assert values.numel() > kernels.LARGE_MAP

@@ -165,7 +165,15 @@ def test_two_nodes_on_loopback(mnorm, launcher):
         if launcher == "torchrun":
             flags = f"--nnodes 2 --nproc-per-node 1 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"
             return Process(command, launcher=f"-m torch.distributed.run {flags} --local-addr 127.0.0.1")
-        slurm = {"NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2, "JOB_NAME": "job", "JOB_ID": 1, "LOCALID": 0}
+        slurm = {
+            "NTASKS": 2,
+            "NTASKS_PER_NODE": 1,
+            "NNODES": 2,
+            "JOB_NAME": "job",
+            "JOB_ID": 1,
+            "STEP_ID": 0,
+            "LOCALID": 0,
+        }
         env = {f"SLURM_{key}": str(value) for key, value in (slurm | {"PROCID": rank, "NODEID": rank}).items()}
         return Process(command, env=env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)})
 
@@ -175,7 +183,7 @@ def test_two_nodes_on_loopback(mnorm, launcher):
     assert_close_runs("two", "one")
 
 
-_JOB = {"NTASKS": 1, "NNODES": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+_JOB = {"STEP_ID": 0, "NTASKS": 1, "NNODES": 1, "JOB_NAME": "job", "JOB_ID": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
 ONE_SLURM_TASK = {f"SLURM_{key}": str(value) for key, value in _JOB.items()} | {"MASTER_ADDR": "127.0.0.1"}
 
 

@@ -40,7 +40,7 @@ def test_a_later_reader_changes_neither_a_test_nor_a_resume_of_moved_data(mnorm,
 
     Path("moved").mkdir()
     shutil.move(Path(root).parts[0], "moved")
-    for step in ("storage.reading._add_folder", "storage.reading.listed_files", "settings.base.find_duplicate_groups"):
+    for step in ("storage.reading.add_folder", "storage.reading.add_table", "settings.base.find_duplicate_groups"):
         monkeypatch.setattr(f"data_modules.{step}", refuse)
     monkeypatch.setattr("data_modules.datasets.own_images.seeded_source_split", refuse)
     mnorm(TEST, f"--data.root moved/{root}")

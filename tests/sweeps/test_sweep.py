@@ -102,7 +102,13 @@ def test_a_run_that_is_out_of_time_stops_the_sweep(mnorm, request, in_process):
 
 
 def test_the_tasks_of_one_slurm_job_never_take_different_cells_as_ranks(mnorm, sweeps_in_process, monkeypatch):
-    for name, value in {"NTASKS": "2", "NTASKS_PER_NODE": "2", "PROCID": "1", "JOB_NAME": "sweep"}.items():
+    for name, value in {
+        "NTASKS": "2",
+        "NTASKS_PER_NODE": "2",
+        "PROCID": "1",
+        "STEP_ID": "0",
+        "JOB_NAME": "sweep",
+    }.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert "--launcher slurm" in mnorm.refused(sweep(NORMS), FEW_SHOT, "--trainer.devices 2")
     assert not sweeps_in_process

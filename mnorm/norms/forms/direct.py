@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -12,6 +13,7 @@ from mnorm.norms.domains import Domains
 from mnorm.norms.forms.base import Form, Inferred
 from mnorm.norms.forms.hypernetwork import Hypernetwork
 from mnorm.norms.moments import Moments
+from mnorm.norms.operations import squared_distance
 
 SIGMA_FLOOR = 0.1
 # Under Adam, a layer with n inputs moves its output n times as fast as a weight. These two constants change nothing
@@ -62,7 +64,7 @@ class DirectForm(Form):
         if mu_of_each is None:
             mu_of_each = self._call(self.f_mu, a)
         mu = mean_over_set(mu_of_each)  # Eq. 6
-        sigma = _positive(mean_over_set(self._call(self.f_sigma, (a - mu).square())))  # Eq. 7
+        sigma = _positive(mean_over_set(self._call(self.f_sigma, squared_distance(a, mu))))  # Eq. 7
 
         size = activations.shape[2:] if self.per_position else (1, 1)
         mu, sigma = mu.unflatten(2, size), sigma.unflatten(2, size)
@@ -91,7 +93,8 @@ class DirectForm(Form):
 
 def _in_units(values: Tensor, anchor: Moments) -> Tensor:
     """(B, C, H, W) -> (B, C, H·W)."""
-    return ((values - anchor.mean) * anchor.var.rsqrt()).flatten(2)
+    scale = anchor.var.rsqrt()
+    return torch.addcmul(-anchor.mean * scale, values, scale).flatten(2).contiguous()  # as f_μ and f_σ read it
 
 
 def _positive(output: Tensor) -> Tensor:
