@@ -2,7 +2,6 @@
 # It has not been run at this length. omniglot_maml_tuned.yaml is the recipe that was measured.
 # For 5 shots add: --data.shots 5
 # For 20 ways add: --data.ways 20 --model.inner_steps 5
-# One first-order step does not train metanorm_direct from scratch. For it add: --model.first_order false --model.equal_head true
 algorithm: maml
 dataset: omniglot
 seed_everything: 0
@@ -16,6 +15,7 @@ model:
   first_order: true
 by_norm:
   metanorm_gated: {norm_options: {hidden: 32, kl_target: computed}, kl_weight: 0.1}
+  metanorm_direct: {first_order: false, equal_head: true}  # one first-order step does not train it from scratch
 data:
   root: data
   ways: 5

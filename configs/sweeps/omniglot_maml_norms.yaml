@@ -17,7 +17,6 @@ grid:
     metabn: {model.norm: metabn}
     tasknorm_l: {model.norm: tasknorm_l}
     tasknorm_i: {model.norm: tasknorm_i}
-    # One first-order step does not train this form from scratch: see docs/metanorm.md.
-    metanorm_direct: {model.norm: metanorm_direct, model.first_order: false, model.equal_head: true}
+    metanorm_direct: {model.norm: metanorm_direct}
     metanorm: {model.norm: metanorm}
     metanorm_no_kl: {model.norm: metanorm, model.kl_weight: 0}

@@ -1,7 +1,7 @@
 """A new site: domain generalization in which a few unlabelled images of each site are a support set."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from data_modules.limits import check_range
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation
 from data_modules.sampling.loading import BatchSlice, EvaluationBatches
-from data_modules.sampling.made_sites import as_made_site
+from data_modules.sampling.made_sites import as_made_site, colour_tells_classes
 from data_modules.seeding import draw_seed, random_state
 from data_modules.settings.domains import BalancedBatches, DomainsDataModule
 from data_modules.storage.cache import ImageCache
 
 EPISODES_IN_AN_UPDATE = 4
 TRAINING_SITE_IMAGES = (2, 4, 8, 16)
+MADE_SHARE = 0.75
+COLOUR_SAMPLE = 500  # images of each source
 LARGE_SITE = 4096  # images
 CONCENTRATION = 2  # of the Dirichlet that draws the class shares of site images. At 2, a few classes have most.
 
@@ -35,7 +37,7 @@ class SitesDataModule(DomainsDataModule):
         site_of_one_class: A stress test, in which the site images of each test batch are all of one class.
         episode_size: The labelled images in a training episode.
         made_sites: The share of training episodes whose images all get one random change of magnification, colour
-            and sharpness.
+            and sharpness. By default 0.75, or 0 if the images' mean colour alone tells their classes apart.
         batch_size: Labelled images per update, over all devices. By default those of four episodes.
         eval_batch_size: The most images that are scored with one draw of site images.
     """
@@ -47,13 +49,13 @@ class SitesDataModule(DomainsDataModule):
         site_images: int = 32,
         site_of_one_class: bool = False,
         episode_size: int = 12,
-        made_sites: float = 0.75,
+        made_sites: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_range(0, "images, classes or episodes at once", site_images=site_images)
         check_range(6, "images, classes or episodes at once", episode_size=episode_size)
-        if not 0 <= made_sites <= 1:
+        if made_sites is not None and not 0 <= made_sites <= 1:
             raise DataError(f"data.made_sites is a share, and must be from 0 to 1, not {made_sites}.")
         self.site_images = site_images
         self.site_of_one_class = site_of_one_class
@@ -79,8 +81,27 @@ class SitesDataModule(DomainsDataModule):
         if stage != "validate":
             self._draws("test")
 
+    @cached_property
+    def made_share(self) -> float:
+        if self.made_sites is not None:
+            return self.made_sites
+        for images in self.images_by_domain("train").values():
+            sample = random_state(self.split_seed, "colours").permutation(images)[:COLOUR_SAMPLE]
+            if not colour_tells_classes(self.cache[sample], torch.from_numpy(self.index.labels[sample])):
+                return MADE_SHARE
+        return 0
+
+    def describe(self) -> list[str]:
+        trains = self.made_sites is None and len(self.contents.splits["train"]) > 0
+        if trains and not self.made_share:
+            return [
+                *super().describe(),
+                "Colour or size tells these classes apart, so training leaves both as they are.",
+            ]
+        return super().describe()
+
     def training_batches(self) -> "SiteEpisodes":  # type: ignore[override]
-        return SiteEpisodes(self.training_images(), self.episode_size, self.made_sites, self.augmentation)
+        return SiteEpisodes(self.training_images(), self.episode_size, self.made_share, self.augmentation)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         draws = self._draws(split)

@@ -172,7 +172,7 @@ def _add_site_options(parser: Parser, is_required: bool) -> None:
     parser.epilog = (
         "Files are read as for training, and take the same flags: --data.subfolders,\n"
         "--data.split_names, --data.columns, --data.ignore, --data.literal,\n"
-        "--data.bit_depth and --data.value_range."
+        "--data.levels, --data.encoding, --data.bit_depth and --data.value_range."
     )
     site = "unlabelled images of a new site, for the model to adapt to"
     parser.add_argument("--site", metavar="PATH", required=is_required, help=site)

@@ -157,8 +157,13 @@ def _table(title: str, records: list[Record], pool_precisions: bool) -> Table:
     ]
     columns = _column_titles(
         [of_test_set[0] for of_test_set in test_sets],
-        [settings_text(of_test_set, column_keys) for of_test_set in recipes],
+        [settings_text(of_test_set, [key for key in column_keys if key != COPIES]) for of_test_set in recipes],
     )
+    sources, arrow, _ = columns[0].partition(" → ")
+    share_sources = arrow and all(column.startswith(sources + arrow) for column in columns)
+    if share_sources and records[0].protocol.site_images is not None:  # said once, so that the table fits a terminal
+        title = _joined([title, f"trained on {sources}"])
+        columns = [column.removeprefix(sources + arrow) for column in columns]
 
     lines = [
         (_joined([label(record, row_keys), record.protocol.site_text]), column, record.seed, record)

@@ -218,3 +218,18 @@ def test_a_large_sites_images_are_drawn_from_a_sample_and_never_from_the_scored_
     for _, scored, site in draws:
         assert (len(set(site)), site.base) == (8, None)
         assert set(groups[site]).isdisjoint(groups[scored])
+
+
+@pytest.mark.parametrize(("kind", "share"), [("colour", 0), ("size", 0), ("direction", 0.75)])
+def test_made_sites_change_nothing_that_tells_the_classes_apart(tmp_path, kind, share):
+    rng = np.random.default_rng(0)
+    for site, label, number in product("ab", (0, 1), range(30)):
+        pixels = rng.normal(100 + rng.normal(0, 3), 5, (16, 16, 3))
+        height, width = {"colour": (6, 6), "size": (6 + 4 * label,) * 2, "direction": (4 + 8 * label, 12 - 8 * label)}[
+            kind
+        ]
+        pixels[:height, :width] += (120, 60 * label if kind == "colour" else 0, 0)
+        (path := tmp_path / site / str(label) / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(path)
+    assert FolderSites(tmp_path, 16, target="b").training_batches().made_sites == share
+    assert FolderSites(tmp_path, 16, target="b", made_sites=0.5).training_batches().made_sites == 0.5
