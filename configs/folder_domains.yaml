@@ -7,7 +7,7 @@ model:
   norm: instcal  # it led on PACS at this size
 data:
   even_classes: true
-  augment: zoom  # a flip or a change of colour might turn one of your classes into another
+  augment: auto  # a flip or a change of colour might turn one of your classes into another
   target: null
   image_size: 112  # with a GPU, 224 suits the pretrained weights better
 trainer:

@@ -25,7 +25,6 @@ from data_modules.settings.sites import SitesDataModule
 
 Module = TypeVar("Module", bound=ImageDataModule)
 Arguments = dict[str, Any]
-HARMLESS = "zoom"  # the augmentation for a user's own classes, which a flip or a loss of colour might confuse
 
 
 def pairing(
@@ -135,7 +134,7 @@ class FolderFewShot(FewShotDataModule):
     """Your own images, in episodes. Without train, val and test folders the classes are split 50/25/25."""
 
 
-@pairing(FolderImages, needs=_domains_if_named, image_size=112, target="none", augment=HARMLESS)
+@pairing(FolderImages, needs=_domains_if_named, image_size=112, target="none", augment="auto")
 class FolderClasses(DomainsDataModule):
     """Your own images as <class>/<image>, for an ordinary classifier. Each class gives validation and test images.
 
@@ -144,12 +143,12 @@ class FolderClasses(DomainsDataModule):
     """
 
 
-@pairing(FolderImages, needs="domains", image_size=112, augment=HARMLESS)
+@pairing(FolderImages, needs="domains", image_size=112, augment="auto")
 class FolderDomains(DomainsDataModule):
     """Your own images as <domain>/<class>/<image>, leave one domain out."""
 
 
-@pairing(FolderImages, needs="domains", image_size=112, augment=HARMLESS)
+@pairing(FolderImages, needs="domains", image_size=112, augment="auto")
 class FolderSites(SitesDataModule):
     """Your own images as <site>/<class>/<image>, for a new site of which there are a few unlabelled images."""
 
@@ -184,12 +183,12 @@ class TorchFewShot(FewShotDataModule):
     """A torch Dataset, in episodes. The classes are split 50/25/25, and any domains are pooled."""
 
 
-@pairing(TorchImages, needs=_domains_if_named, image_size=112, augment=HARMLESS)
+@pairing(TorchImages, needs=_domains_if_named, image_size=112, augment="auto")
 class TorchDomains(DomainsDataModule):
     """A torch Dataset with domains, leave one domain out. With the target none, it needs no domains."""
 
 
-@pairing(TorchImages, needs=_domains_if_named, image_size=112, augment=HARMLESS)
+@pairing(TorchImages, needs=_domains_if_named, image_size=112, augment="auto")
 class TorchSites(SitesDataModule):
     """A torch Dataset whose domains are sites, with a few unlabelled images of the one that is left out."""
 

@@ -5,7 +5,7 @@ import math
 import torch
 from numpy.random import RandomState
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample, one_hot
+from torch.nn.functional import affine_grid, grid_sample
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from data_modules.sampling import transforms
@@ -20,7 +20,6 @@ CHANNEL_GAIN = (0.82, 1.22)
 HUE = 0.12  # of a full turn, either way
 BLUR = (0.005, 0.023)  # σ, as a share of the image's side
 BLUR_PROBABILITY = 0.5
-TELLING_SHARE = 0.75  # of the way from chance to a perfect score
 
 
 def as_made_site(images: Tensor, rng: RandomState) -> Tensor:
@@ -44,23 +43,6 @@ def as_made_site(images: Tensor, rng: RandomState) -> Tensor:
         sigma = size * rng.uniform(*BLUR)
         values = gaussian_blur(values, [2 * round(2.5 * sigma) + 1] * 2, [sigma] * 2)
     return (255 * values).round().to(torch.uint8)
-
-
-def colour_tells_classes(images: Tensor, labels: Tensor) -> bool:
-    """(N, C, S, S) uint8 and (N,) -> whether an image's mean colour nearly gives its class.
-
-    It does where the classes are colours, or the sizes of a thing on a plain ground. A made site would confuse those.
-    """
-    colours, (classes, class_of) = images.mean((2, 3), dtype=torch.float64), labels.unique(return_inverse=True)
-    members = one_hot(class_of).double()
-    means = members.T @ colours / members.sum(0)[:, None]
-    deviations = colours - means[class_of]
-    spread = deviations.T @ deviations / len(colours) + torch.eye(colours.shape[1])  # at least one level
-    offsets = colours[:, None] - means
-    distances = (offsets @ spread.inverse() * offsets).sum(2)  # Mahalanobis', as in linear discriminant analysis
-    is_right = (distances.argmin(1) == class_of).double()
-    balanced_accuracy, chance = (members.T @ is_right / members.sum(0)).mean().item(), 1 / len(classes)
-    return balanced_accuracy > chance + TELLING_SHARE * (1 - chance)
 
 
 def _zoomed(images: Tensor, zoom: float) -> Tensor:

@@ -15,6 +15,7 @@ from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_range
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation, AugmentedBatches, Transform
+from data_modules.sampling.colours import colour_tells_classes
 from data_modules.sampling.loading import BatchSlice, EvaluationBatches
 from data_modules.seeding import digest, draw_seed, random_state
 from data_modules.settings.images import ImageDataModule, splits_of
@@ -23,6 +24,7 @@ from data_modules.storage.files import normalize_name, normalize_path
 from data_modules.storage.index import ImageIndex
 
 IMAGES_PER_SOURCE = 16
+COLOUR_SAMPLE = 500  # images of each source
 
 
 class DomainsDataModule(ImageDataModule):
@@ -36,6 +38,7 @@ class DomainsDataModule(ImageDataModule):
         eval_batch_size: Images in an evaluation batch. Only a transductive norm's accuracy depends on it.
         even_classes: Draw each class of a source equally often in training, however many images it has.
         augment: The augmentation of training images: zoom, crop, basic (the same as true), jitter, styles, or false.
+            auto is zoom, or false if the images' mean colour alone tells their classes apart.
         transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
@@ -60,7 +63,8 @@ class DomainsDataModule(ImageDataModule):
         self.named_domains = (target, sources)
         self.batch_size = batch_size
         self.eval_batch_size = eval_batch_size
-        self.augmentation = Augmentation(augment, transform)
+        self._is_automatic = augment == "auto"
+        self._augmentation = Augmentation("zoom" if self._is_automatic else augment, transform)
         self.even_classes = even_classes
 
     def use_checkpoint_classes(self, spec: DataSpec, protocol: Protocol) -> None:
@@ -172,6 +176,21 @@ class DomainsDataModule(ImageDataModule):
         sources = list(self.images_by_domain("train").values())
         return BalancedBatches(self.cache, self.index.labels, sources, self.seed, self.even_classes)
 
+    @cached_property
+    def differ_in_colour_or_size(self) -> bool:
+        """Whether the classes do, in every source."""
+        for images in self.images_by_domain("train").values():
+            sample = random_state(self.split_seed, "colours").permutation(images)[:COLOUR_SAMPLE]
+            if not colour_tells_classes(self.cache[sample], torch.from_numpy(self.index.labels[sample])):
+                return False
+        return True
+
+    @property
+    def augmentation(self) -> Augmentation:
+        if self._is_automatic and self.differ_in_colour_or_size:
+            return replace(self._augmentation, name=False)
+        return self._augmentation
+
     def source_images(self, count: int) -> torch.Tensor:
         """(N, C, S, S) uint8: up to `count` training images, without augmentation. Always the same ones."""
         drawn = random_state(self.eval_seed, "source images").permutation(self.contents.splits["train"])
@@ -222,6 +241,8 @@ class DomainsDataModule(ImageDataModule):
                 for name, absent in self._absent_by_domain().items()
             ),
         ]
+        if self._is_automatic and self._trained is None and self.differ_in_colour_or_size:
+            notes.append("Colour or size tells these classes apart, so training changes neither.")
         of_sources = np.flatnonzero(np.isin(self.index.domains, self.domains.sources))
         if unused := len(np.setdiff1d(of_sources, np.concatenate(list(self.contents.assigned.values())))):
             notes.append(f"{unused:,} images of the sources are not used: they are marked as test, or not listed.")

@@ -1,7 +1,7 @@
 """A new site: domain generalization in which a few unlabelled images of each site are a support set."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from data_modules.limits import check_range
 from data_modules.protocol import Protocol
 from data_modules.sampling.augmentation import Augmentation
 from data_modules.sampling.loading import BatchSlice, EvaluationBatches
-from data_modules.sampling.made_sites import as_made_site, colour_tells_classes
+from data_modules.sampling.made_sites import as_made_site
 from data_modules.seeding import draw_seed, random_state
 from data_modules.settings.domains import BalancedBatches, DomainsDataModule
 from data_modules.storage.cache import ImageCache
@@ -21,7 +21,6 @@ from data_modules.storage.cache import ImageCache
 EPISODES_IN_AN_UPDATE = 4
 TRAINING_SITE_IMAGES = (2, 4, 8, 16)
 MADE_SHARE = 0.75
-COLOUR_SAMPLE = 500  # images of each source
 LARGE_SITE = 4096  # images
 CONCENTRATION = 2  # of the Dirichlet that draws the class shares of site images. At 2, a few classes have most.
 
@@ -81,27 +80,11 @@ class SitesDataModule(DomainsDataModule):
         if stage != "validate":
             self._draws("test")
 
-    @cached_property
-    def made_share(self) -> float:
-        if self.made_sites is not None:
-            return self.made_sites
-        for images in self.images_by_domain("train").values():
-            sample = random_state(self.split_seed, "colours").permutation(images)[:COLOUR_SAMPLE]
-            if not colour_tells_classes(self.cache[sample], torch.from_numpy(self.index.labels[sample])):
-                return MADE_SHARE
-        return 0
-
-    def describe(self) -> list[str]:
-        trains = self.made_sites is None and len(self.contents.splits["train"]) > 0
-        if trains and not self.made_share:
-            return [
-                *super().describe(),
-                "Colour or size tells these classes apart, so training leaves both as they are.",
-            ]
-        return super().describe()
-
     def training_batches(self) -> "SiteEpisodes":  # type: ignore[override]
-        return SiteEpisodes(self.training_images(), self.episode_size, self.made_share, self.augmentation)
+        made_sites = self.made_sites
+        if made_sites is None:
+            made_sites = 0 if self.differ_in_colour_or_size else MADE_SHARE
+        return SiteEpisodes(self.training_images(), self.episode_size, made_sites, self.augmentation)
 
     def evaluation_batches(self, split: Split) -> EvaluationBatches:
         draws = self._draws(split)

@@ -1,7 +1,7 @@
 # folder_sites.yaml at its full length, trained on the white cells of Barcelona alone.
 # Give the folder of the labs with --data.root. Only dinov2 has been run with all three seeds.
 config: folder_sites.yaml
-data: {sources: [barcelona], target: bccd, made_sites: 0.75}
+data: {sources: [barcelona], target: bccd, made_sites: 0.75, augment: zoom}
 tests:
   data.target: [bccd, cellavision, jiangxi]
   data.site_images: [0, 32]

@@ -203,8 +203,9 @@ def test_the_shots_of_a_fixed_camera_are_no_versions(tmp_path):
 
 
 @pytest.mark.parametrize("module", [FolderClasses, FolderDomains, FolderSites])
-def test_a_users_classes_are_neither_mirrored_nor_made_grey_by_default(module):
-    augmentation, rng = module().augmentation, np.random.RandomState(0)
+def test_a_users_classes_are_neither_mirrored_nor_made_grey_by_default(tmp_path, module):
+    trees.tree(tmp_path, "ab", classes=2, images=20)
+    augmentation, rng = module(tmp_path, 8, target="a").augmentation, np.random.RandomState(0)
     changes = [change for _ in range(50) for change in augmentation.draw(rng, 3, 16) if change]
     assert {(change.function.__name__, change.values[-1]) for change in changes} == {("crop_and_flip", False)}
 
@@ -221,7 +222,7 @@ def test_a_large_sites_images_are_drawn_from_a_sample_and_never_from_the_scored_
 
 
 @pytest.mark.parametrize(("kind", "share"), [("colour", 0), ("size", 0), ("direction", 0.75)])
-def test_made_sites_change_nothing_that_tells_the_classes_apart(tmp_path, kind, share):
+def test_training_changes_nothing_that_tells_the_classes_apart(tmp_path, kind, share):
     rng = np.random.default_rng(0)
     for site, label, number in product("ab", (0, 1), range(30)):
         pixels = rng.normal(100 + rng.normal(0, 3), 5, (16, 16, 3))
@@ -231,5 +232,6 @@ def test_made_sites_change_nothing_that_tells_the_classes_apart(tmp_path, kind, 
         pixels[:height, :width] += (120, 60 * label if kind == "colour" else 0, 0)
         (path := tmp_path / site / str(label) / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(path)
-    assert FolderSites(tmp_path, 16, target="b").training_batches().made_sites == share
+    episodes = FolderSites(tmp_path, 16, target="b").training_batches()
+    assert (episodes.made_sites, episodes.augmentation.name) == (share, "zoom" if share else False)
     assert FolderSites(tmp_path, 16, target="b", made_sites=0.5).training_batches().made_sites == 0.5
