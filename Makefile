@@ -40,4 +40,5 @@ format: setup
 
 docs: setup
 	$(BIN)/python docs/write_settings.py
+	$(BIN)/python docs/write_api.py
 	$(BIN)/python results/write_tables.py

@@ -2,8 +2,7 @@
 
 A line such as `<!-- mnorm report results/pacs_112px --baseline frozen -->` gets that command's table below it.
 If the command ends as in `# MetaNorm; cbn`, the table also gets those rows of the paper's.
-One such as `<!-- by_target results/white_cells -->` gets the balanced accuracy at each target instead, and one such
-as `<!-- adapting by_method -->` gets that table of `ADAPTING_TABLES`, from adapting.csv.
+One such as `<!-- adapting by_method -->` gets that table of `ADAPTING_TABLES`, from adapting.csv.
 """
 
 import argparse
@@ -15,16 +14,14 @@ from typing import Any
 import pandas as pd
 
 from mnorm.analysis.comparison import Summary
-from mnorm.reports.cells import cells_of, over_seeds
+from mnorm.reports.cells import cells_of
 from mnorm.reports.published import published_for
-from mnorm.reports.records import Record, find_records
-from mnorm.reports.selection import RULES, select
-from mnorm.reports.tables import MEAN, Table, build_tables, grouped
+from mnorm.reports.records import find_records
+from mnorm.reports.tables import MEAN, Table, build_tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "sweeps.md", ROOT / "README.md"]
+PAGES = [ROOT / "docs" / "results.md", ROOT / "README.md"]
 BLOCK = re.compile(r"^<!-- mnorm report (.*) -->\n(?:\|(?:.*\n)*?From `mnorm report .*\n)?", re.MULTILINE)
-SITE_BLOCK = re.compile(r"^<!-- by_target (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
 ADAPTING_BLOCK = re.compile(r"^<!-- adapting (.*) -->\n(?:\|.*\n)*", re.MULTILINE)
 DATA_NAMES = {"white_cells": "White cells", "aerial": "Aerial scenes", "imagenet": "ImageNet", "office31": "Office-31"}
 GIVEN = {
@@ -39,7 +36,6 @@ Rows = list[dict[str, str]]
 
 def with_tables(page: str) -> str:
     page = BLOCK.sub(lambda found: _block(found[1]), page)
-    page = SITE_BLOCK.sub(lambda found: _site_block(found[1]), page)
     return ADAPTING_BLOCK.sub(lambda found: _adapting_block(found[1]), page)
 
 
@@ -49,12 +45,9 @@ def _block(line: str) -> str:
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--baseline")
     parser.add_argument("--pool_precisions", action="store_true")
-    parser.add_argument("--select")
     options = parser.parse_args(arguments.split())
     records, _ = find_records(folder for pattern in options.folders for folder in sorted(ROOT.glob(pattern)))
-    if options.select:
-        records, _ = select(records, options.select)
-    built = build_tables(records, options.pool_precisions, RULES[options.select].title if options.select else "")
+    built = build_tables(records, options.pool_precisions)
     tables = [_laid_out(_measured(table, options.baseline) + _published(table, models)) for table in built]
     return f"<!-- mnorm report {line} -->\n" + "\n".join([*tables, f"From `mnorm report {arguments}`.\n"])
 
@@ -103,32 +96,6 @@ def _is_headline(table: Table, cell: Any) -> bool:
 def _text(summary: Summary, sign: str, with_seeds: bool) -> str:
     seeds = f" (± {100 * summary.seed_ci95:.2f})" if with_seeds and summary.seed_ci95 is not None else ""
     return f"{100 * summary.mean:{sign}.2f} ± {100 * (summary.ci95 or 0):.2f}{seeds}"
-
-
-def _site_block(folder: str) -> str:
-    """A row for each norm of a sweep and number of site images, with the balanced accuracy at each target."""
-    records, _ = find_records([ROOT / folder])
-    records.sort(key=lambda run: (run.axes["norm"], run.protocol.site_images, run.protocol.target))
-    rows = []
-    for (name, site_text), runs in grouped(records, lambda run: (run.axes["norm"], run.protocol.site_text)).items():
-        row = {"Balanced accuracy": f"{name}, {site_text}", "Seeds": str(len(_summary(runs).by_seed))}
-        by_target = grouped(runs, lambda run: str(run.protocol.target))
-        row |= {target: _balanced(of_target) for target, of_target in by_target.items()}
-        rows.append(row | {"Mean": _balanced(runs)})
-    return f"<!-- by_target {folder} -->\n" + _laid_out(rows)
-
-
-def _summary(runs: list[Record]) -> Summary:
-    """The mean over the targets, each of which must have every seed."""
-    summary = over_seeds(runs, "balanced_accuracy")
-    assert summary is not None
-    assert len(runs) == len(summary.by_seed) * len({run.protocol.target for run in runs})
-    return summary
-
-
-def _balanced(runs: list[Record]) -> str:
-    summary = _summary(runs)
-    return f"{100 * summary.mean:.1f}" + (f" (± {100 * summary.seed_ci95:.1f})" if summary.seed_ci95 else "")
 
 
 def _adapting_block(kind: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from torchvision.transforms import ToTensor
 
+import mnorm as library
 from mnorm.norms import NORMS
 from tests.adaptation import sites
 from tests.command import assert_example_runs
@@ -121,10 +122,13 @@ def test_the_readme_on_real_images(mnorm, real_data, resnet_weights):
     assert "difference from frozen" in Path("report.html").read_text()
 
 
-def test_the_page_of_settings_is_current():
-    assert PAGES["settings.md"].read_text() == runpy.run_path(ROOT / "docs" / "write_settings.py")["page"](), (
-        "make docs"
-    )
+@pytest.mark.parametrize("name", ["settings", "api"])
+def test_a_generated_page_is_current(name):
+    assert PAGES[f"{name}.md"].read_text() == runpy.run_path(ROOT / "docs" / f"write_{name}.py")["page"](), "make docs"
+
+
+def test_the_reference_has_every_public_name():
+    assert [name for name in library.__all__ if f"`mnorm.{name}`" not in PAGES["api.md"].read_text()] == []
 
 
 def test_every_fit_and_data_command_parses(mnorm):

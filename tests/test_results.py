@@ -1,7 +1,6 @@
 """The records in results/, against the sweeps beside them and the pages that show them."""
 
 import runpy
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -26,7 +25,7 @@ def test_the_tables_are_those_of_the_records(page):
 
 def test_every_set_of_records_is_shown():
     text = "".join(page.read_text(encoding="utf-8") for page in SCRIPT["PAGES"])
-    blocks = SCRIPT["BLOCK"].findall(text) + SCRIPT["SITE_BLOCK"].findall(text)
+    blocks = SCRIPT["BLOCK"].findall(text)
     shown = {word.split("/")[1] for line in blocks for word in line.split() if "/" in word}
     assert shown == set(SETS)
 
@@ -41,13 +40,8 @@ def matters(key, values, norm):
 def test_the_sweep_gives_the_recorded_settings(name):
     sweep = read_sweep(RECORDS / name / "sweep.yaml", {}, [])
     cells = {cell.name: cell for cell in sweep.cells}
-    for path in [*(RECORDS / name).glob("*/results.json"), *(RECORDS / name).glob("*/trial=*/results.json")]:
+    for path in (RECORDS / name).glob("*/results.json"):
         recorded, cell = read_results(RunFolder(path.parent)).config, cells[path.relative_to(RECORDS / name).parts[0]]
-        if search := sweep.search:
-            number = int(path.parent.name.removeprefix("trial="))
-            space = search.space_for(recorded.algorithm, recorded.norm, cell.fixed)
-            drawn = search.draw(space, recorded.seed_everything, number, [])
-            cell = replace(cell, fixed=cell.fixed | drawn)
         given = parse(cell.request(trust=())).config
         if recorded.seed_everything == 1 and name == "office31":  # a flag gave it this precision
             given.trainer["precision"] = "bf16-mixed"
