@@ -17,15 +17,12 @@ from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
 from mnorm.runs.folder import SCORE_COLUMNS, RunFolder
+from mnorm.runs.wording import in_words
 from mnorm.text import as_csv
 from mnorm.writing import set_aside, write_keeping
 
 DIVERGED_CROSS_ENTROPY = 20  # guessing among a million classes gives 14
 UNSTEADY_CROSS_ENTROPY = 7  # and among a thousand, 7
-TRANSDUCTION = {
-    True: "transductive (a prediction depends on the other test images)",
-    False: "inductive (each image is classified on its own)",
-}
 CHECKPOINT_FIELDS = ("step", "val_accuracy", "of_unfinished_run")  # results.json has them under `checkpoint`
 
 
@@ -124,7 +121,7 @@ class Result:
     def diverged(self) -> bool:
         """Whether the loss has exploded, in this evaluation or by the end of the run, and in training too."""
         in_training = self.last_train_cross_entropy
-        return self._has_huge_loss and (in_training is None or in_training > UNSTEADY_CROSS_ENTROPY)
+        return self.has_huge_loss and (in_training is None or in_training > UNSTEADY_CROSS_ENTROPY)
 
     @property
     def at_chance(self) -> bool:
@@ -144,96 +141,15 @@ class Result:
         return f"{'no' if self.accuracy <= self.chance else 'not clearly'} better than {guess}"
 
     @property
-    def _worst_cross_entropy(self) -> float:
+    def worst_cross_entropy(self) -> float:
         return max(self.cross_entropy, self.last_val_cross_entropy or 0)
 
     @property
-    def _has_huge_loss(self) -> bool:
-        return self._worst_cross_entropy > DIVERGED_CROSS_ENTROPY
+    def has_huge_loss(self) -> bool:
+        return self.worst_cross_entropy > DIVERGED_CROSS_ENTROPY
 
     def __str__(self) -> str:
-        """Lines about the sources, classes or groups, then one line that says what was measured."""
-        title = {"val": "Validation", "test": "Test"}[self.split]
-        accuracy = _accuracy_text(vars(self), self.unit, self.by_group)
-        line = " ".join([f"{title} accuracy: {accuracy}; {', '.join(self._facts())}.", *self._verdicts()])
-        by_source = (f"  {name}: {_accuracy_text(source, 'episode', {})}" for name, source in self.sources.items())
-        return "\n".join([*by_source, *self._class_lines(), *self._group_lines(), line])
-
-    def _verdicts(self) -> list[str]:
-        loss = f"cross-entropy {self._worst_cross_entropy:,.0f}"
-        if self.diverged:
-            return [f"The run diverged ({loss}): lower --model.lr."]
-        verdicts = []
-        if self.failure and self.is_balanced:
-            verdicts.append(f"The balanced accuracy is {self.failure}.")
-        elif self.failure:
-            verdicts.append(f"That is {self.failure}, which scores {self.chance:.2%}.")
-        if self._has_huge_loss:
-            verdicts.append(f"Training was steady, but its errors here are very confident ({loss}). Train for longer.")
-        return verdicts
-
-    def _class_lines(self) -> list[str]:
-        lines, confidence = [], self.confidence
-        if None not in (self.balanced_accuracy, self.macro_f1, self.chance):
-            auroc = "" if self.auroc is None else f", AUROC {self.auroc:.3f}"
-            lines.append(
-                f"Balanced accuracy {self.balanced_accuracy:.2%}{_interval_text(self.balanced_interval)}, "
-                f"macro-F1 {self.macro_f1:.2%}{auroc}; the largest class has {self.chance:.2%} of the images"
-            )
-        if confidence:
-            lines.append(
-                f"Mean confidence {confidence['mean']:.1%}, calibration error {confidence['calibration_error']:.1%}; "
-                f"{confidence['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
-            )
-        return lines
-
-    def _group_lines(self) -> list[str]:
-        if not (scores := self.by_group):
-            return []
-        unit = scores["unit"]
-        line = f"By {unit}: {scores['accuracy']:.2%}{_interval_text(scores['interval'])} of a {unit}'s images are right"
-        if "voted_accuracy" in scores:
-            line += f"; with one answer for each {unit}, {scores['voted_accuracy']:.2%} are right"
-            line += "" if scores["voted_auroc"] is None else f", AUROC {scores['voted_auroc']:.3f}"
-        return [line]
-
-    def _facts(self) -> list[str]:
-        protocol, query_mode = self.protocol, self.config.model.get("query_mode", "all")
-        facts, sources = [self.config.norm, TRANSDUCTION[self.transductive]], ", ".join(protocol.sources or ())
-        if protocol.ways is not None:
-            facts.append(f"{protocol.ways}-way {protocol.shots}-shot")
-        if query_mode != "all":
-            facts.append(f"one {query_mode} at a time")
-        if protocol.target is not None:
-            facts.append(f"target {protocol.target}" if self.split == "test" else "source domains")
-            are_all_others = not self.config.data.get("sources") and "data.target" not in self.trained_with
-            if sources and not are_all_others:
-                facts.append(f"trained on {sources}")
-        elif self.unit == "image":
-            facts.append(f"within the training domains {sources}, not an unseen one" if sources else "held-out images")
-        if protocol.site_images is not None:
-            facts.append(protocol.site_text)
-        if protocol.pretraining_saw_test_classes:
-            facts.append("pretrained weights may have seen the test classes")
-        if self.ranks > 1:
-            facts.append(f"trained on {self.ranks} ranks")
-        if self.stopped_early:
-            facts.append(f"stopped early, after {self.steps_trained} of {self.config.max_steps} steps")
-        return [*facts, f"weights of step {self.step}"]
-
-
-def _accuracy_text(score: dict[str, Any], unit: str, by_group: dict[str, Any]) -> str:
-    interval = "95% confidence interval" + (f" over {_counted(by_group['n'], by_group['unit'])}" if by_group else "")
-    margin = "(no interval" if score["ci95"] is None else f"± {score['ci95']:.2%} ({interval}"
-    return f"{score['accuracy']:.2%} {margin}, n = {_counted(score['n'], unit)})"
-
-
-def _counted(count: int, unit: str) -> str:
-    return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
-
-
-def _interval_text(interval: Sequence[float] | None) -> str:
-    return f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else ""
+        return in_words(self)
 
 
 def largest_share(labels: list[Any]) -> float | None:

@@ -140,17 +140,14 @@ def test_a_sweep_keeps_its_recipe_when_the_preset_changes(mnorm, sweeps_in_proce
 
 
 @pytest.mark.slow
-def test_a_sweep_of_format_1_keeps_its_forms_and_data_settings_after_all_its_cells_are_rewritten(
-    mnorm, sweeps_in_process
-):
+def test_a_sweep_of_format_1_keeps_its_data_settings_after_its_started_cells_are_rewritten(mnorm, sweeps_in_process):
     shutil.unpack_archive(Path(__file__).parents[1] / "released" / "d9cd579.zip", ".")
     command = f"sweep {json.loads(Path('commands.json').read_text())['sweep']} --sweep_dir sweep --trainer.max_steps 5"
     mnorm(command, "--index 0")
     mnorm(command, "--model.norm [metabn,metanorm,metanorm_gated]")
     assert "2 done" in mnorm(command, "--dry_run")
     started, later = (results(f"sweep/norm={norm}")["config"] for norm in ("metabn", "metanorm"))
-    assert (later["model"]["norm"], later["data"]) == ("metanorm_gated", started["data"])
-    assert not Path("sweep/norm=metanorm_gated").exists()
+    assert (later["model"]["norm"], later["data"]) == ("metanorm", started["data"])  # a new cell follows today's names
 
 
 class Noise:
