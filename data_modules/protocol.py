@@ -5,6 +5,7 @@ from typing import Any
 
 from data_modules.batches import Split
 
+DISTINCT_IMAGE = "distinct image"  # the unit of an interval, where only copies are grouped
 WITHIN_DOMAINS = "no domain held out; "  # how the rule of a split without a target begins
 _REMARKS = (  # they do not decide what is scored
     *("left_out", "ignored_files", "eval_batch_size", "split_fingerprint", "copies", "copies_left_out", "redrawn"),

@@ -1,4 +1,4 @@
-"""Draws the manual's pictures into docs/images: python docs/draw_figures.py [--run RUN] [--site_report PAGE]"""
+"""Draws the manual's pictures into docs/images: python docs/draw_figures.py [--run RUN] [--site_report]"""
 
 import argparse
 import subprocess
@@ -7,11 +7,14 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import matplotlib
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
-from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mnorm
+from data_modules import GeneratedDomains
 
 IMAGES = Path(__file__).with_name("images")
 BLUE, ORANGE, GREEN, GREY = "#dbeafe", "#ffedd5", "#dcfce7", "#6b7280"
@@ -89,13 +92,19 @@ def draw_curves(run: Path) -> None:
     _save(figure, "curves.svg")
 
 
-def photograph(page: Path) -> None:
-    """It needs Chromium."""
-    with TemporaryDirectory() as folder:
-        picture = Path(folder, "page.png")
+def photograph_site_report() -> None:
+    """Trains on synthetic glyphs, and adapts to the same glyphs in fog. It needs Chromium."""
+    with TemporaryDirectory() as name:
+        folder, glyphs = Path(name), {"classes": 5, "sources": ["ink"], "target": "paint", "augment": False}
+        settings = {"model": {"norm": "cbn", "filters": 16}, "data": glyphs, "trainer": {"max_steps": 150}}
+        run = mnorm.fit("generated_domains.yaml", run_dir=folder / "run", test=False, **settings)
+        source, site = GeneratedDomains(**glyphs).source_images(90).tensor_split([-32])
+        in_fog = 0.3 * site / 255 + torch.tensor([0.55, 0.6, 0.65]).view(3, 1, 1)
+        mnorm.adapt(run.checkpoint, in_fog, source / 255).save_report(folder / "report.html")
+
         options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1000,1250"]
-        subprocess.run(["chromium", *options, f"--screenshot={picture}", page.resolve().as_uri()], check=True)
-        Image.open(picture).convert("RGB").save(IMAGES / "site_report.jpg", quality=80)
+        picture = IMAGES / "site_report.png"
+        subprocess.run(["chromium", *options, f"--screenshot={picture}", (folder / "report.html").as_uri()], check=True)
 
 
 def _save(figure: Figure, name: str) -> None:
@@ -107,10 +116,10 @@ def _save(figure: Figure, name: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", type=Path, help="A run of MetaNorm, whose curves are drawn.")
-    parser.add_argument("--site_report", type=Path, help="The report.html of `mnorm adapt`.")
+    parser.add_argument("--site_report", action="store_true", help="Also photograph the report of `mnorm.adapt`.")
     options = parser.parse_args()
     draw_method()
     if options.run:
         draw_curves(options.run)
     if options.site_report:
-        photograph(options.site_report)
+        photograph_site_report()

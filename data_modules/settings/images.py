@@ -19,7 +19,7 @@ from data_modules.datasets.own_images import OwnImages
 from data_modules.datasets.splits import HeldOut, ImageSplit, choose_domains, is_no_target
 from data_modules.errors import DataError, truncated_list
 from data_modules.limits import check_range
-from data_modules.protocol import WITHIN_DOMAINS, Protocol
+from data_modules.protocol import DISTINCT_IMAGE, WITHIN_DOMAINS, Protocol
 from data_modules.seeding import digest
 from data_modules.seen import sketches_of
 from data_modules.settings.base import DataModule
@@ -190,7 +190,7 @@ class ImageDataModule(DataModule):
 
     @property
     def group_unit(self) -> str:  # type: ignore[override]
-        return self.scanned.group_unit
+        return self.scanned.group_unit if any(self.scanned.groups) else DISTINCT_IMAGE
 
     @property
     def index(self) -> ImageIndex:

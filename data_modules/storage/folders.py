@@ -111,9 +111,11 @@ def add_tree(root: Path, images: list[Found], scan: FolderScan, needs: Needs = "
     paths: dict[Parts, list[str]] = defaultdict(list)
     for parts, entry in kept:
         paths[names_of[parts]].append("/".join((*parts, entry.name)))
-    levels = (
-        _given_levels(root, paths, options.levels) if options.levels else _levels(root, paths, options, needs, domain)
-    )
+    if options.levels:
+        has_wrapper = all(len(names) < len(parts) - bool(split_of[parts]) for parts, names in names_of.items())
+        levels = _given_levels(root, paths, options.levels, has_wrapper)
+    else:
+        levels = _levels(root, paths, options, needs, domain)
     for parts, entry in kept:
         split, names = split_of[parts], names_of[parts]
         named = dict(zip(levels, names, strict=False))
@@ -148,8 +150,8 @@ def _levels(root: Path, paths: dict[Parts, list[str]], options: ReadingOptions, 
     return levels
 
 
-def _given_levels(root: Path, paths: dict[Parts, list[str]], levels: list[str]) -> list[str]:
-    if max(map(len, paths)) < len(levels):  # the folder of a lone domain has been taken for a wrapper
+def _given_levels(root: Path, paths: dict[Parts, list[str]], levels: list[str], has_wrapper: bool) -> list[str]:
+    if has_wrapper and max(map(len, paths)) < len(levels):  # the folder of a lone domain has been taken for a wrapper
         levels = [level for level in levels if level != "domain"]
     if odd := [image for names, images in paths.items() if len(names) < len(levels) for image in images]:
         raise DataError(

@@ -13,6 +13,7 @@ from data_modules.storage.options import SPLIT_NAMES
 MASK = r"masks?|segs?|segmentations?|gt|ground[ _-]?truths?|labels?|annos?|annotations?"
 MASK_FOLDER = re.compile(rf"(.+[ _-])?({MASK})")
 MASK_IN_NAME = re.compile(rf"[ _.-]({MASK})([ _-]?\d+)?$|^({MASK})[ _-]")
+IMAGE_IN_NAME = re.compile(r"[ _.-](image|img)$|^(image|img)[ _-]")
 PAIRS_OPENED = 7
 LEVELS = 32  # of each channel, within which colours count as one
 MASK_COLOURS, THEIR_SHARE = 8, 0.9  # the rest are edges, which JPEG and resizing blur
@@ -26,8 +27,8 @@ def find_masks(images: list[Found]) -> set[str]:
         stem = os.path.splitext(entry.name)[0].casefold()
         kept_folders = [folder for folder in folders if not MASK_FOLDER.fullmatch(folder.casefold())]
         place = [folder for folder in kept_folders if normalize_name(folder) not in (*WRAPPERS, *SPLIT_NAMES)]
-        subject = (*place, MASK_IN_NAME.sub("", stem))
-        if len(kept_folders) < len(folders) or subject[-1] != stem:
+        subject = (*place, IMAGE_IN_NAME.sub("", MASK_IN_NAME.sub("", stem)))
+        if len(kept_folders) < len(folders) or MASK_IN_NAME.search(stem):
             candidates[entry.path] = subject
         else:
             originals[subject] = entry.path
@@ -35,7 +36,10 @@ def find_masks(images: list[Found]) -> set[str]:
     pairs = [(mask, originals[subject]) for mask, subject in candidates.items() if subject in originals]
     sample = pairs[:: len(pairs) // PAIRS_OPENED + 1]
     confirmed = sum(_flat_share(mask) >= max(THEIR_SHARE, _flat_share(image)) for mask, image in sample)
-    return {mask for mask, _ in pairs} if 2 * confirmed > len(sample) else set()
+    if 2 * confirmed <= len(sample):
+        return set()
+    masks = {mask for mask, _ in pairs}
+    return masks | {path for path in candidates.keys() - masks if _flat_share(path) >= THEIR_SHARE}
 
 
 def _flat_share(path: str) -> float:

@@ -47,7 +47,7 @@ class ReadingOptions:
             test, skip to leave its images out, or none if it is a class or domain.
         columns: Which of a table's columns is the path, label, domain, split or group, such as {label: breed}.
             With null, the table has no such column.
-        groups_span_domains: Whether a group's name means the same patient or slide in every domain.
+        groups_span_domains: Whether a group's name means the same patient or slide in every domain and split.
         encoding: That of a table which is not in Unicode, such as cp1252 or gbk.
         ignore: Files and folders to pass over, by name or path, such as [masks, "*_thumb.jpg"].
         literal: Guess nothing. Only whole names such as train and test mark a split, labels stand as they are spelled,

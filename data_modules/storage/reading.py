@@ -11,7 +11,7 @@ from data_modules.storage.archives import is_archive, unpacked
 from data_modules.storage.decoding import has_image_suffix, is_image, open_image, open_picture
 from data_modules.storage.files import JUNK, SYSTEM_FILES, absolute, file_stamp
 from data_modules.storage.folders import FolderScan, Found, Needs, no_images
-from data_modules.storage.groups import PEOPLE, unit_of, with_groups_by_site, with_groups_in_paths
+from data_modules.storage.groups import PEOPLE, unit_of, with_groups_by_site, with_groups_by_split, with_groups_in_paths
 from data_modules.storage.hub import cached_copy, is_hub_name
 from data_modules.storage.index import ImageFile, ImageIndex
 from data_modules.storage.masks import find_masks
@@ -19,7 +19,7 @@ from data_modules.storage.options import HELD_OUT, SKIP, ReadingOptions
 from data_modules.storage.parquet import embeds_images, is_parquet, parquet_images, read_parquet
 from data_modules.storage.stored_index import StoredIndex, digest_of_listing
 from data_modules.storage.tables.beside_folders import add_folder, add_table, as_folders_say, lists_beside
-from data_modules.storage.tables.columns import INSTITUTIONS, NAMES, Table, plain_name
+from data_modules.storage.tables.columns import INSTITUTIONS, Table, plain_name
 from data_modules.storage.tables.formats import given_tables, is_table
 from data_modules.storage.tables.images import (
     ImageFinder,
@@ -99,6 +99,9 @@ def read_images(
         scan.files = [file for file in scan.files if file.split != SKIP]
     if not scan.files:
         raise DataError(f"{source} has no images that are not marked as unlabelled or to be skipped. Give others.")
+    has_groups = any(file.group for file in scan.files)
+    if options.has_latest_rules and needs != "images" and not has_groups and not options.has_no("group"):
+        scan.files = with_groups_in_paths(scan.files)
     if not literal and needs != "images":
         scan.files = _with_marks_in_names(scan.files, options)
     if options.has_latest_rules and needs != "images":
@@ -109,13 +112,13 @@ def read_images(
 def _settle_groups(scan: FolderScan, tables: list[Table], needs: Needs) -> None:
     """Gives each group one name among all sites, and says how they were found."""
     options, columns = scan.options, {role: name for table in tables for role, name in table.column_names.items()}
-    if not options.has_no("group") and not any(file.group for file in scan.files):
-        scan.files = with_groups_in_paths(scan.files)
+    if "group" not in columns and not any(ROBOFLOW.fullmatch(file.name) for file in scan.files):
+        scan.files = with_groups_by_split(scan.files, options.groups_span_domains)
     groups = {file.group for file in scan.files} - {""}
     unit = unit_of([columns["group"]] if "group" in columns else groups)
 
-    site_column = columns.get("domain", NAMES["domain"][0])
-    is_guessed = plain_name(site_column) not in NAMES["domain"] and "domain" not in options.named_columns
+    site_column = columns.get("domain", "domain")
+    is_guessed = any(table.has_guessed_domain for table in tables)
     are_hospitals = unit in PEOPLE and plain_name(site_column).startswith(INSTITUTIONS)
     scan.files, scan.question = with_groups_by_site(scan.files, options.groups_span_domains, are_hospitals)
 
@@ -125,7 +128,8 @@ def _settle_groups(scan: FolderScan, tables: list[Table], needs: Needs) -> None:
         scan.notes.append(f"The domains are those of the column {site_column}.")
     if any(file.domain for file in scan.files) and (siteless := [file for file in scan.files if not file.domain]):
         raise DataError(
-            f"No table gives a {site_column} for {truncated_list((f.name for f in siteless), 3)}. Add them."
+            f"No table gives a {site_column} for {truncated_list((file.name for file in siteless), 3)}. Fill it in, or "
+            "choose another column with --data.columns '{domain: NAME}'."
         )
     if named := {file.group for file in scan.files} - {""}:
         source = f"the column {columns['group']}" if "group" in columns else "their names or folders"

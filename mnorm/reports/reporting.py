@@ -60,7 +60,7 @@ class Report:
         made = [sheets.accuracy_sheet(table, cells, for_paper)]
         if baseline and len(set(table.methods.values())) > 1:
             made.append(sheets.difference_sheet(table, cells, baseline, for_paper))
-        if any(record.result.is_balanced or record.result.by_group for record in table.records):
+        if any(record.result.is_balanced or record.result.group_unit for record in table.records):
             made.append(sheets.other_scores_sheet(table, cells))
         if self._rule:
             made.append(sheets.choice_sheet(table, cells, selection.RULES[self._rule], self._left_out))

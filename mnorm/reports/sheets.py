@@ -240,7 +240,7 @@ def _is_of_sites(table: Table) -> bool:
 
 def _unit(table: Table) -> str:
     """What the intervals are over."""
-    units = {record.result.by_group.get("unit", record.result.unit) for record in table.records}
+    units = {record.result.group_unit or record.result.unit for record in table.records}
     return "s or ".join(sorted(units))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from data_modules.protocol import Protocol
+from data_modules.protocol import DISTINCT_IMAGE, Protocol
 from mnorm.analysis.accuracy import Evaluation, Unit
 from mnorm.analysis.classes import balanced_above_chance, balanced_accuracy, macro_f1
 from mnorm.config.settings import Config
@@ -105,7 +105,13 @@ class Result:
 
     @property
     def accuracy_by_group(self) -> float | None:
-        return self.by_group.get("accuracy")
+        return None if self.group_unit is None else self.by_group["accuracy"]
+
+    @property
+    def group_unit(self) -> str | None:
+        """Such as patient. None if the images have no groups, or only copies."""
+        unit = self.by_group.get("unit")
+        return None if unit == DISTINCT_IMAGE else unit
 
     @property
     def score(self) -> float:

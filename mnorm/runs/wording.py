@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 TRANSDUCTION = {
     True: "transductive (a prediction depends on the other test images)",
-    False: "inductive (each image is classified on its own)",
+    False: "inductive (no test image affects another)",
 }
 
 
@@ -52,9 +52,9 @@ def _class_lines(result: "Result") -> list[str]:
 
 
 def _group_lines(result: "Result") -> list[str]:
-    if not (scores := result.by_group):
+    scores, unit = result.by_group, result.group_unit
+    if unit is None:
         return []
-    unit = scores["unit"]
     line = f"By {unit}: {scores['accuracy']:.2%}{_interval_text(scores['interval'])} of a {unit}'s images are right"
     if "voted_accuracy" in scores:
         line += f"; with one answer for each {unit}, {scores['voted_accuracy']:.2%} are right"

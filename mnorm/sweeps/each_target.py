@@ -173,7 +173,7 @@ def _table(left_out: dict[str, LeftOut]) -> list[str]:
         "Within the sources is the validation score, which also chose the checkpoint.",
     ]
     if first.split == "test":
-        unit = first.by_group.get("unit", first.unit)
+        unit = first.group_unit or first.unit
         lines.append(
             f"± is the 95% interval over the target's {unit}s. The worst target is {frame.iloc[:, -1].idxmin()}."
         )

@@ -47,6 +47,9 @@ def group_sizes(index):
         ("name{1}/{0}/{2}.png", {"levels": ["group", "class"]}, [4] * 4),
         ("{0}/slide{0}{1}_x{2}.png", {}, [2] * 8),
         ("{0}/case_{2}{1}.png", {}, []),
+        ("{0}/P{1}/{2}.png", {"subfolders": "same_class"}, [4] * 4),
+        ("{0}/{0}_{2}0x/patient{0}{1}/a.png", {"subfolders": "same_class"}, [2] * 8),
+        ("{0}/patient{0}{1}_{2}_jpg.rf.0123456789abcdef.png", {}, [2] * 8),
     ],
 )
 def test_folders_and_names_mark_groups(read, pattern, options, sizes):
@@ -102,7 +105,10 @@ def test_each_hospital_numbers_its_own_patients(read, needs):
     assert group_sizes(read(NUMBERED_AT_EACH_SITE, "path,label,hospital,patient", needs, "table.csv")) == [2] * 12
 
 
-@pytest.mark.parametrize("header", ["path,label,scanner,patient", "path,label,lab,slide", "path,label,domain,group"])
+@pytest.mark.parametrize(
+    "header",
+    ["path,label,site,patient", "path,label,scanner,patient", "path,label,lab,slide", "path,label,domain,group"],
+)
 def test_groups_that_may_have_travelled_are_asked_about_before_a_site_is_held_out(read, tmp_path, header):
     read(NUMBERED_AT_EACH_SITE, header, "domains", "table.csv")
     FolderDomains(tmp_path / "root/table.csv", 8, target="none").setup("fit")
@@ -235,3 +241,77 @@ def test_training_changes_nothing_that_tells_the_classes_apart(tmp_path, kind, s
     episodes = FolderSites(tmp_path, 16, target="b").training_batches()
     assert (episodes.made_sites, episodes.augmentation.name) == (share, "zoom" if share else False)
     assert FolderSites(tmp_path, 16, target="b", made_sites=0.5).training_batches().made_sites == 0.5
+
+
+def test_a_site_on_the_body_does_not_divide_a_patient(read):
+    assert group_sizes(read(NUMBERED_AT_EACH_SITE, "path,label,site,patient", root="table.csv")) == [6] * 4
+
+
+@pytest.mark.parametrize("person", ["case", "patient_code", "donor_id"])
+def test_the_patient_goes_before_the_slide(read, person):
+    rows = paths("{0}{1}{2}.png,{0},{0}{1}{2},{0}{1}", "xy", range(3), range(2))
+    assert group_sizes(read(rows, f"path,label,slide_id,{person}", root="table.csv")) == [2] * 6
+
+
+def test_a_column_of_a_few_kinds_is_no_group_and_an_unneeded_site_may_be_blank(read):
+    index = read(
+        ["a.png,x,mole,Canon", "b.png,y,mole,CANON", "c.png,y,wart,"], "path,label,lesion,camera", root="table.csv"
+    )
+    assert (group_sizes(index), index.domain_names) == ([], [""])
+
+
+def test_a_few_files_without_a_patient_leave_the_others_grouped(read):
+    rows = [
+        *paths("x/patient{}_{}.png", range(3), range(2)),
+        *paths("y/control{}_{}.png", range(3), range(2)),
+        "x/IMG_1.png",
+    ]
+    index = read(rows)
+    assert (group_sizes(index), index.group_unit) == ([2] * 6, "patient")
+
+
+def test_two_levels_that_may_be_the_patients_are_asked_about(read):
+    rows = paths("{0}/{0}type{1}/SOB_{0}{1}{2}/{3}0X/a.png", "xy", "ab", range(2), range(1, 3))
+    with pytest.raises(DataError, match="data.levels"):
+        read(rows, subfolders="same_class")
+    assert group_sizes(read(rows, levels=["class", "part", "group"])) == [2] * 8
+
+
+def test_levels_that_the_folders_lack_are_refused(read):
+    with pytest.raises(DataError, match="fewer levels"):
+        read(paths("{}/{}/0.png", "ab", "xy"), levels=["domain", "class", "group"])
+
+
+def test_videos_that_each_split_numbers_anew_are_asked_about(read):
+    rows = paths("{}/{}/video{}_frame{}.png", ["train", "test"], "xy", range(2), range(2))
+    with pytest.raises(DataError, match="groups_span_domains"):
+        read(rows)
+    assert group_sizes(read(rows, groups_span_domains=False)) == [4] * 4
+
+
+def test_a_table_that_repeats_the_classes_keeps_the_patient_folders(read):
+    index = read(paths("{0}/{0}name{1}/{2}.png,{0}", "xy", range(4), range(2)), "path,label")
+    assert (index.class_names, group_sizes(index)) == (["x", "y"], [2] * 8)
+
+
+def test_a_table_that_corrects_a_label_keeps_all_else_of_the_folders(read):
+    read(paths("{}/test/{}/0.png", "ab", "xy"), needs="images")
+    rows = paths("{0}/train/{1}/{2}.png,{1}", "ab", "xy", range(4))
+    index = read(["a/train/x/0.png,y", *rows[1:]], "path,label", "domains")
+    assert (index.domain_names, index.splits.count("test"), index.labels.tolist().count(1)) == (["a", "b"], 4, 11)
+
+
+def test_a_column_of_coordinates_does_not_outrank_class_folders(read):
+    with pytest.raises(DataError, match="data.ignore"):
+        read(paths("{0}/{0}{1}.png,{1},{1}", ["benign", "malignant"], range(4)), "filename,x,y")
+
+
+def test_a_table_finds_the_image_and_not_its_mask(read, tmp_path):
+    for name in paths("{0}/masks/{0}{1}.png", "xy", range(5)):  # the last has no image
+        (path := tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8)).save(path)
+    rows = [f"{label}{n}.png,{label}{n // 2}" for label, n in product("xy", range(4))]
+    (tmp_path / "root/patients.csv").write_text("\n".join(["filename,patient_id", *rows]))
+    (tmp_path / "root/costs.csv").write_bytes("Käse,Preis\nGouda,5".encode("cp1252"))
+    index = read(paths("{0}/images/{0}{1}.png", "xy", range(4)))
+    assert (len(index.names), group_sizes(index)) == (8, [2] * 4)

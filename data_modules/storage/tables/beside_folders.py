@@ -1,16 +1,18 @@
 """Joins tables and the folders beside them: which of the two gives the classes, and what the other adds."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, get_args
 
 from data_modules.errors import DataError, truncated_list
 from data_modules.storage.folders import FolderScan, Found, Needs, add_tree
 from data_modules.storage.groups import NAMED_GROUP
 from data_modules.storage.index import ImageFile
-from data_modules.storage.options import HELD_OUT, ReadingOptions
+from data_modules.storage.options import HELD_OUT, ReadingOptions, Subfolders
 from data_modules.storage.tables.columns import Table
 from data_modules.storage.tables.formats import given_tables, is_table
 from data_modules.storage.tables.images import ImageFinder, found_tables, listed_files, with_marks
@@ -19,6 +21,7 @@ STORAGE_FOLDER = re.compile(  # images_001
     r"(images?|imgs?|photos?|scans?|files?|data|part|batch|chunk|shard|folder|fold|dis[ck]|archive|upload)[ _-]*\d+"
 )
 SPLIT_FILE = re.compile(r"((train|val|test|data|set)_?)*splits?\.(txt|csv|json|mat)|(val|test)\.(json|mat)")
+MOSTLY = 0.9  # of the images. A table that agrees so far with the folders only corrects them
 LABEL_WORDS = re.compile("label|class|categor|diagnos|finding")
 
 
@@ -60,15 +63,21 @@ def add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs) 
     scan.other_files = [path for path in scan.other_files if path not in used]
 
     labelling = [table for table in tables if "label" in table.columns]
-    if labelling and _outrank_folders(labelling, as_folders_say(root, images, options), finder):
-        scan.files = listed_files(labelling, finder, scan.notes)
+    by_folders = _nearest_reading(root, images, labelling, finder, needs) if labelling else None
+    if by_folders is not None and _outrank_folders(labelling, by_folders, finder):
+        of_folders = {file.source: file for file in by_folders.files if options.has_latest_rules}
+        listed = listed_files(labelling, finder, scan.notes)
+        scan.files = [_with_place_of(of_folders.get(file.source), file, options) for file in listed]
         names = dict.fromkeys(table.path.relative_to(root) for table in labelling)
         scan.notes.append(f"The labels are those of {truncated_list(names)}.")
-        listed = {file.source for file in scan.files}
-        if unlisted := [entry.name for _, entry in images if entry.path not in listed]:
+        sources = {file.source for file in listed}
+        if unlisted := [entry.name for _, entry in images if entry.path not in sources]:
             names_shown = truncated_list(unlisted, 3)
             scan.notes.append(f"Left out {len(unlisted):,} images to which no table gives a label: {names_shown}.")
         marking = [table for table in tables if table not in labelling]
+    elif by_folders is not None and options.has_latest_rules and by_folders.agreement >= MOSTLY:
+        scan.notes += by_folders.notes
+        scan.files, marking = _corrected(by_folders, scan.notes), tables
     else:
         add_tree(root, images, scan, needs)
         if options.has_latest_rules and not (labelling or options.levels or options.has_no("label")):
@@ -85,29 +94,105 @@ def add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs) 
     return tables
 
 
-def _outrank_folders(tables: list[Table], by_folders: list[ImageFile], finder: ImageFinder) -> bool:
-    """Folders that agree with the tables give the classes' names. Tables of only a few images do not overrule them."""
-    if not by_folders or tables[0].name == "metadata":
+class FolderReading(NamedTuple):
+    """One way to read the folders, beside the labels that the tables give to the images' paths."""
+
+    files: list[ImageFile]
+    labels: dict[str, str]
+    notes: Sequence[str] = ()
+
+    @property
+    def pairs(self) -> Counter[tuple[str, str]]:
+        """How many images have each class folder and label."""
+        return Counter((file.class_name, self.labels[file.source]) for file in self.files if file.source in self.labels)
+
+    @property
+    def agreement(self) -> float:
+        """The share of the images that the folders and the labels put together alike, under whatever names."""
+        if not (pairs := self.pairs):
+            return float(bool(self.files))
+        rarest_first = pairs.most_common()[::-1]
+        largest_by_folder = {folder: count for (folder, _), count in rarest_first}
+        largest_by_label = {label: count for (_, label), count in rarest_first}
+        return min(sum(largest_by_folder.values()), sum(largest_by_label.values())) / pairs.total()
+
+
+def _nearest_reading(
+    root: Path, images: list[Found], tables: list[Table], finder: ImageFinder, needs: Needs
+) -> FolderReading:
+    """Where the folders can be read in several ways, the tables' labels tell which."""
+    options, labels = finder.options, {}
+    for table in tables:
+        labels |= _by_source(table, table.columns["label"], finder)
+    if not options.has_latest_rules:
+        return FolderReading(as_folders_say(root, images, options), labels)
+    readings = []
+    for subfolders in (options.subfolders,) if options.subfolders or options.levels else (None, *get_args(Subfolders)):
+        scan = FolderScan(options=replace(options, subfolders=subfolders))
+        with suppress(DataError):
+            add_tree(root, images, scan, needs)
+        readings.append(FolderReading(scan.files, labels, scan.notes))
+    return max(readings, key=lambda reading: reading.agreement)
+
+
+def _outrank_folders(tables: list[Table], by_folders: FolderReading, finder: ImageFinder) -> bool:
+    """Whether the folders only store the images. A table of a few images cannot show that, nor a column such as y."""
+    files = by_folders.files
+    if not files or tables[0].name == "metadata":
         return True
-    list_most_images = 2 * sum(len(table.lines) for table in tables) > len(by_folders)
-    if not (finder.options.has_latest_rules and list_most_images):
+    if (
+        not finder.options.has_latest_rules
+        or by_folders.agreement >= MOSTLY
+        or 2 * len(by_folders.labels) <= len(files)
+    ):
         return False
-    return not all(_folders_agree(by_folders, table, table.columns["label"], finder) for table in tables)
+    column = tables[0].column_names.get("label", "label")  # without a name, each class has a column
+    is_plainly_the_label = "label" in finder.options.named_columns or LABEL_WORDS.search(column.casefold())
+    return bool(is_plainly_the_label) or _are_numbered({file.class_name for file in files})
 
 
-def _folders_agree(files: Sequence[ImageFile], table: Table, cells: Sequence[str], finder: ImageFinder) -> bool:
-    """Whether a column divides the table's images just as their class folders do, under whatever names."""
-    class_of = {file.source: file.class_name for file in files}
-    pairs = set()
-    for row, cell in zip(table.rows(), cells, strict=True):
-        found = finder(row.path, table, row.split)
-        if len(found) == 1 and found[0] in class_of and cell not in ("", "-1"):
-            pairs.add((class_of[found[0]], cell))
-    return len(pairs) == len(dict(pairs)) == len({cell for _, cell in pairs})
+def _with_place_of(in_folders: ImageFile | None, file: ImageFile, options: ReadingOptions) -> ImageFile:
+    """A table's image, with the domain and the group of its folders if the user has said what those are."""
+    if in_folders is None or not (options.levels or options.subfolders):
+        return file
+    return file._replace(domain=file.domain or in_folders.domain, group=file.group or in_folders.group)
+
+
+def _corrected(reading: FolderReading, notes: list[str]) -> list[ImageFile]:
+    """The images of class folders, where the few that a table labels otherwise have its label."""
+    label_of_folder = {folder: label for (folder, label), _ in reading.pairs.most_common()[::-1]}
+    folder_of_label = {
+        label: folder for (folder, label), _ in reading.pairs.most_common()[::-1] if label_of_folder[folder] == label
+    }
+    files = []
+    for file in reading.files:
+        label = reading.labels.get(file.source)
+        files.append(file if label is None else file._replace(class_name=folder_of_label.get(label, label)))
+    if moved := [new.name for new, old in zip(files, reading.files, strict=True) if new != old]:
+        notes.append(
+            f"A table gives {len(moved):,} images another class than their folder: {truncated_list(moved, 3)}."
+        )
+    return files
+
+
+def _by_source(table: Table, cells: Sequence[str], finder: ImageFinder) -> dict[str, str]:
+    """A column's cells, by the paths of their images."""
+    found = (finder(row.path, table, row.split) for row in table.rows())
+    return {
+        paths[0]: cell for paths, cell in zip(found, cells, strict=True) if len(paths) == 1 and cell not in ("", "-1")
+    }
+
+
+def _folders_agree(files: list[ImageFile], table: Table, cells: Sequence[str], finder: ImageFinder) -> bool:
+    return FolderReading(files, _by_source(table, cells, finder)).agreement == 1
+
+
+def _are_numbered(folders: Collection[str]) -> bool:
+    return len({re.sub(r"\d+", "0", name) for name in folders}) == 1
 
 
 def _check_folders_are_classes(
-    files: Sequence[ImageFile], tables: Sequence[Table], other_tables: Collection[Path], finder: ImageFinder
+    files: list[ImageFile], tables: Sequence[Table], other_tables: Collection[Path], finder: ImageFinder
 ) -> None:
     """Asks where the folders may only store the images, and no table has a column that is known as the label.
 
@@ -119,7 +204,6 @@ def _check_folders_are_classes(
     way_out = "If the folders are the classes, say so: --data.levels '[class]', or '[domain, class]'."
     are_storage = all(STORAGE_FOLDER.fullmatch(name.casefold()) for name in folders)
     are_groups = all(NAMED_GROUP.search(name.casefold()) for name in folders)
-    are_numbered = len({re.sub(r"\d+", "0", name) for name in folders}) == 1
 
     for table in tables:
         spare = table.spare_columns
@@ -132,7 +216,7 @@ def _check_folders_are_classes(
         ):
             continue
         named_as_labels = [name for name in spare if LABEL_WORDS.search(name.casefold())]
-        if named_as_labels or are_numbered or are_groups or repeats_a_role:
+        if named_as_labels or _are_numbered(folders) or are_groups or repeats_a_role:
             raise DataError(
                 f"The classes in {finder.folder} may be the folders {truncated_list(folders, 3)}, or a column of "
                 f"{table}: {truncated_list(spare)}. Choose the column with --data.columns "

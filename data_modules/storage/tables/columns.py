@@ -23,20 +23,24 @@ NAMES = {  # as `plain_name` gives them. The first that a table has is taken
     "split": ("split",),
     "group": (*GROUPS[:3], *(group + number for group in GROUPS for number in ("id", "no", "nr", "number"))),
 }
-INSTITUTIONS = ("hospital", "site", "center", "centre", "clinic", "institution", "lab", "laboratory")
+INSTITUTIONS = ("hospital", "center", "centre", "clinic", "institution", "lab")  # a site may also be one on the body
 ENDINGS = ("", "id", "no", "nr", "number", "name", "code")
-OTHER_NAMES = {  # the first that a table has is taken, if it has none of `NAMES`
-    "domain": tuple(word + ending for word in (*INSTITUTIONS, "scanner", "camera") for ending in ENDINGS),
-    "group": (
-        *(word + ending for word in (*GROUPS[1:-1], "wsi") for ending in ENDINGS),
-        *(f"{word}id" for word in ("p", "person", "donor", "animal", "specimen", "study", "exam", "clip", "recording")),
-    ),
-}
+OTHER_DOMAINS = [
+    word + ending for word in (*INSTITUTIONS, "laboratory", "site", "scanner", "camera") for ending in ENDINGS
+]
+LARGEST_GROUPS_FIRST = [  # a patient has several slides
+    "group",
+    *(word + ending for word in ("patient", "subject", "participant", "case") for ending in ENDINGS),
+    *(f"{word}id" for word in ("group", "p", "person", "donor", "animal")),
+    *(word + ending for word in ("lesion", "slide", "wsi", "video") for ending in ENDINGS),
+    *(f"{word}id" for word in ("specimen", "study", "exam", "clip", "recording")),
+]
 OTHER_LABELS = (  # none of these goes before another
     *("classname", "labelname", "category", "categoryname", "choice", "choices", "target", "level", "diagnosis"),
     *("dx", "species", "breed", "grade", "tag", "y", "annotation", "classid", "labelid", "categoryid"),
 )
 OTHER_SPLITS = ("subset", "partition", "splitname", "datasplit")
+FEW_KINDS = 10
 YES = {"1", "yes", "y", "x", "true", "wahr", "vrai", "verdadero", "verdadeiro", "vero"}  # Excel translates TRUE
 NO = {"0", "no", "n", "", "false", "falsch", "faux", "falso"}
 MISSING = re.compile(r"#(N[AVDB]|\w/\w|\S+[!?])|n/a|<na>|NaN|NULL|\?+", re.IGNORECASE)  # as programs write a gap
@@ -67,6 +71,7 @@ class Table:
     Attributes:
         column_names: Once `columns` has been read, the name of each role's column.
         spare_columns: Likewise, the cells of the columns that have no role and might be the label.
+        has_guessed_domain: Whether its domains are those of a column such as site, which a run may not need.
     """
 
     def __init__(self, path: Path, header: list[str], lines: Lines, options: ReadingOptions, sheet: str = "") -> None:
@@ -74,6 +79,7 @@ class Table:
         self.name = re.sub(r"[-_.]?\d+(-of-.*)?$", "", path.stem)  # without a shard's number
         self.column_names: dict[str, str] = {}
         self.spare_columns: dict[str, list[str]] = {}
+        self.has_guessed_domain = False
 
     def __str__(self) -> str:
         return f"{self.path} ({self.sheet})" if self.sheet else str(self.path)
@@ -119,15 +125,20 @@ class Table:
             chosen.setdefault(role, [])
         take("path", named(["path"]))
         of_files = [number for number in free if 2 * sum(map(has_image_suffix, raw[number])) > len(self.lines)]
+        if options.has_latest_rules:
+            take(
+                "group", [n for n in named(LARGEST_GROUPS_FIRST) if keys[n] in NAMES["group"] or _are_ids(cells[n])][:1]
+            )
         for role in ROLES[:-1] if options.literal else ROLES:
             for name in NAMES[role]:
                 take(role, [n for n in named([name]) if n in of_files or role != "path" or not of_files])
         take("path", [number for number in of_files if number in free])
         if not options.literal:
             take("label", named(OTHER_LABELS))
-            for role, names in OTHER_NAMES.items() if options.has_latest_rules else ():
+            if options.has_latest_rules and "domain" not in chosen:
                 # Without a label, a column of 0 and 1 is a class.
-                take(role, [n for n in named(names) if "label" in chosen or not {*cells[n]} <= {"0", "1"}][:1])
+                take("domain", [n for n in named(OTHER_DOMAINS) if "label" in chosen or {*cells[n]} - {"0", "1"}][:1])
+                self.has_guessed_domain = "domain" in chosen
             take("split", [n for n in free if keys[n] in OTHER_SPLITS or _holds_splits(cells[n], options)])
             others = {self.header[n]: cells[n] for n in free if keys[n] not in ("", "unnamed0", "index", "id")}
             if "label" not in chosen and (labels := _one_hot(others)):  # then even `train` is a class
@@ -208,6 +219,12 @@ def _tidied(cells: list[str]) -> list[str]:
 
     tidied = {cell: tidy(cell) for cell in set(cells)}
     return [tidied[cell] for cell in cells]
+
+
+def _are_ids(cells: list[str]) -> bool:
+    """As opposed to a few kinds, such as case and control, or to a class's column of 0 and 1."""
+    values = set(cells) - {"", "0", "1"}
+    return len(values) > FEW_KINDS or any(map(re.compile(r"\d").search, values))
 
 
 def _holds_splits(cells: list[str], options: ReadingOptions) -> bool:

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 from data_modules.errors import DataError
 from data_modules.limits import check_limit
 from data_modules.storage.decoding import has_image_suffix
-from data_modules.storage.files import read_lines, read_text
+from data_modules.storage.files import read_text
 from data_modules.storage.options import RULES_VERSION, ReadingOptions
 from data_modules.storage.tables.columns import Lines, Table, check_columns, known_names
 
@@ -47,7 +47,7 @@ def read_tables(path: Path, options: ReadingOptions, may_be_other: bool = False)
         may_be_other: Whether a file whose columns have no known names holds something else, and gives no table.
     """
     if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
-        tables = [table_of_records(path, _records(path), options)]
+        tables = [table_of_records(path, _records(path, options), options)]
     else:
         sheets = _sheets(path) if path.suffix.lower().startswith(".xls") else {"": _csv_lines(path, options)}
         names = [name for name, lines in sheets.items() if _header(lines, options).known_names]
@@ -63,14 +63,16 @@ def table_of_records(path: Path, records: Sequence[dict[str, Any]], options: Rea
     return Table(path, header, dict(enumerate(lines, 1)), options)
 
 
-def _records(path: Path) -> list[dict[str, Any]]:
+def _records(path: Path, options: ReadingOptions) -> list[dict[str, Any]]:
     """As in the Hub's metadata.jsonl and metadata.parquet, and Label Studio's JSON-MIN."""
     import pyarrow.parquet  # slow to import
 
     try:
         if path.suffix.lower() == ".parquet":
             return list(pyarrow.parquet.read_table(path).to_pylist())
-        records = json.loads(read_text(path)) if path.suffix.lower() == ".json" else map(json.loads, read_lines(path))
+        text = _text(path, options)
+        lines = filter(str.strip, text.split("\n"))
+        records = json.loads(text) if path.suffix.lower() == ".json" else map(json.loads, lines)
         return [{**record} for record in records]
     except (ValueError, TypeError, pyarrow.ArrowException) as error:
         raise DataError(f"{path} cannot be read as a table ({error}). Save it again, or as CSV.") from error

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -15,6 +16,7 @@ from data_modules.storage.decoding import has_image_suffix
 from data_modules.storage.files import file_stamp
 from data_modules.storage.folders import FolderScan, Parts, split_along, split_folders
 from data_modules.storage.index import ImageFile
+from data_modules.storage.masks import find_masks
 from data_modules.storage.options import HELD_OUT, SKIP, SPLIT_NAMES, ReadingOptions, splits_among, stricter
 from data_modules.storage.tables.columns import Row, Table, check_columns, plain_name
 from data_modules.storage.tables.formats import is_table, read_tables
@@ -71,7 +73,9 @@ class ImageFinder:
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[Parts, str]]]:
         images = defaultdict(list)
-        for parts, entry in FolderScan(options=self.options).walk(self.folder):
+        found = list(FolderScan(options=self.options).walk(self.folder))
+        masks = find_masks(found) if self.options.has_latest_rules else set()
+        for parts, entry in (image for image in found if image[1].path not in masks):
             for name in (entry.name, PurePosixPath(entry.name).stem):
                 images[_key(name)].append((tuple(map(_key, parts)), entry.path))
         as_numbers = {str(int(name)): image for name, image in images.items() if name.isdecimal()}  # Excel's 007 is 7
@@ -90,16 +94,25 @@ def found_tables(files: list[Path], finder: ImageFinder) -> list[Table]:
         if is_other or "submission" in path.name.lower():
             continue
         try:
-            for table in read_tables(path, options, may_be_other=True):
-                start = [*table.lines.values()][:20]
-                found = [sum(bool(finder(cell, table)) for cell in cells) for cells in zip(*start, strict=False)]
-                is_about_them = 2 * max(found, default=0) > len(start)  # which a list of the classes is not
-                if is_about_them and {"probability", "prediction"}.isdisjoint(table.header) and "path" in table.columns:
-                    tables.append(table)
+            tables += _about_images(path, options, finder)
         except DataError as error:
+            is_undecoded = isinstance(error.__cause__, UnicodeError)
+            if is_undecoded and not read_tables(path, replace(options, encoding="latin-1"), may_be_other=True):
+                continue  # it has no column of a known name
             raise DataError(f"{error} Or pass over it with --data.ignore '[{path.name}]'.") from error
     if tables:
         check_columns(tables, options.named_columns)
+    return tables
+
+
+def _about_images(path: Path, options: ReadingOptions, finder: ImageFinder) -> list[Table]:
+    tables = []
+    for table in read_tables(path, options, may_be_other=True):
+        start = [*table.lines.values()][:20]
+        found = [sum(bool(finder(cell, table)) for cell in cells) for cells in zip(*start, strict=False)]
+        is_about_them = 2 * max(found, default=0) > len(start)  # which a list of the classes is not
+        if is_about_them and {"probability", "prediction"}.isdisjoint(table.header) and "path" in table.columns:
+            tables.append(table)
     return tables
 
 
@@ -147,6 +160,7 @@ def _with_known_splits(rows: list[Row], options: ReadingOptions) -> list[Row]:
     names = set(name_of.values())
     splits = splits_among(names, names, options, f"the split column of {rows[0].table}")
     filled = {(row.table, role) for row in rows for role in ("domain", "split") if getattr(row, role)}
+    filled -= {(table, "domain") for table, _ in filled if table.has_guessed_domain}
     for row in rows:
         if empty := [role for role in ("domain", "split") if not getattr(row, role) and (row.table, role) in filled]:
             raise DataError(f"There is no {empty[0]} in {row.place}. Fill it in, or delete the line.")
@@ -178,7 +192,7 @@ def _check_spellings(rows: list[Row]) -> None:
     """`Cat` beside `cat` may be a slip, which would make a class of its own."""
     seen: dict[tuple[str, str], Row] = {}
     for row in rows:
-        for role, name in (("label", row.label), ("domain", row.domain)):
+        for role, name in (("label", row.label), ("domain", row.domain))[: 1 if row.table.has_guessed_domain else 2]:
             first = seen.setdefault((role, re.sub(r"(?<=[^\W\d])[ _-](?=\w)", " ", name.casefold())), row)
             if getattr(first, role) != name:
                 raise DataError(
@@ -235,7 +249,10 @@ def with_marks(files: list[ImageFile], tables: Sequence[Table], finder: ImageFin
     for table in tables:
         classes: dict[tuple[str, str], str] = {}
         for row in _with_known_splits(table.rows(), options):
-            if len(found := finder(row.path, table, row.split)) != 1 or (file := by_source.get(found[0])) is None:
+            found = finder(row.path, table, row.split)
+            if len(found) > 1 and row.group and options.has_latest_rules:
+                raise DataError(f"{row.path} in {row.place} may be {truncated_list(found, 3)}. Give its folder too.")
+            if len(found) != 1 or (file := by_source.get(found[0])) is None:
                 continue
             pairs = (("folder", file.class_name, row.label), ("label", row.label, file.class_name))
             if row.label not in ("", "-1") and any(classes.setdefault((kind, a), b) != b for kind, a, b in pairs):
