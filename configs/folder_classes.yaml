@@ -7,9 +7,11 @@ model:
   norm: native  # another norm needs a network with batch norm, such as timm/resnet18.a1_in1k
   pretrained: timm/vit_small_patch14_dinov2.lvd142m
   probe_images: 600
-  lr: 5.0e-6
+  lr: null  # a rate that suits the network
   head_lr: 1.0e-4
   choose_by: balanced_accuracy
+by_norm:
+  native: {lr: 5.0e-6}
 data:
   root: data
   target: none  # a test set is held out, and no domain

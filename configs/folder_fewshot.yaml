@@ -9,7 +9,9 @@ model:
   cosine_scale: 10  # the squared distance trains pretrained features badly
   lr: 1.0e-4
   schedule: one_cycle
-by_norm:  # in the example scope, MetaNorm starts as the pretrained network
+by_norm:
+  native: {lr: null}  # a rate that suits the network, which may be a ViT
+  # In the example scope, MetaNorm starts as the pretrained network.
   metanorm: {norm_options: {scope: example}}
   metanorm_direct: {norm_options: {scope: example}}
   metanorm_gated: {norm_options: {scope: example}}

@@ -10,6 +10,7 @@ model:
   head_lr: 1.0e-3
   average_decay: 0.996
 by_norm:
+  native: {lr: null}  # a rate that suits the network, which may be a ViT
   metanorm_gated:
     norm_options: {layers: 10, hidden: 32, kl_target: computed}  # the stem and stages 1 and 2
     kl_weight: 0.1

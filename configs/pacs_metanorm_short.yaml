@@ -4,6 +4,8 @@ model:  # at this size and length, no other recipe did better on held-out source
   lr: 1.0e-3
   schedule: one_cycle
   average_decay: null
+by_norm:
+  native: {lr: null}  # a rate that suits the network, which may be a ViT
 data:
   image_size: 112
   augment: true

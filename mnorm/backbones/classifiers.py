@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from data_modules.storage.decoding import Preprocessing
 from mnorm.backbones.factory import Standardize, size_options
 from mnorm.backbones.heads import names_in_order
-from mnorm.backbones.pretrained import find_weights, is_file
+from mnorm.backbones.pretrained import find_weights, is_file, outside_a_run
 from mnorm.backbones.weights import IMAGENET, architecture_of, read_weights
 from mnorm.errors import ConfigError
 
@@ -70,6 +70,7 @@ def class_names(network: Any) -> list[str] | None:
     return names_in_order(names)
 
 
+@outside_a_run()
 def _network_for(tensors: dict[str, Tensor], architecture: Any, name: str, size: int | None) -> nn.Module:
     """The first network of that name which the weights fit."""
     unfit = ConfigError(
@@ -80,7 +81,7 @@ def _network_for(tensors: dict[str, Tensor], architecture: Any, name: str, size:
         try:
             weights = find_weights(tensors, network, getattr(architecture, "__name__", architecture), name)
         except ConfigError as error:
-            unfit = ConfigError(str(error).replace("--model.backbone", "--architecture"))
+            unfit = error
         else:
             network.load_state_dict({key: weights.get(key, value) for key, value in network.state_dict().items()})
             return network

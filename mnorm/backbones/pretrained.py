@@ -30,6 +30,15 @@ def weights_from_checkpoint(checkpoint: Mapping[str, Any]) -> Iterator[None]:
         _checkpoint_to_load.reset(token)
 
 
+@contextmanager
+def outside_a_run() -> Iterator[None]:
+    """The commands that only use a network call it --architecture, so errors in this block advise that."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--model.backbone", "--architecture")) from error
+
+
 def stored_architecture() -> str | None:
     """That of the checkpoint which is loaded next. The folder or repository that once gave it may be gone."""
     return (_checkpoint_to_load.get() or {}).get(ARCHITECTURE_KEY)

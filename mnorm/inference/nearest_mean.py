@@ -12,6 +12,7 @@ from torch.nn.functional import normalize, one_hot
 
 from mnorm.analysis.intervals import wilson_interval
 from mnorm.backbones.factory import choose_architecture, create_backbone, lay_out_weights
+from mnorm.backbones.pretrained import outside_a_run
 from mnorm.inference.files import Examples
 
 # The first three were chosen by `python -m benchmarks.photos`, on other images than those of the reported accuracy.
@@ -54,7 +55,7 @@ class NearestMean(nn.Module):
 
     def __init__(self, pretrained: str, image_size: int, channels: int = 3, architecture: str | None = None) -> None:
         super().__init__()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), outside_a_run():
             architecture = choose_architecture(architecture, pretrained, "")
             built = create_backbone(architecture, pretrained, channels, image_size, filters=0)
         self.standardize, self.network = built.standardize, built.network

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import mnorm as library
 from mnorm.algorithms import DomainGeneralization
+from mnorm.algorithms.optimization import fine_tuning_rate
 from mnorm.backbones.factory import create_backbone
 from tests.data_modules import trees
 
@@ -71,3 +72,19 @@ def test_a_run_outlives_the_folder_of_its_weights(mnorm):
     mnorm("test --ckpt_path run/checkpoints/best.ckpt")
     assert len(library.Classifier("run/checkpoints/best.ckpt").predict("photos")) == 8
     assert DomainGeneralization.load_from_checkpoint("run/checkpoints/best.ckpt").architecture == "test_resnet"
+
+
+@pytest.mark.parametrize(
+    "preset", ["pacs_metanorm", "folder_classes", "folder_domains", "folder_fewshot", "folder_sites"]
+)
+def test_no_preset_gives_a_vit_the_rate_of_a_resnet(preset):
+    rate = library.load_config(preset, model={"norm": "native"}).model["lr"]
+    assert (rate or fine_tuning_rate(timm.create_model("test_vit"))) <= 2e-5
+
+
+def test_predict_advises_its_own_flag_for_a_file_of_another_network(mnorm):
+    torch.save(timm.create_model("test_vit").state_dict(), "vit.pth")
+    trees.tree(Path("photos"), classes=2)
+    predict = "predict --support photos --pretrained vit.pth --image_size 32 --output labels.csv photos"
+    assert "--architecture" in mnorm.refused(predict)
+    assert "Classified 6" in mnorm(predict, "--architecture test_vit")
