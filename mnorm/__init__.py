@@ -1,5 +1,6 @@
 """Normalization as one switch, for few-shot learning and domain generalization."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,13 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `mnorm --help` does not wait for torch.
     if name not in _MODULES:
         raise AttributeError(f"module 'mnorm' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    collects = gc.isenabled()
+    gc.disable()  # or the collector walks through torch's objects again and again, which is a seventh of the time
+    try:
+        return getattr(import_module(_MODULES[name]), name)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -200,7 +200,8 @@ class StartFromLinearProbe(pl.Callback):
         self.on_train_start(trainer, model)  # a validation before training is to score the probe
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if not model.probe_images or model.keeps_head or trainer.global_step > 0 or self._is_fitted:
+        has_a_head = model.keeps_head or trainer.ckpt_path is not None or trainer.global_step > 0
+        if not model.probe_images or has_a_head or self._is_fitted:
             return
         self._is_fitted = True
         if not hasattr(trainer.datamodule, "training_batches"):

@@ -1,8 +1,10 @@
 """The entry point. Nothing in `cli` imports torch until a command runs, so that help and `list` answer at once."""
 
+import gc
 import os
 import sys
 
+import mnorm
 from mnorm.cli import commands, options
 from mnorm.errors import ConfigError, RunError, Stopped
 from mnorm.runs.process import claim_process, is_launched_by_first_rank
@@ -41,7 +43,10 @@ def main(args: list[str] | None = None) -> int:
 def _run_command(args: list[str]) -> None:
     try:
         command = options.top_parser().parse_args(args[:1] or ["--help"]).command
-        getattr(commands, f"run_{command}")(*options.parse(command, args[1:]))
+        arguments = options.parse(command, args[1:])
+        if command not in ("list", "report"):
+            _ = mnorm.load_config  # which imports torch and Lightning in the fastest way
+        getattr(commands, f"run_{command}")(*arguments)
     finally:
         sys.stdout.flush()  # after --help too, or a closed pipe would be reported as Python exits
 
@@ -60,4 +65,6 @@ def _failed(error: Exception, status: int) -> int:
 def run() -> None:
     """The `mnorm` program. Unlike `main`, it owns its process."""
     claim_process()
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # Python would otherwise search all of torch for garbage as it exits
+    sys.exit(status)
