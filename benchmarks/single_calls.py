@@ -12,12 +12,13 @@ import mnorm
 from benchmarks.measuring import Machine, Stopwatch, timed
 from data_modules import FolderSites
 from data_modules.storage.reading import read_images
+from mnorm.algorithms import DomainGeneralization
 
 IMAGE_SIZE = 112
 
 
-def predict_one_image(machine: Machine) -> Stopwatch:
-    """With the network of the PACS preset, from a PIL image of 227 px."""
+def predict_one_image(machine: Machine, network_alone: bool = False) -> Stopwatch:
+    """With the network of the PACS preset, from a PIL image of 227 px. The `network_alone` gets a ready tensor."""
     flags = (
         f"--data.image_size {IMAGE_SIZE} --model.backbone resnet18 --trainer.max_steps 1 --trainer.limit_val_batches 1"
     )
@@ -27,14 +28,20 @@ def predict_one_image(machine: Machine) -> Stopwatch:
     run = mnorm.fit(
         "generated_domains", flags=flags.split(), run_dir=mkdtemp(dir=machine.scratch), test=False, **settings
     )
+    if network_alone:
+        return _forward(DomainGeneralization.load_from_checkpoint(run.checkpoint), machine)
     classifier = mnorm.Classifier(run.checkpoint, device=machine.device)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (227, 227, 3), np.uint8))
     return timed(lambda: classifier.predict(image), machine, steps=100, warm_up=10)
 
 
+def timms_resnet(machine: Machine) -> Stopwatch:
+    return _forward(timm.create_model("resnet18"), machine)
+
+
 @torch.no_grad()
-def bare_forward(machine: Machine) -> Stopwatch:
-    network = timm.create_model("resnet18").to(machine.device).eval()
+def _forward(network: torch.nn.Module, machine: Machine) -> Stopwatch:
+    network.to(machine.device).eval()
     image = torch.rand(1, 3, IMAGE_SIZE, IMAGE_SIZE, device=machine.device)
     return timed(lambda: network(image), machine, steps=100, warm_up=10)
 

@@ -62,6 +62,7 @@ def _tenfold_call(title: str, function: str, **size: int) -> Comparison:
 
 
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
+_PREDICT = Contestant("single_calls:predict_one_image", {}, tunes_process=False)
 GROUPS = {
     "resnet": [_against_torch(224, "≤ 1.2")],
     "replay": [
@@ -91,11 +92,16 @@ GROUPS = {
     ],
     "predict": [
         Comparison(
-            "`Classifier.predict` on one image / a bare ResNet-18",
-            Contestant("single_calls:predict_one_image", {}, tunes_process=False),
-            Contestant("single_calls:bare_forward", {}, tunes_process=False),
+            "`Classifier.predict` on one image / its network's forward pass",
+            _PREDICT,
+            _PREDICT._replace(arguments={"network_alone": True}),
             "≤ 1.3",
-        )
+        ),
+        Comparison(
+            "The same / timm's ResNet-18 with batch norm",
+            _PREDICT,
+            _PREDICT._replace(function="single_calls:timms_resnet"),
+        ),
     ],
     "growth": [
         _tenfold_call("Drawing site images, among 60,000 / 6,000", "draw_site_images", images=6000),

@@ -22,7 +22,10 @@ def is_captured() -> bool:
 
 
 def mean_and_var(activations: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
-    return None if is_captured() else _MeanAndVar.apply(activations, dims)
+    if is_captured():
+        return None
+    needs_gradient = activations.requires_grad or _is_under_torch_func()
+    return (_MeanAndVar.apply if needs_gradient else _MeanAndVar.forward)(activations, dims)  # apply costs 0.1 ms
 
 
 def affine_and_pool(
