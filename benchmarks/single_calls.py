@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import numpy as np
 import timm
@@ -22,7 +23,7 @@ def predict_one_image(machine: Machine, network_alone: bool = False) -> Stopwatc
     flags = (
         f"--data.image_size {IMAGE_SIZE} --model.backbone resnet18 --trainer.max_steps 1 --trainer.limit_val_batches 1"
     )
-    settings = {
+    settings: dict[str, Any] = {
         "model": {"pretrained": "timm/resnet18.a1_in1k", "norm": "metanorm_gated", "norm_options": {"layers": 10}}
     }
     run = mnorm.fit(
@@ -51,7 +52,7 @@ def draw_site_images(machine: Machine, images: int) -> Stopwatch:
     root = _write_images(
         machine, [f"{site}/{n % 2}/{n}.ppm" for site, count in (("a", 40), ("b", images)) for n in range(count)]
     )
-    data = FolderSites(str(root), 8, target="b")
+    data = FolderSites(root=str(root), image_size=8, target="b")
     return timed(lambda: data.evaluation_batches("test"), machine, steps=3, warm_up=1)
 
 

@@ -185,7 +185,7 @@ class DomainsDataModule(ImageDataModule):
                 return False
         return True
 
-    @property
+    @cached_property
     def augmentation(self) -> Augmentation:
         if self._is_automatic and self.differ_in_colour_or_size:
             return replace(self._augmentation, name=False)

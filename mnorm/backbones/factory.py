@@ -57,7 +57,7 @@ def lay_out_weights(model: nn.Module) -> None:
     if any(isinstance(layer, Standardize) and layer.channels_last for layer in model.modules()):
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                layer.to(memory_format=torch.channels_last)
 
 
 class Backbone(NamedTuple):

@@ -107,7 +107,7 @@ class RunFolder:
             earlier = None
         if earlier is None:
             write_keeping(self.config, text)
-        elif earlier.stored() != config.stored():
+        elif earlier.with_precision_of(config).stored() != config.stored():
             has_same_experiment = config.changes_from(earlier).keys() <= {"trainer.max_steps"}
             is_unedited = has_same_experiment and dump_config(earlier).encode() == self.config.read_bytes()
             (atomic_write if is_unedited else write_keeping)(self.config, text)

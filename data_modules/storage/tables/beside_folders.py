@@ -121,7 +121,8 @@ def _nearest_reading(
     root: Path, images: list[Found], tables: list[Table], finder: ImageFinder, needs: Needs
 ) -> FolderReading:
     """Where the folders can be read in several ways, the tables' labels tell which."""
-    options, labels = finder.options, {}
+    options = finder.options
+    labels: dict[str, str] = {}
     for table in tables:
         labels |= _by_source(table, table.columns["label"], finder)
     if not options.has_latest_rules:
