@@ -13,6 +13,7 @@ from mnorm.algorithms.base import Losses, seeded
 from mnorm.algorithms.domain_generalization import DomainGeneralization
 from mnorm.algorithms.measurements import dependence_on_others
 from mnorm.algorithms.new_sites import adapt_algorithm
+from mnorm.analysis.accuracy import Scores
 from mnorm.errors import ConfigError
 from mnorm.norms import Norm, NormalizedNetwork, Output, joint_calls, norm_layers
 from mnorm.norms.moments import at_least_float32
@@ -77,6 +78,19 @@ class SiteAdaptation(DomainGeneralization):
 
     def logits(self, batch: ImageBatch) -> Tensor:
         return self(batch.images, self.adapt(batch.site_images))
+
+    def scores(self, batch: ImageBatch) -> Scores:
+        """The features say what ordinary images look like, so every second one is taken without the site's images.
+
+        A model is used in both ways. The logits, and so the score, are those of the adapted model.
+        """
+        scores = super().scores(batch)
+        works_both_ways = self.adapts_itself and not self.norm.kind.needs_support
+        if scores.features is None or batch.site_images is None or not works_both_ways:
+            return scores
+        features = scores.features.clone()
+        features[::2] = self._embed(batch.images[::2], site=None)
+        return scores._replace(features=features)
 
     def test_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
         """Scores the model that `predict --site` would make of the batch's site images."""
