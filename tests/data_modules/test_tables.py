@@ -231,6 +231,8 @@ def test_other_columns_are_chosen_by_a_flag(read):
         ("path,label,split\nphotos/0.png,dog,later", "line 2 .*--data.split_names"),
         ("path,label,domain\nphotos/0.png,dog,day\nphotos/1.png,dog,", "no domain in line 3"),
         ("path,label\nphotos/0.png,big dog\nphotos/1.png,Big_Dog", "line 2 and 'Big_Dog' in line 3"),
+        ("path,label\nphotos/0.png,dog\nphotos/1.png,dog.", "line 2 and 'dog.' in line 3"),
+        ("path,label\nphotos/0.png,dog\nphotos/1.png,\uff44og", "line 2 and .* in line 3"),
         ("path,label\n0,cat\n1,dog\n2,cat|dog", "line 4 .*several"),
         ("path,label,test\n0,cat,ja\n1,dog,nein", "column test .*--data.columns"),
         ("path,label\nphotos/0.png,NA", "line 2 .*--data.literal"),

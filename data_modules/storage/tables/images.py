@@ -123,7 +123,7 @@ def listed_files(tables: Sequence[Table], finder: ImageFinder, notes: list[str])
     # `mnorm predict` puts an apostrophe before a label that a spreadsheet would take for a formula.
     rows = [row._replace(label=re.sub(r"^'(?=[=+@-])", "", row.label)) for row in rows]
     if not options.literal:
-        _check_spellings(rows)
+        _check_spellings(rows, options)
         rows = with_title_splits(rows, tables, options) if len({table.title for table in tables}) > 1 else rows
     rows = located(rows, finder, notes)
     if not options.literal and not any("split" in table.columns for table in tables):
@@ -188,12 +188,14 @@ def _with_folder_splits(rows: list[Row], options: ReadingOptions) -> list[Row]:
     return [row._replace(split=stricter(row.split, mark)) for row, mark in zip(rows, marks, strict=True)]
 
 
-def _check_spellings(rows: list[Row]) -> None:
+def _check_spellings(rows: list[Row], options: ReadingOptions) -> None:
     """`Cat` beside `cat` may be a slip, which would make a class of its own."""
     seen: dict[tuple[str, str], Row] = {}
     for row in rows:
         for role, name in (("label", row.label), ("domain", row.domain))[: 1 if row.table.has_guessed_domain else 2]:
-            first = seen.setdefault((role, re.sub(r"(?<=[^\W\d])[ _-](?=\w)", " ", name.casefold())), row)
+            typed = unicodedata.normalize("NFKC", name).rstrip(".,;") if options.has_latest_rules else name
+            word = re.sub(r"(?<=[^\W\d])[ _-](?=\w)", " ", typed.casefold())
+            first = seen.setdefault((role, word), row)
             if getattr(first, role) != name:
                 raise DataError(
                     f"The {role} is {getattr(first, role)!r} in line {first.line} and {name!r} in {row.place}. Spell "
