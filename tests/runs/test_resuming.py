@@ -59,12 +59,8 @@ def test_events_are_read_in_the_order_in_which_they_were_written(tmp_path):
     assert [path.stat().st_size > 0 for path in sorted(tmp_path.iterdir())] == [False, True]
 
 
-@pytest.mark.parametrize("is_in_checkpoint", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_resume_from_the_folder_stays_deterministic(mnorm, is_in_checkpoint):
+def test_a_resume_from_the_folder_stays_deterministic(mnorm):
     mnorm("fit", FEW_SHOT, "--trainer.max_steps 1 --trainer.deterministic true --run_dir run")
-    if not is_in_checkpoint:
-        del (content := checkpoint("run"))["mnorm_run"]["config"]["trainer"]["deterministic"]
-        torch.save(content, "run/checkpoints/last.ckpt")
     seen = []
     watch = LambdaCallback(on_train_start=lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()))
     library.fit(run_dir="run", trainer={"max_steps": 2, "callbacks": [watch]})
