@@ -1,6 +1,6 @@
 """Whether training in bfloat16 loses accuracy, on validation data: python -m benchmarks.precision --data DATA
 
-Each algorithm for which `trainer.precision: auto` takes bfloat16 is trained in both precisions, with the same seeds.
+Each algorithm is trained in both precisions, with the same seeds. `trainer.precision: auto` follows the outcome.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 import mnorm
 from mnorm.analysis.intervals import student_interval
-from mnorm.runs.precision import BFLOAT16, TAKE_BFLOAT16, has_bfloat16
+from mnorm.runs.precision import BFLOAT16, has_bfloat16
 from mnorm.runs.process import tune_allocator
 
 WORK = {
@@ -68,7 +68,7 @@ def main() -> None:
     tune_allocator()
     print("| Algorithm | float32, by seed | bfloat16, by seed | Mean difference, ± its 95% interval |")
     print("| --- " * 4 + "|")
-    for algorithm in TAKE_BFLOAT16:
+    for algorithm in WORK:
         plain, mixed = (
             [validation_score(algorithm, precision, seed, options.data, options.runs) for seed in SEEDS]
             for precision in ("32-true", BFLOAT16)

@@ -79,18 +79,20 @@ class SiteAdaptation(DomainGeneralization):
     def logits(self, batch: ImageBatch) -> Tensor:
         return self(batch.images, self.adapt(batch.site_images))
 
-    def scores(self, batch: ImageBatch) -> Scores:
-        """The features say what ordinary images look like, so every second one is taken without the site's images.
+    def validation_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Scores]:
+        """During training, the features tell the calibration what ordinary images look like.
 
-        A model is used in both ways. The logits, and so the score, are those of the adapted model.
+        A model is later used both with and without a site's images, so every second feature is taken without them.
+        The logits, and so the score, are always those of the adapted model.
         """
-        scores = super().scores(batch)
+        scores = self.scores(batch)
         works_both_ways = self.adapts_itself and not self.norm.kind.needs_support
-        if scores.features is None or batch.site_images is None or not works_both_ways:
-            return scores
-        features = scores.features.clone()
-        features[::2] = self._embed(batch.images[::2], site=None)
-        return scores._replace(features=features)
+        has_adapted_features = batch.site_images is not None and scores.features is not None
+        if works_both_ways and has_adapted_features and self.trainer.state.fn == "fit":
+            features = scores.features.clone()
+            features[::2] = self._embed(batch.images[::2], site=None)
+            scores = scores._replace(features=features)
+        return {"scores": scores}
 
     def test_step(self, batch: ImageBatch, batch_index: int) -> dict[str, Any]:
         """Scores the model that `predict --site` would make of the batch's site images."""

@@ -20,7 +20,7 @@ from mnorm.config.roles import KeyRole, rules_for
 from mnorm.config.settings import is_plugin
 from mnorm.errors import ConfigError
 from mnorm.norms import CHOICES
-from mnorm.runs.folder import RunFolder
+from mnorm.runs.folder import GROUP_COLUMN, RunFolder
 from mnorm.runs.results import Result, read_results
 
 Settings = dict[str, Any]  # by dotted key
@@ -158,7 +158,7 @@ def _read_scores(folder: RunFolder, result: Result) -> tuple[dict[str | None, di
         with folder.scores.open(encoding="utf-8-sig", newline="") as file:
             rows = sorted(csv.DictReader(file), key=lambda row: int(row["id"]))
         scores = [(int(row["id"]), int(row["correct"]) / int(row["total"])) for row in rows]
-        groups = np.array([row["group"] for row in rows]) if result.by_group else None
+        groups = np.array([row[GROUP_COLUMN] for row in rows]) if result.by_group else None
         if len(dict(scores)) != result.n or not math.isclose(np.mean(scores, axis=0)[1], result.accuracy):
             raise ValueError
         by_source: dict[str | None, dict[int, float]] = {

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # it imports Lightning, which a report does not need
     from data_modules import DataModule
 
 SCORE_COLUMNS = ("id", "correct", "total", "cross_entropy")
+GROUP_COLUMN = "group"  # follows those, if images share groups
 PREDICTION_COLUMNS = ("id", "path", "label", "prediction", "probability")
 
 
@@ -70,8 +71,8 @@ class RunFolder:
             return b'"query_dependence"' in path.read_bytes() or self.is_own(self.scores)
         with path.open("rb") as file:
             header = file.readline(100).strip()
-        columns = SCORE_COLUMNS if path == self.scores else PREDICTION_COLUMNS
-        return header.removesuffix(b",group") == ",".join(columns).encode()
+        known = [SCORE_COLUMNS, (*SCORE_COLUMNS, GROUP_COLUMN)] if path == self.scores else [PREDICTION_COLUMNS]
+        return any(header == ",".join(columns).encode() for columns in known)
 
     def refuse_foreign_files(self, has_fixed_classes: bool) -> None:
         """Refuses a folder in which someone else's file has a name that the run will write."""

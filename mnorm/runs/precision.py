@@ -12,9 +12,9 @@ from mnorm.backbones.convnet import DESIGNS
 from mnorm.config.settings import AUTO, FLOAT32, Config, is_plugin
 
 BFLOAT16 = "bf16-mixed"
-# `python -m benchmarks.precision` compares these in both precisions. MAML differentiates its gradients, whose rounding
-# then counts twice.
-TAKE_BFLOAT16 = ("domain_generalization", "site_adaptation", "protonet")
+# In `python -m benchmarks.precision` these validate as well as in float32, and site_adaptation a little worse. MAML
+# differentiates its gradients, whose rounding then counts twice.
+TAKE_BFLOAT16 = ("domain_generalization", "protonet")
 LEAST_IMAGE_SIZE = 64  # for the small convolutional networks. Below it, a step's time is not that of its arithmetic
 
 

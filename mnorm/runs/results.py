@@ -16,7 +16,7 @@ from mnorm.analysis.classes import balanced_above_chance, balanced_accuracy, mac
 from mnorm.config.settings import Config
 from mnorm.errors import ConfigError
 from mnorm.migrations import FORMAT, migrate_results
-from mnorm.runs.folder import SCORE_COLUMNS, RunFolder
+from mnorm.runs.folder import GROUP_COLUMN, SCORE_COLUMNS, RunFolder
 from mnorm.runs.wording import in_words
 from mnorm.text import as_csv
 from mnorm.writing import set_aside, write_keeping
@@ -166,7 +166,7 @@ def write_results(folder: RunFolder, result: Result, evaluation: Evaluation) -> 
     header: Sequence[str] = SCORE_COLUMNS
     rows = [[number, correct, total, float(f"{loss:.6g}")] for number, correct, total, loss in evaluation.rows]
     if evaluation.groups is not None:
-        header = [*header, "group"]
+        header = [*header, GROUP_COLUMN]
         rows = [[*row, group] for row, group in zip(rows, evaluation.groups.tolist(), strict=True)]
     write_keeping(folder.scores, as_csv(header, rows, line_end="\n").encode(errors="backslashreplace"))
 

@@ -1,5 +1,7 @@
 """Which images of a site's episode each kind of norm is trained on, and with what."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -26,6 +28,21 @@ def test_each_image_counts_once_with_its_own_site_images_or_with_none(norm, unad
     ]
     expected = cross_entropy(torch.cat(logits), torch.cat([episode.labels for episode in batch]))
     assert_close(model.losses(batch).cross_entropy, expected)
+
+
+@pytest.mark.parametrize(("stage", "unadapted"), [("fit", [0, 2, 4]), ("validate", []), ("test", [])])
+def test_only_the_calibration_gets_features_without_the_site_images(stage, unadapted):
+    model = model_for("site_adaptation", "metanorm_site").eval()
+    model.trainer = SimpleNamespace(state=SimpleNamespace(fn=stage))
+    batch = batch_for(model)
+    expected = model.features(batch)
+    without_site = model.features(batch._replace(site_images=None))
+    assert not torch.allclose(expected, without_site)
+    expected[unadapted] = without_site[unadapted]
+
+    scores = model.validation_step(batch, 0)["scores"]
+    assert_close(scores.features, expected)
+    assert_close(scores.logits, model.logits(batch))
 
 
 def test_episodes_run_jointly_only_where_that_is_known_to_change_nothing():

@@ -59,7 +59,7 @@ def test_a_run_keeps_what_it_took_on_another_machine(mnorm, units, has_units, pr
     ("preset", "model", "gains"),
     [
         ("pacs_metanorm", {}, True),
-        ("folder_sites", {}, True),
+        ("folder_sites", {}, False),
         ("miniimagenet_protonet", {}, True),
         ("miniimagenet_maml", {}, False),
         ("omniglot_protonet", {}, False),
