@@ -38,7 +38,7 @@ SETTINGS = [
     Setting("Few-shot learning", "the support set", "the queries", "support\nset and queries"),
     Setting("Domain generalization", "one image", "the images\nof its domain", "\nthat image"),
     Setting(
-        "Both together",
+        "Few-shot learning across domains",
         "the support set, from\nthe source domains",
         "the queries, from\nanother domain",
         "support\nset and queries",

@@ -1,10 +1,14 @@
 """The code and commands that the README and docs show."""
 
+import contextlib
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from torchvision.transforms import ToTensor
 
@@ -59,6 +63,24 @@ def test_the_lines_that_adapt_a_model(page):
     assert sites.accuracy(names["result"].model, *site) > sites.accuracy(sites.trained(), *site) + 0.3
 
 
+@pytest.mark.slow
+def test_the_walk_from_the_example_to_a_checked_model(mnorm):
+    script = [sys.executable, ROOT / "examples" / "adapt_a_model.py", "trial"]
+    printed = subprocess.run(script, capture_output=True, text=True, check=True).stdout
+    before, after = map(int, re.findall(r"(\d+)% (?:before|after)", printed))
+    assert after > before + 30
+
+    adapt, check = commands(PAGES["adapting.md"])
+    with contextlib.chdir("trial"):
+        assert "was adapted" in mnorm(*adapt)
+        to_label = pd.read_csv("adapted/to_label.csv")
+        to_label["label"] = [Path(path).parent.name for path in to_label.path]
+        to_label.to_csv("adapted/to_label.csv", index=False)
+        mnorm(*check)
+        checked = pd.read_csv("checked/labels.csv")
+    assert (checked.label == [Path(path).parent.name for path in checked.path]).mean() > 0.8
+
+
 def test_the_walk_through_a_run(mnorm):
     small = "--data.image_size 16 --model.filters 2 --data.classes 50 --data.val_episodes 1 --data.images_per_class 4"
     fit, *others = commands(PAGES["runs.md"])[:3]
@@ -86,6 +108,7 @@ def test_the_walk_from_photos_to_predictions_and_onnx(mnorm):
         assert float(probabilities.max()) == pytest.approx(float(probability), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_walk_from_a_sweep_to_its_report(mnorm, sweeps_in_process):
     Path("shots.yaml").write_text(blocks(PAGES["sweeps.md"], "yaml")[0])
     small = f"{TINY} --data.classes 25 --data.images_per_class 4"
