@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 FLOW = [
@@ -60,8 +62,9 @@ def test_nothing_else_imports_the_command():
     assert [path.name for path in others if any(name.startswith("mnorm.cli") for name in imports_of(path))] == []
 
 
+@pytest.mark.slow
 def test_a_report_in_text_does_not_wait_for_lightning_or_matplotlib():
-    code = "import sys, mnorm; mnorm.report('results/pacs_direct'); print('Imported:', *sys.modules)"
+    code = "import sys, mnorm; mnorm.report('results/omniglot_maml'); print('Imported:', *sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True, encoding="utf-8")
     imported = set(printed.partition("Imported:")[2].split())
     assert imported & {"pandas", "pytorch_lightning", "matplotlib", "torchvision"} == {"pandas"}

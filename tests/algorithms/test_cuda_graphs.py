@@ -69,7 +69,8 @@ class Addresses(pl.Callback):
     on_train_batch_start = on_train_batch_end
 
 
-@pytest.mark.parametrize(("norm", "options"), quick_if("cbn"))
+@pytest.mark.parametrize(("norm", "options"), CASES, ids=str)
+@pytest.mark.slow
 def test_a_compiled_run_has_one_graph_keeps_its_buffers_and_trains_as_an_eager_one(norm, options, monkeypatch):
     compile_without_a_compiler = functools.partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=False)
     monkeypatch.setattr(domain_generalization, "replayed", functools.cache(compile_without_a_compiler))

@@ -54,6 +54,7 @@ def test_it_changes_the_training_unless_its_weight_is_zero(mnorm, coral):
     assert float(lines[1]["difference"]) == 0
 
 
+@pytest.mark.slow
 def test_the_search_in_the_docs_gives_one_table_with_a_row_for_each_method(mnorm, coral, sweeps_in_process):
     Path("methods.yaml").write_text(blocks(PAGES["extending.md"], "yaml")[0])
     _, config, *small = words([DOMAINS])

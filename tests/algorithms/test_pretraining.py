@@ -73,6 +73,7 @@ def test_any_algorithm_starts_from_the_first_stage(mnorm, algorithm):
     assert results("second")["initial_val_accuracy"] is not None
 
 
+@pytest.mark.slow
 def test_only_weights_from_the_same_training_classes_count_as_not_having_seen_imagenets(mnorm, monkeypatch):
     monkeypatch.setattr("data_modules.datasets.generated.GeneratedDataSet.tests_on_imagenet", True)
     mnorm("fit", FEW_SHOT, STAGE, "--run_dir first")

@@ -141,6 +141,7 @@ def test_mamls_options_have_exact_gradients_with_the_tasks_packed():
     ("flags", "step", "during"),
     [(ALL_FOR_DOMAINS, 2, "val"), (ALL_FOR_DOMAINS, 2, "train"), (ALL_FOR_MAML, 0, "train")],
 )
+@pytest.mark.slow
 def test_they_resume_exactly_and_the_average_is_what_is_tested(mnorm, flags, step, during):
     mnorm.trained(flags, "unbroken")
     assert mnorm.run("fit", flags, "--run_dir run", fault("Signal", step=step, during=during)).status == 143

@@ -32,11 +32,17 @@ CUT = {
 }
 # Their commands mean something else today, as the changelog says. They resume from the folder alone.
 WITHOUT_COMMAND = ("fewshot_domains", "gated_scratch", "site")
+QUICK = ("protonet", "gated", "direct", "site", "patients")  # the others are slow tests
 pytestmark = pytest.mark.usefixtures("mnorm")
 
 
 def each(runs):
-    return pytest.mark.parametrize(("archive", "name"), [(key, name) for key, names in runs.items() for name in names])
+    cases = [
+        pytest.param(archive, name, marks=() if name in QUICK else pytest.mark.slow)
+        for archive, names in runs.items()
+        for name in names
+    ]
+    return pytest.mark.parametrize(("archive", "name"), cases)
 
 
 def unpack(archive):

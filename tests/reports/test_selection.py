@@ -115,6 +115,7 @@ def test_the_oracle_is_labelled_in_every_format(mnorm, run):
     assert "--select" in mnorm.refused("report . --select oracle --validation")
 
 
+@pytest.mark.slow
 def test_a_real_run_finds_its_folds_by_their_settings(mnorm):
     mnorm.trained(DOMAINS)
     sources = results("run")["protocol"]["sources"]

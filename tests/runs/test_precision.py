@@ -44,6 +44,7 @@ def test_what_training_and_scoring_compute_in(mnorm, units, has_units, given, tr
 
 
 @pytest.mark.parametrize(("has_units", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+@pytest.mark.slow
 def test_a_run_keeps_what_it_took_on_another_machine(mnorm, units, has_units, precision):
     units(has_units)
     assert precision in mnorm("fit", DOMAINS, "--run_dir run")

@@ -206,6 +206,7 @@ def test_the_best_checkpoint_is_chosen_by_balanced_accuracy(mnorm):
     assert results("run")["checkpoint"]["val_accuracy"] == pytest.approx(balanced) != plain
 
 
+@pytest.mark.slow
 def test_all_leaves_out_each_site_in_turn_and_resumes(mnorm, labs):
     command = f"fit {SITES} --data.root {labs}/labs --trainer.max_steps 2 --trainer.logger false --data.target"
     lines = mnorm(command, "all --run_dir all").splitlines()

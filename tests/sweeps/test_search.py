@@ -61,6 +61,7 @@ def test_tpe_comes_nearer_to_the_best_rate_than_random_draws():
     assert distances["tpe"] < 0.75 * distances["random"]
 
 
+@pytest.mark.slow
 def test_only_the_chosen_trial_is_tested_and_a_search_can_be_extended(mnorm, sweeps_in_process):
     command = sweep(RATES + "grid: {model.norm: [metabn]}\ntests: {data.shots: [2]}")
     assert "--select source_validation" in mnorm(command, FEW_SHOT)
