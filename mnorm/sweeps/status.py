@@ -29,7 +29,9 @@ def show_status(plans: list[Plan], sweep_dir: Path) -> None:
         for step, state in steps:
             if state in ("failed", "running"):
                 part = os.path.relpath(step.folder, plan.path)
-                lines.append(f"{'':15}{state if part == '.' else f'{part} {state}'}. {describe_job(step.folder)}")
+                which = "" if part == "." else f"{part} {state}. "
+                if remark := (which + describe_job(step.folder)).strip():
+                    lines.append(f"{'':15}{remark}")
     show(f"{len(plans)} cell(s) in {sweep_dir}: {counted(states)}", *lines)
 
 
