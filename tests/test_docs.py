@@ -95,7 +95,7 @@ def test_the_walk_through_a_run(mnorm):
 @pytest.mark.slow
 def test_the_walk_from_photos_to_predictions_and_onnx(mnorm):
     trees.tree(Path("photos"), classes=20, images=6)
-    trees.tree(Path("examples"), classes=["cat", "dog"], images=2)
+    trees.tree(Path("my_examples"), classes=["cat", "dog"], images=2)
     trees.save(Path("new_photos", "one.jpg"))
     for command in commands(PAGES["predicting.md"]):
         mnorm(*command, *[TINY, "--model.pretrained null --model.backbone conv4"] * (command[0].name == "fit"))
@@ -135,7 +135,7 @@ def test_the_tutorial(mnorm, sweeps_in_process):
 def test_the_readme_on_real_images(mnorm, real_data, resnet_weights):
     Path("data").symlink_to(real_data)
     trees.tree(Path("my_photos"), classes=20, images=6)
-    trees.tree(Path("examples"), classes=2)
+    trees.tree(Path("my_examples"), classes=2)
     trees.save(Path("new_photos", "one.jpg"))
     small = "--trainer.max_steps 1 --data.image_size 32 --trainer.limit_val_batches 1 --trainer.limit_test_batches 1"
     flags = {"fit": [small, "--model.pretrained", resnet_weights]}

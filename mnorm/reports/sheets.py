@@ -318,7 +318,7 @@ def _intervals(table: Table, cells: pd.DataFrame, for_paper: bool) -> str:
         return f"{over}. One training seed each, so the spread over seeds is not known."
     if for_paper:
         return f"{over} and over {' or '.join(map(str, seeds))} training seeds, combined in quadrature."
-    return f"{over}. In brackets, that over training seeds, where there are several."
+    return f"{over}. With several training seeds, the interval over those is in parentheses."
 
 
 def _failures(cells: pd.DataFrame) -> list[str]:
