@@ -62,7 +62,7 @@ class DataSet:
 
     def more_classes_advice(self, index: ImageIndex) -> str:
         """The fix for a few-shot split that has fewer than two classes."""
-        return "Add classes. If they are split by seed, five ways take 20 in all, and --data.ways 2 takes 7."
+        return "Add classes. With a random split, 5-way episodes need 20 classes in all, and --data.ways 2 needs 7."
 
     def no_domains_message(self) -> str:
         """The error message for a setting that needs domains, when the images have fewer than two."""

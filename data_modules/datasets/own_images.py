@@ -23,7 +23,7 @@ from data_modules.storage.reading import Needs, ReadingOptions, read_images
 from data_modules.storage.torch_datasets import check_map_style, name_of
 
 FEW_CLASSES = (
-    "For these very classes, train an ordinary classifier with --config folder_classes.yaml, or label images "
+    "To recognize only these classes, train an ordinary classifier with --config folder_classes.yaml, or label images "
     "without training: mnorm predict --support FOLDER."
 )
 NO_DOMAINS = (

@@ -84,7 +84,7 @@ def choose_domains(
         if (found := find_name(name, names, aliases)) is None:
             problem = "needs a domain to hold out" if name is None else f"has no domain {name!r}"
             if key == "target" and name == "all":
-                other_choice = " Only `mnorm fit` and mnorm.fit_each_target leave out all in turn."
+                other_choice = " The value `all` works only with `mnorm fit` and mnorm.fit_each_target."
             raise DataError(f"{title} {problem}. Set --data.{key} to one of: {', '.join(names)}.{other_choice}")
         return found
 

@@ -218,7 +218,8 @@ class DataModule(pl.LightningDataModule):
         notes = []
         if count := sum(self.contents.linked().values()):
             notes.append(
-                f"{count:,} images have copies or share a group. They stay on one side of each split and episode."
+                f"{count:,} images have copies or share a group, such as a patient. Related images are never divided "
+                "between splits, or between an episode's support set and queries."
             )
         if left_out := self.contents.left_out():
             counts = " and ".join(f"{count:,} {split}" for split, count in left_out.items())
@@ -235,8 +236,8 @@ class DataModule(pl.LightningDataModule):
         parts, multiple = ranks * passes, self.batch_multiple(ranks, passes)
         if self.update_size % multiple:
             raise DataError(
-                f"data.batch_size is {self.update_size} for a whole update, which {ranks} device(s) × {passes} "
-                f"accumulated pass(es) cannot share equally. Set --data.batch_size to a multiple of {multiple}, "
+                f"data.batch_size is {self.update_size} per update, which cannot be divided among {ranks} device(s) × "
+                f"{passes} accumulation step(s). Set --data.batch_size to a multiple of {multiple}, "
                 f"such as {-(-self.update_size // multiple) * multiple}."
             )
         images = self.update_size // parts * self.images_per_item

@@ -242,7 +242,7 @@ class DomainsDataModule(ImageDataModule):
             ),
         ]
         if self._is_automatic and self._trained is None and self.differ_in_colour_or_size:
-            notes.append("Colour or size tells these classes apart, so training changes neither.")
+            notes.append("These classes differ in colour or size, so the automatic augmentation changes neither.")
         of_sources = np.flatnonzero(np.isin(self.index.domains, self.domains.sources))
         if unused := len(np.setdiff1d(of_sources, np.concatenate(list(self.contents.assigned.values())))):
             notes.append(f"{unused:,} images of the sources are not used: they are marked as test, or not listed.")

@@ -144,7 +144,7 @@ class FewShotDataModule(ImageDataModule):
         notes = [f"{self.title}: {counts} classes for training / validation / test", *super().describe()]
         for split, reasons in self._left_out().items():
             listed = truncated_list(f"{name} ({reason})" for name, reason in reasons.items())
-            notes.append(f"Left out of the {split} episodes for which they have too few images: {listed}")
+            notes.append(f"Classes left out of {split} episodes where they have too few images: {listed}")
         if self.sides("test") == [Sides()] and len(domains := self.scanned.domain_names) > 1:
             notes.append(f"Classes with the same name are pooled over the domains {', '.join(domains)}.")
         return notes

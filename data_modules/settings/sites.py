@@ -117,8 +117,9 @@ class SitesDataModule(DomainsDataModule):
         if split == "test" and len(others) < self.site_images:
             site = self.index.domain_names[self.index.domains[scored[0]]]
             raise self._shortage(
-                f"Beside the images that are scored, {site} has only {len(others)} to set aside"
-                f"{' of one class' if self.site_of_one_class else ''}, and data.site_images is {self.site_images}.",
+                f"Apart from the images being scored, {site} has only {len(others)} image(s)"
+                f"{' of one class' if self.site_of_one_class else ''} to adapt to, "
+                f"and data.site_images is {self.site_images}.",
                 "Lower --data.site_images.",
             )
         return others[: self.site_images].copy()  # a view would keep all the others in memory

@@ -108,8 +108,8 @@ def adapt_model(
     layers = [layer for layer in layers if layer.name in source.layers]
     if not layers:
         raise ConfigError(
-            f"{type(model).__name__} has no batch norm that remembers its training images. Give about "
-            f"{MOST_SOURCE_IMAGES} of those as the source. They need no labels."
+            f"{type(model).__name__} has no batch norm statistics of its training images to compare the site with. "
+            f"Give about {MOST_SOURCE_IMAGES} training images as --source, or source= in Python. They need no labels."
         )
     shift = shift_of(moments, layers, source)
     if objection := objection_to_images({layer.name: moments[layer.name] for layer in layers}, source, shift):

@@ -25,12 +25,12 @@ LEAST_VARIETY, MOST_VARIETY = 0.2, 3.0  # the variance between images, over that
 class Verdict(enum.StrEnum):
     """Each value is the sentence that the user gets."""
 
-    ADAPTED = "The model was adapted: on the site's images its answers became more confident and more varied."
-    ADAPTED_UNCHECKED = "The model was adapted. Its checkpoint holds no summary of the source to check that against."
+    ADAPTED = "The model was adapted: it now separates the site's images into classes more clearly."
+    ADAPTED_UNCHECKED = "The model was adapted without a check: its checkpoint has no summary of its training images."
     ADAPTED_BY_LABELS = "The model was adapted: it is right on more of the labelled images than the original."
     KEPT_BY_LABELS = "The model was not adapted: the original is right on more of the labelled images."
     LIKE_SOURCE = "The model was not adapted: the site's images look like the source's."
-    NO_GAIN = "The model was not adapted: that did not make its answers on the site's images any clearer."
+    NO_GAIN = "The model was not adapted: adapting did not separate the site's images into classes more clearly."
     BLANK = "The model was not adapted: most of the site's images are blank. Give images that show something."
     ONE_IMAGE = "The model was not adapted: one image cannot show what is typical of a site. Give about 32."
     ALL_ALIKE = "The model was not adapted: the site's images are nearly all alike. Give a varied sample."
@@ -39,8 +39,8 @@ class Verdict(enum.StrEnum):
         "them clearly. If they are of one class, give a sample of several."
     )
     SOMETHING_ELSE = (
-        "The model was not adapted: the site's images seem to show something else than its classes. "
-        "Check that they are the right ones."
+        "The model was not adapted: the site's images do not seem to show any of the model's classes. "
+        "Check that you gave the right images."
     )
 
     @property

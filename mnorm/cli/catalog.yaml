@@ -2,12 +2,12 @@
 # A test checks the names and the bracketed traits against the classes.
 start:
   generated_fewshot.yaml: "The demo: synthetic images, a minute on a CPU."
-  pacs_metanorm.yaml: PACS. On a CPU, take pacs_metanorm_short.yaml.
+  pacs_metanorm.yaml: PACS. On a CPU, use pacs_metanorm_short.yaml.
   omniglot_protonet_short.yaml: Few-shot learning on Omniglot, for a CPU.
   folder_classes.yaml: A classifier of your <class>/<image> folders.
   folder_fewshot.yaml: Few-shot learning on the same folders.
-  folder_domains.yaml: Your <domain>/<class>/<image>, for a new domain.
-  folder_sites.yaml: The same, with unlabelled images of that domain.
+  folder_domains.yaml: "Domain generalization: <domain>/<class>/<image>."
+  folder_sites.yaml: The same, plus a new domain's unlabelled images.
 norms:
   none: No normalization, only a scale and a shift.
   cbn: Conventional batch norm, with running moments at test.
@@ -42,7 +42,7 @@ algorithms:
   maml: MAML, first or second order.
   versa: VERSA, which infers a distribution over classifiers.
   cnaps: CNAPs, which adapts a frozen ResNet-18 with FiLM layers.
-  pretraining: A classifier of all training classes, as a first stage for those.
+  pretraining: A classifier of all training classes, to pretrain a backbone for the algorithms above.
   domain_generalization: A classifier trained on source domains, for an unseen domain.
   site_adaptation: Such a classifier, adapted to a site's unlabelled images.
 datasets:

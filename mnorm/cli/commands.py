@@ -104,7 +104,10 @@ def run_predict(options: Namespace, flags: list[str]) -> None:
     show(f"Classified {count:,} image(s) as {classes}. The table is in {options.output}.")
     doubts = Counter({row.path: row.doubt for row in rows}.values())
     if doubts["unsure"] or doubts["unlike"]:
-        show(f"Its column doubt marks {doubts['unsure']:,} as unsure, and {doubts['unlike']:,} as unlike any class.")
+        show(
+            f"Its `doubt` column marks {doubts['unsure']:,} as `unsure` (low confidence), "
+            f"and {doubts['unlike']:,} as `unlike` (far from every class)."
+        )
 
 
 def run_export(options: Namespace, flags: list[str]) -> None:
@@ -161,14 +164,17 @@ def _classifier(options: Namespace, flags: list[str], device: str) -> "mnorm.Cla
         accuracy, (low, high), n, doubtful = classifier.leave_one_out
         show(
             f"Expected accuracy: {accuracy:.0%} (95% confidence interval {low:.0%} to {high:.0%}), "
-            f"by leaving out each of {n:,} examples in turn."
+            f"by leave-one-out over {n:,} distinct examples."
         )
         for path, label, likelier, probability in doubtful[:DOUBTFUL_SHOWN]:
             show(f"  Mislabelled? {path} is given as {label}, but looks like {likelier} ({probability:.0%}).")
         if len(doubtful) > DOUBTFUL_SHOWN:
-            show(f"  So may be {len(doubtful) - DOUBTFUL_SHOWN:,} more. `Classifier.leave_one_out` lists them all.")
+            show(f"  {len(doubtful) - DOUBTFUL_SHOWN:,} more may be mislabelled. See `Classifier.leave_one_out`.")
     elif options.ckpt_path is None:
-        show("The accuracy cannot be estimated: that takes two unrelated examples of a class, new to the weights.")
+        show(
+            "The accuracy cannot be estimated. That needs a class with two examples that are not copies or from one "
+            "group, and weights that were not trained on any example."
+        )
     return classifier
 
 

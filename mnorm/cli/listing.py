@@ -28,7 +28,7 @@ def listing(topic: str | None) -> str:
         f"{TITLES[name]}\n{textwrap.fill(', '.join(catalog[name]), 80, initial_indent='  ', subsequent_indent='  ')}"
         for name in ("norms", "algorithms")
     ]
-    more = f"Your own class goes by its import path: --model.norm mine.MyNorm\nMore: mnorm list {' | '.join(TOPICS)}"
+    more = f"For your own class, give its import path: --model.norm mine.MyNorm\nMore: mnorm list {' | '.join(TOPICS)}"
     return "\n\n".join([_table("Start here (mnorm fit --config NAME)", catalog["start"]), *names, more])
 
 

@@ -17,7 +17,7 @@ SUMMARIES = {
     "sweep": "run a grid of experiments, or resume one",
     "report": "turn runs into tables and figures",
     "adapt": "adapt a trained classifier to a new site, from a few unlabelled images",
-    "predict": "label images, by a few examples or by a checkpoint",
+    "predict": "label images, using a few labelled examples or a checkpoint",
     "export": "write a classifier as ONNX or torch.export, or a checkpoint to share",
     "data": "download a data set, or check a copy of it",
     "list": "show where to start, or all presets, sweeps, norms or data sets",
@@ -31,7 +31,7 @@ FIT_SETTINGS = """common settings, which override the config:
   --model.pretrained NAME timm/<name>, a file of weights, or null
   --model.lr RATE         the learning rate
   --data.root PATH        the folder or archive of the images
-  --data.target DOMAIN    the domain to hold out: a name, all in turn, or none
+  --data.target DOMAIN    the domain to hold out, `all` (each in turn) or `none`
   --data.ways N, --data.shots N   classes and support images of an episode
   --trainer.max_steps N   optimizer updates
   --trainer.devices N     more than one uses DDP
@@ -138,10 +138,11 @@ def _data(parser: Parser) -> None:
 
 def _sweep(parser: Parser) -> None:
     parser.epilog = (
-        "Any other flag, such as --data.root PATH, is set in every run. One that names an\n"
-        "axis chooses its values: --seed_everything 0, or --model.norm '[cbn,tbn]'.\n"
-        "A list adds an axis: --model.lr '[1e-4,1e-3]'. The file's search and slurm\n"
-        "take flags too: --search.trials 16, --slurm.partition gpu."
+        "Any other flag, such as --data.root PATH, is set in every run. A flag for a key\n"
+        "of the file's grid chooses that key's values: --model.norm '[cbn,tbn]'.\n"
+        "A list for another key adds it to the grid: --model.lr '[1e-4,1e-3]'.\n"
+        "Flags also set the file's search and slurm sections: --search.trials 16,\n"
+        "--slurm.partition gpu."
     )
     parser.add_argument("file", metavar="FILE", help="a sweep file, or a shipped sweep (see `mnorm list sweeps`)")
     parser.add_argument("--sweep_dir", type=_path, metavar="DIR", help="by default lightning_logs/<sweep's name>")
@@ -176,7 +177,7 @@ def _add_site_options(parser: Parser, is_required: bool) -> None:
     )
     site = "unlabelled images of a new site, for the model to adapt to"
     parser.add_argument("--site", metavar="PATH", required=is_required, help=site)
-    source = "images like those it was trained on; a checkpoint of mnorm needs none"
+    source = "images like the model's training images; not needed for an mnorm checkpoint"
     parser.add_argument("--source", metavar="PATH", help=source)
 
 
@@ -197,8 +198,8 @@ def _adapt(parser: Parser) -> None:
     add(
         "--crop", type=float, metavar="SHARE", help="cut out the centre instead: 0.875 for Resize(256), CenterCrop(224)"
     )
-    add("--mean", type=float, nargs="+", metavar="X", help="of each channel; by default the architecture's")
-    add("--std", type=float, nargs="+", metavar="X", help="likewise")
+    add("--mean", type=float, nargs="+", metavar="X", help="the input's mean per channel; default: the architecture's")
+    add("--std", type=float, nargs="+", metavar="X", help="the input's std per channel; default: the architecture's")
 
 
 def _add_classifier_options(parser: Parser, output_help: str) -> None:
@@ -217,7 +218,7 @@ def _add_classifier_options(parser: Parser, output_help: str) -> None:
 def _predict(parser: Parser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     _add_classifier_options(parser, "a .csv file of path, label and probability")
-    parser.add_argument("--top_k", type=int, default=1, metavar="N", help="also give the runners-up, N classes in all")
+    parser.add_argument("--top_k", type=int, default=1, metavar="N", help="list each image's N most likely classes")
     parser.add_argument("--batch_size", type=int, default=64, metavar="N", help="images in memory at a time")
     parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
     parser.add_argument("--skip_broken", action="store_true", help="leave out images that cannot be read")

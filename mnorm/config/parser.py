@@ -148,7 +148,7 @@ def _check_keys(assignments: Iterable[Assignment], takes: Collection[str]) -> No
             by_name = [known for known in takes if known.rpartition(".")[2] == key.rpartition(".")[2]]
             close = by_name or difflib.get_close_matches(key, takes, n=1)
             hint = f"Did you mean --{close[0]}? " if close else ""
-            raise ConfigError(f"In {source}: --{key} is no setting of this config. {hint}--help_all lists them.")
+            raise ConfigError(f"In {source}: --{key} is not a setting of this config. {hint}--help_all lists them.")
 
 
 def _check_by_norm(request: Request, takes: Collection[str]) -> None:
@@ -256,10 +256,10 @@ def _build_parser(
         "--trainer.precision",
         type=str | int | None,
         default=AUTO,
-        help=f"auto takes bf16-mixed with float32_scores where that is faster, else {FLOAT32}. Or one of Lightning's.",
+        help=f"A Lightning precision, or auto: bf16-mixed with float32_scores where that is faster, else {FLOAT32}.",
     )
     parser.add_argument(
-        "--trainer.float32_scores", type=bool, default=False, help="Whether bf16-mixed holds for training steps alone."
+        "--trainer.float32_scores", type=bool, default=False, help="With bf16-mixed, validate and test in float32."
     )
     parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
     return parser

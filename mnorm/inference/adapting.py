@@ -135,7 +135,7 @@ class Adapted:
                 names = truncated_list(compress(sample.names, is_seen), 3)
                 raise ConfigError(
                     f"This model learned from {is_seen.sum():,} of the labelled images, or from other versions of "
-                    f"them, so they cannot measure it: {names}. Take these out."
+                    f"them, so its accuracy on them would be too high: {names}. Take these out."
                 )
         temperature = 1 if self.calibration is None else self.calibration.temperature
         labelling: Labelling = use_labels(self.adaptation, sample.images, labels, temperature)
@@ -145,6 +145,10 @@ class Adapted:
         self.original_accuracy = _estimate(labelling.original, groups)
         if self.calibration is not None:
             self.calibration = self.calibration.with_examples(labelling.examples.features, labels)
+
+    @property
+    def has_adjusted_head(self) -> bool:
+        return self.accuracy is not None and self.adaptation.head is not None
 
     @property
     def images_used(self) -> int:
@@ -157,10 +161,12 @@ class Adapted:
 
     def __str__(self) -> str:
         lines = [self.verdict]
+        if self.has_adjusted_head:
+            lines.append("Its last layer was then adjusted to the labels.")
         if self.accuracy is not None and self.original_accuracy is not None:
             lines.append(
                 f"From {self.accuracy.n} labelled images, expect an accuracy of {_in_percent(self.accuracy)}. "
-                f"The original has {_in_percent(self.original_accuracy)}."
+                f"The original model scores {_in_percent(self.original_accuracy)}."
             )
         return "\n".join(lines)
 

@@ -126,7 +126,7 @@ class Classifier:
         self.leave_one_out = summarize(module.adapt(examples), examples)
         earlier = first_stage(pretrained)
         if earlier is not None and any(seen.has(examples.images).any() for seen in images_seen_by(earlier)):
-            warnings.warn(f"{pretrained} learned from some of the examples, so they cannot measure it.", stacklevel=3)
+            warnings.warn(f"{pretrained} learned from some of the examples, so no accuracy is estimated.", stacklevel=3)
             self.leave_one_out = None
         self.classes, self._real_images = examples.classes, examples.images[:4]
         self._name = Path(pretrained).name

@@ -152,7 +152,7 @@ class ImageReader:
         fit = partial(fit_pixels, self.preprocessing, index, self.cache_dir, trained, check_scale=self.check_scale)
         if not self.is_literal:
             return index, fit()
-        advice = "This model reads images as it did in training. If those were others, give --data.literal false."
+        advice = "The model reads pixels as in training. If these images use another scale, give --data.literal false."
         try:
             if (fitted := fit()).scale()[1].max() < self.preprocessing.scale()[1].max() / 3:
                 note(f"These images hold values up to {fitted.scale()[1].max():g}, and are read as dark. {advice}")

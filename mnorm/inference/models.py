@@ -55,8 +55,8 @@ class TrainedModel:
     def transformed(self, image: Image.Image) -> Tensor:
         if self.transform is None:
             raise ConfigError(
-                f"{self.name} does not say how an image becomes its input. Pass the transform of its validation as "
-                "transform=, or give batches as the model takes them."
+                f"The preprocessing of {self.name} is not known. Pass its validation transform as transform=, "
+                "or give batches that are already preprocessed."
             )
         try:
             output = self.transform(image)

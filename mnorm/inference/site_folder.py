@@ -41,17 +41,18 @@ class SiteFolder:
         adapted.save_report(self.report)
         lines = [f"Classes: {truncated_list(classifier.classes)}"]
         if not math.isnan(adapted.shift):
-            lines.append(f"Shift: {adapted.shift:.2f} (0 is like the source, and 2 is very different)")
+            lines.append(f"Shift: {adapted.shift:.2f} (distance from the training images; 2 or more is large)")
         lines += [
             str(adapted),
             "",
             f"{self.report}  what changed, with pictures",
             f"{self.model}  the model to use at this site",
-            f"{self.labels}  its label for each of the {len(rows):,} images",
+            f"{self.labels}  the predicted label of each of the {len(rows):,} images",
         ]
         if self.to_label is not None and adapted.to_label:
             adapted.save_to_label(self.to_label)
             lines.append(
-                f"{self.to_label}  {len(adapted.to_label)} images to label. Then add --labelled {self.to_label}"
+                f"{self.to_label}  {len(adapted.to_label)} images to label. To measure the accuracy, fill in their "
+                f"labels and run again with --labelled {self.to_label}"
             )
         return lines

@@ -95,7 +95,7 @@ class NormFactory:
         for option in options:
             if option not in known and not (option == "domains" and self.kind.needs_domains):
                 other = f"{self.name}_{option}"
-                offer = f"Take the norm {other}." if other in NORMS else f"Its options are: {', '.join(known)}."
+                offer = f"Use the norm {other}." if other in NORMS else f"Its options are: {', '.join(known)}."
                 raise ConfigError(f"The norm {self.name} has no option {option!r}. {offer}")
 
     def conversion_option(self, name: str) -> Any:

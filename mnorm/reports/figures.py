@@ -97,8 +97,8 @@ def figures_of(table: Table, cells: pd.DataFrame) -> list[Figure]:
         "Accuracy against the number of unlabelled site images, with 95% intervals.": _by_site_images(table, tests),
         "α, the weight of the support's moments, by layer. A run has seen only the support sizes of its training, "
         "and the rest of its curve is the formula's extrapolation.": _alphas(evaluations),
-        "How far the moments that a test image is given lie from the true moments of its query set or domain: the KL "
-        "between the two Gaussians, as a mean over channels and images. 0 is an exact match.": _moments(evaluations),
+        "The KL divergence between the moments that normalize a test image and the true moments of its query set or "
+        "domain, as Gaussians, averaged over channels and images. 0 is an exact match.": _moments(evaluations),
     }
     drawn = [Figure(caption, [panel for panel in panels if panel.lines]) for caption, panels in figures.items()]
     return [figure for figure in drawn if figure.panels]

@@ -37,8 +37,8 @@ MARKS = {
 }
 RECIPE = ("trainer.max_steps", "model.backbone", "model.pretrained", PRECISION, "callbacks")
 VERDICTS = (
-    "Better or worse means by more than the 95% intervals over test items and over seeds, taken together. "
-    "A row with one seed has only the first, so another seed may change its verdict."
+    "A row is called better or worse if its difference exceeds the combined 95% intervals over test items and over "
+    "seeds. A row with one seed has no interval over seeds, so another seed may change its verdict."
 )
 
 
@@ -95,7 +95,7 @@ def accuracy_sheet(table: Table, cells: pd.DataFrame, for_paper: bool = False) -
     if cells.is_best.any():
         legend.append("Bold: the best, and those that tie with it within their intervals.")
     if ranks:
-        legend.append("Rank: the mean over the columns, with ties shared.")
+        legend.append("Rank: the row's mean rank over the columns, where 1 is best. Tied rows share a rank.")
     legend += [f"{mark} {MARKS[mark]}" for mark in marks(table.records)]
     if any(record.protocol.site_images for record in table.records):
         legend.append("Site images: unlabelled images of the test site. With them, this is not domain generalization.")
@@ -117,7 +117,10 @@ def difference_sheet(table: Table, cells: pd.DataFrame, baseline: str, for_paper
         if table.baseline_of(row, baseline)
     ]
     unit = table.records[0].result.unit
-    legend = [f"Points of {table.score_name}, paired on identical {unit}s, {_intervals(table, cells, for_paper)}"]
+    legend = [
+        f"Difference in {table.score_name}, in percentage points, paired on identical {unit}s, "
+        f"{_intervals(table, cells, for_paper)}"
+    ]
     if unpaired := dict.fromkeys(table.names[cell.row] for cell in paired if not cell.difference.by_seed):
         legend.append(f"These have other seeds than the baseline, so seeds are not paired: {'; '.join(unpaired)}.")
     title = f"{table.title}: difference from {table.methods[baseline]}"
@@ -139,9 +142,9 @@ def other_scores_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
         summaries = [over_seeds(cell.runs, name) for name in scores.values()]
         texts = [f"{100 * summary.mean:.1f}" if summary else MISSING for summary in summaries]
         rows.append([*starts[cell.row], *map(Entry, [cell.column, *texts])])
-    legend = ["In %, as means over seeds. Largest class is the accuracy of always naming that class."]
+    legend = ["In %, as means over seeds. Largest class: the accuracy of always predicting the most common class."]
     if "accuracy_by_group" in scores.values():
-        legend.append(f"By {_unit(table)} is the mean of their own accuracies.")
+        legend.append(f"By {_unit(table)}: accuracy is computed per {_unit(table)}, then averaged.")
     return Sheet(f"{table.title}: other scores", [*header, "Test", *scores], rows, len(header) + 1, legend, [])
 
 
@@ -157,7 +160,7 @@ def validation_sheet(table: Table, cells: pd.DataFrame) -> Sheet:
     ]
     legend = ["Each run's accuracy in % on its own validation data: held-out classes, or the source domains."]
     if any(record.result.metric == "balanced_accuracy" for record in table.records):
-        legend.append("It is the balanced one where that chose the checkpoint.")
+        legend.append("Runs that chose their checkpoint by balanced accuracy show that instead.")
     remarks = _run_remarks(table, cells)
     title = table.title.replace(f", {VALIDATION_SPLIT}", "")
     return Sheet(f"{title}: validation", [*header, *columns], rows, len(header), legend, remarks)

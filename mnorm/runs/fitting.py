@@ -105,8 +105,8 @@ def run_fit(request: Request, run_dir: Path | None, ckpt_path: Path | None, test
 
 def _gain(before: float, after: float, step: int) -> str:
     if step == 0:
-        return f"Training gained nothing on validation, so best.ckpt has the weights that it began with ({before:.2%})."
-    return f"Training gained {100 * (after - before):.2f} points on validation, from {before:.2%} to {after:.2%}."
+        return f"Training did not improve the validation score ({before:.2%}), so best.ckpt holds the initial weights."
+    return f"The validation score rose by {100 * (after - before):.2f} points, from {before:.2%} to {after:.2%}."
 
 
 def _try_one_batch(experiment: Experiment, split: Split) -> Result:
@@ -164,13 +164,13 @@ def _train(
     trainer.callbacks += [saver, LogDataWait()]
 
     backbone = config.model["backbone"] or model.architecture
-    weights = pretrained or ("its own" if "." in backbone else "random")
+    weights = pretrained or ("from your backbone" if "." in backbone else "random")
     start = f"resumed at step {step}" if checkpoint else f"weights {weights}"
     device = f"{trainer.world_size} × {trainer.strategy.root_device.type}, {config.trainer['precision']}"
     experiment.print(f"Model: {config.algorithm}, {backbone}, {config.norm}; {start}; {device}")
     if isinstance(model, DomainGeneralization) and model.trained_head is not None:
-        fate = "is kept" if model.keeps_head else "is for other classes, so a new one is trained"
-        experiment.print(f"The weights' head of {len(model.trained_head.weight):,} classes {fate}.")
+        fate = "is kept" if model.keeps_head else "does not match this data's classes, so a new head is trained"
+        experiment.print(f"The pretrained head ({len(model.trained_head.weight):,} classes) {fate}.")
     if config.trainer["precision"].startswith("bf16") and not has_bfloat16(trainer.strategy.root_device):
         experiment.print("Note: this device has no bfloat16 units. A new run with --trainer.precision auto is faster.")
     experiment.print(f"Run folder: {folder.path}")

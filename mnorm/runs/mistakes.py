@@ -42,7 +42,7 @@ class Mistakes:
     def __str__(self) -> str:
         ranked = sorted(self.accuracy_by_class().items(), key=lambda pair: pair[1])
         texts = (f"{name} {accuracy:.1%}" for name, accuracy in ranked)
-        return f"By class, the worst first: {truncated_list(texts, CLASSES_PRINTED)}"
+        return f"Accuracy per class, worst first: {truncated_list(texts, CLASSES_PRINTED)}"
 
     def write(self, folder: RunFolder, split: str, step: int, logger: RunLogger | None) -> None:
         """Writes predictions.csv and mistakes.jpg. The logger also gets the confusion matrix."""

@@ -176,8 +176,8 @@ def _sha256(path: Path, version_of_file: tuple[int, ...]) -> str:
 def _refuse_other_ranks(record: RunRecord, ranks: int) -> None:
     if record.ranks not in (None, ranks):
         raise ConfigError(
-            f"This run has {record.ranks} rank(s), and with its norm and backbone {ranks} would give other weights. "
-            f"Make --trainer.devices × --trainer.num_nodes {record.ranks}, or choose another --run_dir."
+            f"This run was trained on {record.ranks} device(s). With its norm and backbone, resuming on {ranks} would "
+            f"change the result. Use {record.ranks} (--trainer.devices × --trainer.num_nodes), or another --run_dir."
         )
 
 
@@ -243,7 +243,7 @@ def adopt(experiment: Experiment, folder: RunFolder, checkpoint: SavedCheckpoint
     if record.best_step is not None and best is None and not has_own_best:
         record.best_step = record.best_accuracy = None
         record.validation_due = True
-        experiment.print("This checkpoint's best.ckpt is not beside it, so the best is chosen from here on.")
+        experiment.print("The run's best.ckpt is not beside this checkpoint, so a new best is chosen from this step.")
     if not is_own:
         record.origin = file_hash(checkpoint.path)
     if experiment.trainer.is_global_zero and not (has_own_best and folder.last.is_file()):

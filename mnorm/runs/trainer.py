@@ -93,7 +93,7 @@ def _hide_unusable_gpus(accelerator: Any) -> None:
         elif accelerator == "auto" and torch.version.cuda is None and shutil.which("nvidia-smi"):
             warnings.warn(
                 f"This machine has an NVIDIA driver, but torch {torch.__version__} was built without CUDA, so this run "
-                "takes the CPU. Install a CUDA build, as pytorch.org describes.",
+                "uses the CPU. Install a CUDA build, as pytorch.org describes.",
                 stacklevel=1,
             )
     except (RuntimeError, AssertionError) as error:
@@ -102,7 +102,7 @@ def _hide_unusable_gpus(accelerator: Any) -> None:
         if accelerator in ("gpu", "cuda"):
             raise ConfigError(f"{problem}. {fix}, or give --trainer.accelerator cpu.") from error
         if accelerator == "auto":
-            warnings.warn(f"{problem}, so this run takes the CPU. {fix}.", stacklevel=1)
+            warnings.warn(f"{problem}, so this run uses the CPU. {fix}.", stacklevel=1)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

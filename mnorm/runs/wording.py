@@ -31,7 +31,7 @@ def _verdicts(result: "Result") -> list[str]:
     elif result.failure:
         verdicts.append(f"That is {result.failure}, which scores {result.chance:.2%}.")
     if result.has_huge_loss:
-        verdicts.append(f"Training was steady, but its errors here are very confident ({loss}). Train for longer.")
+        verdicts.append(f"Training was stable, but the model makes very confident errors ({loss}). Train for longer.")
     return verdicts
 
 
@@ -46,7 +46,7 @@ def _class_lines(result: "Result") -> list[str]:
     if confidence:
         lines.append(
             f"Mean confidence {confidence['mean']:.1%}, calibration error {confidence['calibration_error']:.1%}; "
-            f"{confidence['accuracy_by_coverage']['50%']:.1%} of the more confident half are right"
+            f"accuracy {confidence['accuracy_by_coverage']['50%']:.1%} on the most confident half of the images"
         )
     return lines
 
@@ -55,9 +55,9 @@ def _group_lines(result: "Result") -> list[str]:
     scores, unit = result.by_group, result.group_unit
     if unit is None:
         return []
-    line = f"By {unit}: {scores['accuracy']:.2%}{_interval_text(scores['interval'])} of a {unit}'s images are right"
+    line = f"By {unit}: mean accuracy {scores['accuracy']:.2%}{_interval_text(scores['interval'])}"
     if "voted_accuracy" in scores:
-        line += f"; with one answer for each {unit}, {scores['voted_accuracy']:.2%} are right"
+        line += f"; with one prediction per {unit}, accuracy {scores['voted_accuracy']:.2%}"
         line += "" if scores["voted_auroc"] is None else f", AUROC {scores['voted_auroc']:.3f}"
     return [line]
 
@@ -81,7 +81,7 @@ def _facts(result: "Result") -> list[str]:
     if protocol.pretraining_saw_test_classes:
         facts.append("pretrained weights may have seen the test classes")
     if result.ranks > 1:
-        facts.append(f"trained on {result.ranks} ranks")
+        facts.append(f"trained on {result.ranks} devices")
     if result.stopped_early:
         facts.append(f"stopped early, after {result.steps_trained} of {result.config.max_steps} steps")
     return [*facts, f"weights of step {result.step}"]

@@ -58,7 +58,7 @@ def fit_each_target(
     request = Request.of(config, settings, flags, trust)
     parsed = parse(_with_target(request, ALL))
     if launched_as_ranks():
-        raise ConfigError("--data.target all starts its own ranks. Start it once, in a job of one task.")
+        raise ConfigError("--data.target all starts its own processes. Run it without torchrun, or in one SLURM task.")
     experiment = Experiment(parsed, None, trains=False)
     targets = _targets(experiment)
     given = as_path(run_dir)
@@ -168,9 +168,9 @@ def _table(left_out: dict[str, LeftOut]) -> list[str]:
         texts.loc[place] += f" ± {margin:4.1f}"
 
     lines = [
-        f"{first.metric.replace('_', ' ').capitalize()} in %, with each left out in turn:",
+        f"{first.metric.replace('_', ' ').capitalize()} in %, with each domain left out in turn:",
         texts.to_string(),
-        "Within the sources is the validation score, which also chose the checkpoint.",
+        "The column 'within the sources' is the validation score, which was also used to choose the checkpoint.",
     ]
     if first.split == "test":
         unit = first.group_unit or first.unit

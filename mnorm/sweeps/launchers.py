@@ -186,7 +186,7 @@ class SlurmLauncher(Launcher):
     def stop(self, folders: Sequence[Path]) -> None:
         cancel = shlex.join(["scancel", "--name", str(self.options["job_name"])])
         if folders:
-            show(f"{len(folders)} submitted job(s) go on. To stop them, saved: {cancel}", file=sys.stderr)
+            show(f"{len(folders)} submitted job(s) keep going. To make them save and stop: {cancel}", file=sys.stderr)
 
 
 def choose_launcher(

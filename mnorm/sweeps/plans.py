@@ -53,7 +53,7 @@ class Run:
         if not self._folds and (result := self.result()) is not None:
             sources = list(result.protocol.sources or ())
             if len(sources) < 2:
-                raise ConfigError("--select leave_one_out needs two source domains or more. Take source_validation.")
+                raise ConfigError("--select leave_one_out needs two source domains or more. Use source_validation.")
             for source in sources:
                 left_out = {"data.target": source, "data.sources": [other for other in sources if other != source]}
                 cell = replace(self.cell, fixed=self.cell.fixed | left_out, tests=[])
@@ -181,7 +181,7 @@ class Plan:
 
     def _checked(self, run: Run) -> Run:
         if self.select == "leave_one_out" and not run.parsed.components.data_module.has_fixed_classes:
-            raise ConfigError("--select leave_one_out is for domain generalization. Take source_validation.")
+            raise ConfigError("--select leave_one_out is for domain generalization. Use source_validation.")
         return run
 
     def _folds(self, run: Run) -> list[Run]:

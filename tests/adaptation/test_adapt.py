@@ -191,7 +191,7 @@ def test_autocast_inference_mode_and_half_precision_change_little():
     ("arguments", "cause"),
     [
         ({"model": nn.Sequential(nn.Conv2d(3, 2, 16), nn.Flatten())}, "no norm layer"),
-        ({"model": Stripes(lambda channels: nn.GroupNorm(2, channels)), "source": None}, "as the source"),
+        ({"model": Stripes(lambda channels: nn.GroupNorm(2, channels)), "source": None}, "as --source"),
         ({"model": Stripes().body}, "Give a classifier"),
         ({"model": Stripes().state_dict()}, "nn.Module"),
         ({"site": [as_picture(image) for image in SITE]}, "transform="),
@@ -225,6 +225,9 @@ def test_labels_choose_the_model_move_its_head_and_measure_it():
     as_the_original_says = trained()(images).argmax(1)
     kept = library.adapt(trained(), SITE, SOURCE, labelled=(images, as_the_original_says))
     assert (kept.verdict, kept.is_adapted) == (Verdict.KEPT_BY_LABELS, False)
+    assert not torch.equal(kept.model.head.weight, trained().head.weight)
+    assert "last layer" in str(kept)
+    assert "last layer" not in str(first)
 
 
 def test_labels_that_were_learned_by_heart_do_not_raise_the_expected_accuracy():

@@ -65,7 +65,7 @@ def test_a_run_outlives_the_folder_of_its_weights(mnorm):
     timm_folder(Path("weights"))
     trees.tree(Path("photos"), classes=2, images=4)
     flags = "--data.image_size 32 --data.batch_size 4 --model.probe_images 4 --trainer.max_steps 1 --run_dir run"
-    assert "is for other classes" in mnorm(
+    assert "a new head is trained" in mnorm(
         "fit --config folder_classes --data.root photos --model.pretrained weights", flags
     )
     shutil.rmtree("weights")

@@ -153,6 +153,6 @@ def test_a_shortage_is_stated_for_every_split_that_has_it(tmp_path):
 
 
 def test_seven_classes_are_the_fewest_for_episodes(tmp_path):
-    with pytest.raises(DataError, match="takes 7"):
+    with pytest.raises(DataError, match="needs 7"):
         FolderFewShot(trees.tree(tmp_path, classes=6), 8, ways=2, queries=1).setup("fit")
     FolderFewShot(trees.tree(tmp_path, classes=7), 8, ways=2, queries=1).setup("fit")

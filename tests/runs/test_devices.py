@@ -148,7 +148,7 @@ def test_a_signal_to_the_second_rank_and_a_resume_on_other_devices(mnorm, during
 @slow
 def test_ranks_that_change_the_weights_are_part_of_the_experiment(mnorm):
     command = f"fit {DOMAINS} {EXACT} --model.norm mixstyle --run_dir run"
-    assert "trained on 2 ranks" in run_process(command, "--trainer.devices 2")
+    assert "trained on 2 devices" in run_process(command, "--trainer.devices 2")
     assert results("run")["ranks"] == 2
     assert "--trainer.devices" in mnorm.refused(command, "--trainer.max_steps 5")
     mnorm("test --ckpt_path run/checkpoints/best.ckpt --run_dir tested")

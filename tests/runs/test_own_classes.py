@@ -71,7 +71,7 @@ def test_training_that_harms_keeps_the_pretrained_weights(mnorm, monkeypatch):
     assert first == 0
     assert all(accuracy < before for _, accuracy in later)
     assert checkpoint("run", "best")["global_step"] == 0
-    assert "Training gained nothing" in out
+    assert "Training did not improve" in out
     assert mnorm("test --ckpt_path run/checkpoints/best.ckpt").splitlines()[-1] == out.splitlines()[-2]
 
 
@@ -93,7 +93,7 @@ def test_a_run_resumes_exactly_from_its_first_validation(mnorm):
     assert checkpoint("cut")["global_step"] == 0
     mnorm("fit", flags, "--run_dir cut")
     assert_same_run("whole", "cut")
-    assert mnorm("fit", flags, "--run_dir cut").count("Training gained") == 1
+    assert mnorm("fit", flags, "--run_dir cut").count("validation score") == 1
 
 
 def test_another_norm_on_a_network_without_batch_norm_is_refused_first(mnorm):

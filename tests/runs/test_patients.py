@@ -102,7 +102,7 @@ def test_resaved_training_images_are_known_to_every_command_and_descendant(mnorm
 
     warm = "--model.pretrained run/checkpoints/best.ckpt"
     assert "may have seen" in mnorm.refused(fit, warm, "--data.root again")
-    assert "head of 2 classes is kept" in mnorm(fit, warm, "--data.root fresh --run_dir child")
+    assert "head (2 classes) is kept" in mnorm(fit, warm, "--data.root fresh --run_dir child")
     assert "trained on" in mnorm.refused(
         "test --ckpt_path child/checkpoints/best.ckpt --data.root again --data.target lab"
     )

@@ -137,7 +137,7 @@ def test_any_other_checkpoint_resumes_in_a_new_folder(mnorm):
     shutil.copy("cut/checkpoints/last.ckpt", "alone.ckpt")
     mnorm("fit --ckpt_path cut/checkpoints/last.ckpt --run_dir copy")
     mnorm("fit --ckpt_path cut/checkpoints/best.ckpt")
-    assert "from here on" in mnorm("fit --ckpt_path alone.ckpt --run_dir from_alone")
+    assert "a new best is chosen" in mnorm("fit --ckpt_path alone.ckpt --run_dir from_alone")
     for run in ("copy", next(Path("lightning_logs").glob("*/version_0")), "from_alone"):
         torch.testing.assert_close(checkpoint(run)["state_dict"], checkpoint("unbroken")["state_dict"], rtol=0, atol=0)
     assert results("copy")["checkpoint"] == results("unbroken")["checkpoint"]

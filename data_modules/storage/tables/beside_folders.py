@@ -88,8 +88,8 @@ def add_folder(root: Path, images: list[Found], scan: FolderScan, needs: Needs) 
     unread = [path for path in scan.other_files if SPLIT_FILE.fullmatch(path.name.lower())]
     if unread and not any(file.split in HELD_OUT for file in scan.files):
         raise DataError(
-            f"{unread[0]} may hold images out, in a form that is not known. List them in a test.txt, one path in a "
-            f"line, or pass over it with --data.ignore '[{unread[0].name}]'."
+            f"{unread[0]} may list held-out images, but its format is not known. List them in a test.txt, one path "
+            f"per line, or skip the file with --data.ignore '[{unread[0].name}]'."
         )
     return tables
 

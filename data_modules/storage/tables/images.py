@@ -138,7 +138,7 @@ def labelled_rows(rows: list[Row], options: ReadingOptions, notes: list[str]) ->
     labelled = [row for row in rows if row.label and row.table in labelling]
     if not labelled:
         tables = truncated_list(dict.fromkeys(row.table for row in rows), 3)
-        raise DataError(f"{tables}: no image has a label. Give a table that has some.")
+        raise DataError(f"{tables}: no image has a label. Fill in the label column, or give another table.")
     if len(labelled) < len(rows):
         first = next(row for row in rows if not row.label or row.table not in labelling)
         notes.append(f"Left out {len(rows) - len(labelled):,} rows without a label, the first in {first.place}.")
@@ -220,8 +220,9 @@ def located(rows: list[Row], finder: ImageFinder, notes: list[str]) -> list[Row]
     if missing := missing if files else missing or remarks:
         names = truncated_list((f"{row.path} (line {row.line})" for row in missing), 3)
         raise DataError(
-            f"{missing[0].table} names {len(missing):,} files that do not exist: {names}. Give each path whole, or "
-            f"from {missing[0].table.path.parent}. If another column has them: --data.columns '{{path: NAME}}'."
+            f"{missing[0].table} names {len(missing):,} files that do not exist: {names}. Give absolute paths, or "
+            f"paths relative to {missing[0].table.path.parent}. If another column has them: "
+            "--data.columns '{path: NAME}'."
         )
     if remarks:
         notes.append(f"Left out {len(remarks):,} rows that name no image, the first in {remarks[0].place}.")
