@@ -16,7 +16,7 @@ import pandas as pd
 from mnorm.analysis.comparison import Summary
 from mnorm.reports.cells import cells_of
 from mnorm.reports.published import published_for
-from mnorm.reports.records import find_records
+from mnorm.reports.records import Record, find_records
 from mnorm.reports.tables import MEAN, Table, build_tables
 
 ROOT = Path(__file__).parents[1]
@@ -47,9 +47,19 @@ def _block(line: str) -> str:
     parser.add_argument("--pool_precisions", action="store_true")
     options = parser.parse_args(arguments.split())
     records, _ = find_records(folder for pattern in options.folders for folder in sorted(ROOT.glob(pattern)))
-    built = build_tables(records, options.pool_precisions)
+    built = build_tables(_of_whole_seeds(records, options.pool_precisions), options.pool_precisions)
     tables = [_laid_out(_measured(table, options.baseline) + _published(table, models)) for table in built]
     return f"<!-- mnorm report {line} -->\n" + "\n".join([*tables, f"From `mnorm report {arguments}`.\n"])
+
+
+def _of_whole_seeds(records: list[Record], pool_precisions: bool) -> list[Record]:
+    """In a table with a mean over the targets, a row's seed counts once it has been run at every target."""
+    kept = []
+    for table in build_tables(records, pool_precisions):
+        for _, of_seed in table.runs.groupby(["row", "seed"], sort=False):
+            if not table.has_mean or set(of_seed.column) == set(table.columns):
+                kept += list(of_seed.record)
+    return kept
 
 
 def _measured(table: Table, baseline_name: str | None) -> Rows:

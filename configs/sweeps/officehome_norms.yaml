@@ -12,7 +12,8 @@ grid:
     sn: {model.norm: sn}
     dson: {model.norm: dson}
     metanorm_direct: {model.norm: metanorm_direct}
-    metanorm_direct_ground_truth: {model.norm: metanorm_direct, model.norm_options.kl_target: meta_target}
+    metanorm_direct_ground_truth:  # its KL is about 1,000 times as large, and on PACS the paper's weight ruins training
+      model: {norm: metanorm_direct, norm_options: {kl_target: meta_target}, kl_weight: 1.0e-6}
     metanorm_gated: {model.norm: metanorm_gated}
     metanorm_gated_no_kl: {model.norm: metanorm_gated, model.kl_weight: 0}
     metanorm_gated_ground_truth: {model.norm: metanorm_gated, model.norm_options.kl_target: meta_target}
