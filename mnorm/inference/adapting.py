@@ -148,7 +148,12 @@ class Adapted:
 
     @property
     def has_adjusted_head(self) -> bool:
-        return self.accuracy is not None and self.adaptation.head is not None
+        """Labels change the last linear layer, if there is one and they are of several classes."""
+        if self.adaptation.head is None:
+            return False
+        before = self.adaptation.model.get_submodule(self.adaptation.head)
+        after = self.model.get_submodule(self.adaptation.head)
+        return not after.weight.equal(before.weight)
 
     @property
     def images_used(self) -> int:

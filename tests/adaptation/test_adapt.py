@@ -225,9 +225,8 @@ def test_labels_choose_the_model_move_its_head_and_measure_it():
     as_the_original_says = trained()(images).argmax(1)
     kept = library.adapt(trained(), SITE, SOURCE, labelled=(images, as_the_original_says))
     assert (kept.verdict, kept.is_adapted) == (Verdict.KEPT_BY_LABELS, False)
-    assert not torch.equal(kept.model.head.weight, trained().head.weight)
-    assert "last layer" in str(kept)
-    assert "last layer" not in str(first)
+    assert len(as_the_original_says.unique()) == 1  # which gives the head nothing to learn
+    assert ["last layer" in str(result) for result in (first, checked, kept)] == [False, True, False]
 
 
 def test_labels_that_were_learned_by_heart_do_not_raise_the_expected_accuracy():
