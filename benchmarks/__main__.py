@@ -30,8 +30,8 @@ def main() -> None:
     compiled = ["kernels", "replay"] if options.device == "cpu" else []
     options.only = options.only or [name for name in (*GROUPS, *COUNTS, "commands") if name not in compiled]
 
-    print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB | Target |")
-    print("| --- " * 5 + "|")
+    print("| Comparison | Time, ms | Ratio (range over rounds) | Peak memory, MB |")
+    print("| --- " * 4 + "|")
     waits = []
     with TemporaryDirectory() as scratch:
         machine = Machine(options.data.absolute(), Path(scratch), options.device, options.threads)
@@ -72,7 +72,6 @@ def _row(comparison: Comparison, measured: list[Sample], reference: list[Sample]
         f"{times[0]:,.0f} / {times[1]:,.0f}",
         f"{times[0] / times[1]:.2f} ({min(by_round):.2f} to {max(by_round):.2f})",
         f"{peaks[0]:,.0f} / {peaks[1]:,.0f}",
-        comparison.target,
     )
     return f"| {' | '.join(cells)} |"
 

@@ -1,4 +1,4 @@
-"""What is compared with what, and the target of each comparison."""
+"""What is compared with what."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,6 @@ class Comparison(NamedTuple):
     title: str
     measured: Contestant
     reference: Contestant
-    target: str = ""
 
 
 def _training(work: str, norm: str) -> Contestant:
@@ -31,63 +30,61 @@ def _training(work: str, norm: str) -> Contestant:
     return Contestant("ours:training", {"flags": f"{work} --model.norm {norm}", **steps})
 
 
-def _against_peer(title: str, peer: str, work: str, norm: str, target: str) -> list[Comparison]:
+def _against_peer(title: str, peer: str, work: str, norm: str) -> list[Comparison]:
     """Each at its defaults. Then with mnorm in float32 and the peer's process tuned as the command tunes its own."""
     ours = _training(work, norm)
     theirs = Contestant(f"peers:{peer}", {key: ours.arguments[key] for key in SHORT_STEPS}, tunes_process=False)
     alike = theirs._replace(tunes_process=True), _training(f"{work} {FLOAT32}", norm)
-    return [Comparison(title, theirs, ours, target), Comparison("The same, both in float32 and tuned", *alike)]
+    return [Comparison(title, theirs, ours), Comparison("The same, both in float32 and tuned", *alike)]
 
 
-def _against_torch(size: int, target: str, replay: bool = False) -> Comparison:
+def _against_torch(size: int, replay: bool = False) -> Comparison:
     ours = Contestant("networks:resnet", {"metanorm": True, "size": size, "replay": replay, **LONG_STEPS})
     torchs = Contestant("networks:resnet", {"metanorm": False, "size": size, **LONG_STEPS})
     title = f"`metanorm_gated`{', replayed' if replay else ''} / torch's `BatchNorm2d`, ResNet-18 at {size} px"
-    return Comparison(title, ours, torchs, target)
+    return Comparison(title, ours, torchs)
 
 
-def _against_norm(title: str, work: str, norm: str, reference: str, target: str) -> Comparison:
-    return Comparison(f"`{norm}` / `{reference}`, {title}", _training(work, norm), _training(work, reference), target)
+def _against_norm(title: str, work: str, norm: str, reference: str) -> Comparison:
+    return Comparison(f"`{norm}` / `{reference}`, {title}", _training(work, norm), _training(work, reference))
 
 
 def _tenfold(what: str, flags: str, count: int) -> Comparison:
     large, small = (Contestant("ours:whole_test", {"flags": f"{flags} {n}"}) for n in (10 * count, count))
-    return Comparison(f"A test with 10× the {what}, synthetic", large, small, "time ≤ 10, memory flat")
+    return Comparison(f"A test with 10× the {what}, synthetic", large, small)
 
 
 def _tenfold_call(title: str, function: str, **size: int) -> Comparison:
     large = {name: 10 * count for name, count in size.items()}
     name = f"single_calls:{function}"
-    return Comparison(title, Contestant(name, large), Contestant(name, size), "about 10")
+    return Comparison(title, Contestant(name, large), Contestant(name, size))
 
 
 _DEMO = _training("generated_fewshot.yaml", "metanorm_gated")._replace(crowded=True)
 _PREDICT = Contestant("single_calls:predict_one_image", {}, tunes_process=False)
 GROUPS = {
-    "resnet": [_against_torch(224, "≤ 1.2")],
+    "resnet": [_against_torch(224)],
     "replay": [
-        _against_torch(224, "≤ 1.2", replay=True),
+        _against_torch(224, replay=True),
         Comparison(
             "A step of `pacs_metanorm.yaml`, `cuda_graphs` / eager",
             _training(f"{PACS} --data.num_workers 8 --model.cuda_graphs true", "metanorm_gated"),
             _training(f"{PACS} --data.num_workers 8", "metanorm_gated"),
-            "15 ms on an H100",
         ),
     ],
-    "pacs": _against_peer("A plain timm loop / `pacs_metanorm.yaml`", "timm_loop", PACS, "metanorm_gated", "≥ 2"),
-    "direct": [_against_norm("ProtoNets on miniImageNet", PAPERS_PROTONET, "metanorm_direct", "metabn", "≤ 3")],
-    "protonet": _against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, "metanorm_gated", "≥ 4"),
-    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, "metanorm_gated", "≥ 2"),
+    "pacs": _against_peer("A plain timm loop / `pacs_metanorm.yaml`", "timm_loop", PACS, "metanorm_gated"),
+    "direct": [_against_norm("ProtoNets on miniImageNet", PAPERS_PROTONET, "metanorm_direct", "metabn")],
+    "protonet": _against_peer("EasyFSL / mnorm, ProtoNets", "easyfsl_protonet", PROTONET, "metanorm_gated"),
+    "maml": _against_peer("higher / mnorm, second-order MAML", "higher_maml", MAML, "metanorm_gated"),
     "versa": [
         Comparison(
             "A VERSA step / its convolutions alone",
             _training(VERSA, "metanorm_gated"),
             Contestant("networks:versa_convolutions", LONG_STEPS),
-            "≤ 2, memory ≤ 2",
         )
     ],
     "sites": [
-        _against_norm("the sites preset's step on a ResNet-18", RESNET_SITES, norm, "frozen", "≤ 1.2")
+        _against_norm("the sites preset's step on a ResNet-18", RESNET_SITES, norm, "frozen")
         for norm in ("native", "metanorm_site")
     ],
     "predict": [
@@ -95,7 +92,6 @@ GROUPS = {
             "`Classifier.predict` on one image / its network's forward pass",
             _PREDICT,
             _PREDICT._replace(arguments={"network_alone": True}),
-            "≤ 1.3",
         ),
         Comparison(
             "The same / timm's ResNet-18 with batch norm",
@@ -107,7 +103,7 @@ GROUPS = {
         _tenfold_call("Drawing site images, among 60,000 / 6,000", "draw_site_images", images=6000),
         _tenfold_call("Reading a table whose file names repeat, 20,000 / 2,000 rows", "read_table", rows=2000),
     ],
-    "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1), "≤ 1.5")],
+    "crowded": [Comparison("A demo step on busy cores, all threads / one", _DEMO, _DEMO._replace(threads=1))],
     "scaling": [
         _tenfold("images", f"{GLYPH_DOMAINS} --data.images_per_class", 30),
         _tenfold("episodes", f"{GLYPHS} --data.images_per_class 20 --data.test_episodes", 10),
