@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
 FLOW = [
     "data_modules",
-    *("mnorm.errors", "mnorm.migrations", "mnorm.text", "mnorm.writing", "mnorm.adaptation"),
+    *("mnorm.errors", "mnorm.migrations", "mnorm.text", "mnorm.writing", "mnorm.copying", "mnorm.adaptation"),
     *("mnorm.norms", "mnorm.testing", "mnorm.backbones", "mnorm.analysis", "mnorm.algorithms", "mnorm.config"),
     *("mnorm.runs", "mnorm.sweeps", "mnorm.reports", "mnorm.inference", "mnorm.cli", "mnorm.__main__"),
 ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mnorm.copying import memo_for
 from mnorm.errors import ConfigError, first_line
 
 IMAGES_AT_ONCE = 32
@@ -64,10 +65,7 @@ def private_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode. All work is done on copies, so that the user's model never changes."""
     if isinstance(model, torch.jit.ScriptModule):
         raise ConfigError("The layers of a TorchScript model cannot be measured. Give it as it was before scripting.")
-    # Pruning and weight_norm leave computed tensors among a layer's attributes, which deepcopy refuses.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
-    copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    copied = copy.deepcopy(model, memo_for(model))
     copied.eval()
     return copied
 

@@ -5,14 +5,15 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from mnorm.copying import Memo, memo_for
 from mnorm.errors import ConfigError, check_count, check_limit
 from mnorm.norms.anchor import AnchoredNorm
 from mnorm.norms.base import Norm, norm_layers
 from mnorm.norms.context import CurrentCall
 from mnorm.norms.network import Conversion, NormalizedNetwork, as_normalized
-from mnorm.norms.originals import Memo, as_plain_batch_norm, carry_over, is_batch_norm, why_not_convertible
+from mnorm.norms.originals import as_plain_batch_norm, carry_over, is_batch_norm, why_not_convertible
 from mnorm.norms.registry import NormFactory, NormLike
 
 
@@ -41,9 +42,7 @@ def convert(backbone: nn.Module, norm: NormLike, **options: Any) -> NormalizedNe
     if factory.kind.needs_domains:
         check_count("The norm option domains, the number of source domains,", factory.options.get("domains"))
         check_limit("The norm option domains", factory.options["domains"], "source domains")
-    # Pruning and weight_norm leave computed tensors among a layer's attributes, which deepcopy refuses.
-    attributes = (value for module in backbone.modules() for value in vars(module).values())
-    memo: Memo = {id(v): v.detach().clone() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
+    memo = memo_for(backbone)
     network = _with_norms(backbone, factory, memo) if factory.kind.replaces_layers else copy.deepcopy(backbone, memo)
 
     current = CurrentCall(takes_plain_calls=not (factory.kind.needs_support or factory.kind.needs_domains))

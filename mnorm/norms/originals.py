@@ -13,12 +13,11 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from mnorm.copying import Memo
 from mnorm.errors import ConfigError
 from mnorm.norms.anchor import AnchoredNorm
 from mnorm.norms.base import BatchNormHandle, Norm
 from mnorm.norms.registry import NormFactory
-
-Memo = dict[int, Any]  # of copy.deepcopy: what takes the place of each object, by its id
 
 TENSORS = ("weight", "bias", "running_mean", "running_var")
 DEFAULT_EPS = 1e-5
