@@ -30,6 +30,11 @@ def test_every_set_of_records_is_shown():
     assert shown == set(SETS)
 
 
+def test_no_record_names_a_folder_of_the_machine_that_made_it():
+    with_absolute_path = [path for path in RECORDS.rglob("results.json") if '"/' in path.read_text(encoding="utf-8")]
+    assert with_absolute_path == []
+
+
 def matters(key, values, norm):
     acts = {"model.kl_weight": norm.has_kl, "model.hypernet_lr": norm.hypernet_parts}.get(key, True)
     is_default = all(value in (None, *rules_for(key).same_as_unset) for value in values)
