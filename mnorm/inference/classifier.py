@@ -246,8 +246,8 @@ class Classifier:
         if self._transductive_norm:
             raise ConfigError(
                 f"The norm {self._transductive_norm} is transductive: an image's class depends on the other images in "
-                "its batch, so an exported model would change its answers with the batch. Train with an inductive "
-                "norm, such as metanorm."
+                "its batch, so an exported model would change its answers with the batch. Train with a norm that is "
+                "not transductive, such as metanorm."
             )
         origin = {"source_model": self._name, "date": date.today().isoformat()}
         origin |= {} if self.adapted is None else self.adapted.description()
