@@ -42,7 +42,9 @@ def _on_target(candidate: Candidate, folds: Folds) -> float | None:
 
 RULES = {
     "source_validation": Rule(
-        "selected by source validation", "accuracy on the validation data of the training domains", _on_sources
+        "selected by source validation",
+        "accuracy on the validation classes or the source domains' validation images",
+        _on_sources,
     ),
     "leave_one_out": Rule(
         "selected by leaving one source out",
