@@ -10,4 +10,3 @@ grid:
     frozen: {model.norm: frozen}
     metanorm_gated: {model.norm: metanorm_gated}
     metanorm_gated_no_kl: {model.norm: metanorm_gated, model.kl_weight: 0}
-    instcal: {model.norm: instcal}
