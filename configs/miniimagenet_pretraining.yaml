@@ -11,5 +11,5 @@ data:
   augment: crop
   val_episodes: 400
 trainer:
-  max_steps: 4000
+  max_steps: 48000  # 100 epochs
   val_check_interval: 4000
