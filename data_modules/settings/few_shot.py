@@ -31,7 +31,7 @@ class FewShotDataModule(ImageDataModule):
         batch_size: Episodes per update, over all devices. With fixed classes it counts images.
         val_episodes: The number of validation episodes.
         test_episodes: The number of test episodes.
-        augment: The augmentation of training images: basic, jitter or styles. By default there is none.
+        augment: The augmentation of training images: zoom, crop, basic, jitter or styles. By default there is none.
         transform: Your own random transform of a training image, a (C, S, S) uint8 tensor. It follows `augment`.
     """
 
