@@ -1,9 +1,5 @@
 # The paper's own MetaNorm, metanorm_direct, on PACS.
-# The paper gives no recipe, so this is that of pacs_metanorm_short.yaml, larger and longer. It was measured only at 112 px.
-extends: pacs_metanorm_short.yaml
+# The paper gives no recipe, so this is that of pacs_metanorm.yaml. docs/results.md measures it.
+extends: pacs_metanorm.yaml
 model:
   norm: metanorm_direct
-data:
-  image_size: 224
-trainer:
-  max_steps: 2000
